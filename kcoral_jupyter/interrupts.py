@@ -1,0 +1,32 @@
+"""Turn Ctrl+C from an exception that can strike anywhere into a request, answered when safe."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def handled_by(handler: Callable[[], None]) -> Iterator[None]:
+    """Call `handler` for each SIGINT, in place of raising KeyboardInterrupt."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Signals only ever reach the main thread.
+        return
+    previous: Any = signal.signal(signal.SIGINT, lambda *_: handler())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """Deliver a SIGINT only when the block has ended."""
+    pressed: list[bool] = []
+    try:
+        with handled_by(lambda: pressed.append(True)):
+            yield
+    finally:
+        if pressed:
+            signal.raise_signal(signal.SIGINT)

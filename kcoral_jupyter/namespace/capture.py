@@ -1,0 +1,141 @@
+"""Pickle names and objects one at a time, and tell whether they have changed."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kcoral_jupyter.namespace.table import Binding, Entry, Slot, Standing, Table
+from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.values import culprits
+from kcoral_jupyter.values.memory import Memory
+from kcoral_jupyter.values.pickling import Packer, Pickled
+from kcoral_jupyter.values.site import Site
+
+
+class Unsendable(Exception):
+    """The text follows the name of the value, as in `["writer"].lock is a thread lock`."""
+
+
+@dataclass(slots=True)
+class Capture:
+    slot: Slot
+    pickles: list[Pickled]
+    refs: tuple[int, ...]
+    digest: int
+    head: int
+    memory: Memory | None = None
+    hashes: list[int] | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(pickled.size for pickled in self.pickles)
+
+    def commit(self) -> None:
+        """Make this the state from which later changes are told."""
+        slot = self.slot
+        slot.standing, slot.digest, slot.refs = Standing.SHARED, self.digest, self.refs
+        slot.problem, slot.conflict = "", False
+        if isinstance(slot, Entry):
+            slot.head = self.head
+            if self.hashes is not None:
+                slot.hashes = self.hashes
+
+
+class Camera:
+    """Takes captures for one operation, during which no user code runs.
+
+    Whatever is captured must first have been covered by a walk that was passed to `learn`.
+    """
+
+    def __init__(self, site: Site, table: Table) -> None:
+        self.has_containers = False
+        self._site, self._table = site, table
+        self._wanted: dict[int, object] = {}
+        self._packer = Packer(site, self)
+        self._taken: dict[Slot, Capture] = {}
+
+    def learn(self, walk: Walk) -> None:
+        self._wanted.update(walk.wanted)
+        self.has_containers |= walk.has_containers
+
+    def look_over(self, slots: Iterable[Slot]) -> None:
+        """Learn what these hold themselves, short of other known objects."""
+        slots = list(slots)
+        walk = Walk(self._site, self._table, through=frozenset())
+        walk.from_entries(slot for slot in slots if isinstance(slot, Entry))
+        self.learn(walk.from_names(slot.key for slot in slots if isinstance(slot, Binding)))
+
+    def number(self, obj: object, *, insist: bool = False) -> int | None:
+        entry = self._table.by_address.get(id(obj))
+        if entry is None and (insist or id(obj) in self._wanted):
+            entry = self._table.add(obj, Standing.PRIVATE)
+            self._wanted[id(obj)] = obj  # A `__reduce__` may have made it just now.
+        return entry.key if entry else None
+
+    def capture(self, slot: Slot, limit: float = float("inf")) -> Capture:
+        if slot not in self._taken:
+            self._taken[slot] = self._take(slot, limit)
+        return self._taken[slot]
+
+    def is_changed(self, slot: Slot) -> bool:
+        if isinstance(slot, Entry) and self._device(slot):
+            return True  # Hashing would copy it to the host, and Triton writes past `_version`.
+        try:
+            capture = self.capture(slot)
+        except Unsendable:
+            return True
+        entries = self._table.entries
+        # The other side cannot hear of changes to a part that it never got, except this way.
+        has_private = any(entries[ref].standing is Standing.PRIVATE for ref in capture.refs)
+        return has_private or self._differs(capture)
+
+    def has_drifted(self, slot: Slot) -> bool:
+        """Whether something changed this side's copy while it was the other side's turn."""
+        if slot.digest is None or (isinstance(slot, Entry) and self._device(slot)):
+            return False
+        try:
+            capture = self._take(slot)
+            # A pickle that differs every time is no evidence.
+            return self._differs(capture) and self._take(slot).digest == capture.digest
+        except Unsendable:
+            return True
+
+    def tidy(self) -> None:
+        """Remove the cache that pickle leaves on a class, so that a trip leaves no trace."""
+        for cls in self._packer.kinds:
+            if cls.__module__ == "__main__" and "__slotnames__" in vars(cls):
+                type.__delattr__(cls, "__slotnames__")
+
+    def _device(self, entry: Entry) -> str:
+        obj = self._table.object(entry)
+        return self._packer.kinds[type(obj)].device(obj)
+
+    def _differs(self, capture: Capture) -> bool:
+        slot = capture.slot
+        if capture.memory and isinstance(slot, Entry):
+            capture.hashes = list(capture.memory.hashes())
+            if capture.hashes != slot.hashes:
+                return True
+        return capture.digest != slot.digest
+
+    def _take(self, slot: Slot, limit: float = float("inf")) -> Capture:
+        packer, memory = self._packer, None
+        if isinstance(slot, Binding) and slot.parked:
+            data, buffers = slot.parked
+            return Capture(slot, [Pickled([data], list(map(memoryview, buffers)), {}, len(data))], (), 0, 0)
+        is_entry = isinstance(slot, Entry)
+        obj = self._table.object(slot) if isinstance(slot, Entry) else self._site.namespace.get(str(slot.key))
+        try:
+            if is_entry:
+                kind = packer.kinds[type(obj)]
+                form, memory = packer.form(obj, kind), kind.memory(obj, self._site)
+                halves = (form[:2], form[2:]) if form.fill else (form[:2],)
+                pickles = [packer.dump(half, opaque=kind.opaque, limit=limit) for half in halves]
+            else:
+                pickles = [packer.dump(obj, limit=limit)]
+        except Exception as error:
+            raise Unsendable(culprits.blame(obj, error, self._site)) from None
+        head, refs = pickles[0].digest(), pickles[0].refs
+        digest = head
+        if len(pickles) > 1:
+            digest, refs = hash((head, pickles[1].digest())), refs | pickles[1].refs
+        return Capture(slot, pickles, tuple(refs), digest, head, memory)

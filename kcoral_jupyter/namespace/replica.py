@@ -1,0 +1,398 @@
+"""One side's copy of the namespace, and the steps of a turn.
+
+    receive ─▶ prepare ─▶ (the cell runs) ─▶ settle ─▶ hand_over
+                 └─ request ⇄ the other side's `answer`, until nothing in reach is stale
+"""
+
+import builtins
+import gc
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from kcoral_jupyter import interrupts
+from kcoral_jupyter.namespace import incoming
+from kcoral_jupyter.namespace.capture import Camera
+from kcoral_jupyter.namespace.names import Names
+from kcoral_jupyter.namespace.outgoing import Parcel, chunk_bytes
+from kcoral_jupyter.namespace.parcel import Manifest, Notice
+from kcoral_jupyter.namespace.reads import Reads
+from kcoral_jupyter.namespace.table import Binding, Entry, Key, Slot, Standing, Table
+from kcoral_jupyter.namespace.uses import Uses
+from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.values import pickling
+from kcoral_jupyter.values.kind import ATOMS
+from kcoral_jupyter.values.site import Site
+from kcoral_jupyter.wire.chunks import Reader
+
+BUDGET = 1 << 20
+Winner = Literal["mine", "theirs", None]
+
+
+class Settings(Protocol):
+    def changes(self) -> dict[str, bytes]: ...
+    def delivered(self) -> None: ...
+    def apply(self, changes: dict[str, bytes]) -> None: ...
+
+
+@dataclass
+class Obstacle:
+    """Why a name cannot be read on this side."""
+
+    name: str
+    problem: str
+    conflict: bool = False
+
+
+class Blocked(Exception):
+    def __init__(self, obstacles: list[Obstacle]) -> None:
+        self.obstacles = obstacles
+
+
+@dataclass
+class Receipt:
+    """What a parcel brought. `stayed` has the sizes of new values that it only announced."""
+
+    size: int = 0
+    arrived: list[str] = field(default_factory=list)
+    stayed: dict[str, int] = field(default_factory=dict)
+    deleted: bool = False
+    conflicts: bool = False
+
+
+class Replica:
+    def __init__(
+        self,
+        site: Site,
+        first_number: int,
+        travels: Callable[[str, Any], bool] = lambda name, value: not name.startswith("__"),
+        settings: Settings | None = None,
+    ) -> None:
+        self.site, self.settings = site, settings
+        self.table = Table(first_number)
+        self.names = Names(site.namespace, self.table, travels)
+        self.obstacles: dict[str, Obstacle] = {}
+        """Names that the running cell might read, but cannot."""
+        self._suspects: dict[Entry, Any] = {}
+        self._wanted: list[Key] = []
+        self._serial = self._ack = 0
+        self._pending: Parcel | None = None
+        self._walked: set[str] = set()
+        self._turn_names: set[str] = set()
+
+    # Around a cell
+
+    def prepare(self, reads: Reads, ask: Callable[[Parcel], object]) -> Uses:
+        """Bring up to date all that a cell can reach, and return all that it may use.
+
+        `ask` carries a parcel to the other side, and has this side `receive` the answer.
+        """
+        self._notice()
+        asked: Counter[Key] = Counter()
+        while True:
+            walk = self._reach(reads)
+            slots = list(filter(None, map(self.table.slot, walk.stale)))
+            if any([self._unpark(slot) for slot in slots]):  # noqa: C419
+                continue
+            missing = [slot.key for slot in slots if _is_worth_asking(slot, asked[slot.key])]
+            if not missing:
+                break
+            del walk
+            asked.update(missing)
+            ask(self._request(missing))
+        self._deal_with_obstacles(reads, walk)
+        self._suspect(walk)
+        self._walked |= set() if walk.stale else walk.long
+        self._turn_names |= walk.uses.names - reads.needs
+        self.names.pretend_bound(self.table.bindings if reads.lists_names else reads.deletes)
+        self.names.release(walk.uses.writes)
+        self.site.scratch.clear()
+        return walk.uses
+
+    def touch(self, objects: list[Any]) -> None:
+        """Have the next hand-over look at what code outside any cell may have changed."""
+        self._notice()
+        self._suspect(Walk(self.site, self.table, code={}, touches=True).from_objects(objects))
+
+    def settle(self) -> int:
+        """After a cell, let go of what it unbound. Returns the bytes that this frees elsewhere."""
+        self._notice()
+        freed = sum(binding.size for binding in self.names.loosened)
+        if any(binding.refs for binding in self.names.loosened):
+            self._find_changes(Camera(self.site, self.table))
+        self._sweep()
+        return freed
+
+    # Parcels out
+
+    def hand_over(
+        self,
+        ahead: Reads | None = None,
+        budget: int = 0,
+        is_wanted: Callable[[Key], bool] = lambda key: True,
+    ) -> Parcel:
+        """End the turn: report every change, and send what `ahead` reads or the budget allows."""
+        parcel = self._new_parcel()
+        walk = None
+        if ahead:
+            walk = Walk(self.site, self.table, code=ahead.defines)
+            walk.uses.absorb(ahead)
+            self._suspect(walk.from_names(ahead.names))  # A thread may have changed it.
+            parcel.camera.learn(walk)
+        self._find_changes(parcel.camera, covered=walk)
+        if walk:
+            self._include(parcel, sorted(ahead.needs if ahead else ()), walk)
+        elif budget:
+            parcel.include_small_changes(budget, is_wanted)
+        if self.settings:
+            parcel.manifest.settings = self.settings.changes()
+        self._turn_names.clear()
+        return self._seal(parcel)
+
+    def answer(self) -> Parcel:
+        """What the last parcel asked for."""
+        parcel, wanted = self._new_parcel(), self._wanted
+        walk = Walk(self.site, self.table, code={})
+        walk.from_entries(filter(None, (self.table.entries.get(k) for k in wanted)))  # type: ignore[arg-type]
+        walk.from_names(key for key in wanted if isinstance(key, str))
+        parcel.camera.learn(walk)
+        self._include(parcel, wanted, walk)
+        return self._seal(parcel)
+
+    def _request(self, keys: list[Key]) -> Parcel:
+        parcel = self._new_parcel()
+        parcel.manifest.wanted = keys
+        return self._seal(parcel)
+
+    def _new_parcel(self) -> Parcel:
+        self._notice()
+        self._serial += 1
+        self._pending = None
+        return Parcel(self.site, self.table, self._serial, self._ack)
+
+    def _include(self, parcel: Parcel, first: Iterable[Key], walk: Walk) -> None:
+        ahead = [entry.key for entry in walk.known if entry.standing is Standing.AHEAD]
+        parcel.include(dict.fromkeys([*first, *sorted(walk.names), *ahead]))
+
+    def _seal(self, parcel: Parcel) -> Parcel:
+        self.site.scratch.clear()
+        self._pending = parcel.seal()
+        return parcel
+
+    def _suspect(self, walk: Walk) -> None:
+        self.names.suspects |= walk.names
+        for entry, obj in walk.known.items():
+            if self._suspects.get(entry) is None:  # Its last change must outlive a `del`.
+                self._suspects[entry] = obj if entry.standing is Standing.SHARED else None
+
+    def _find_changes(self, camera: Camera, covered: Walk | None = None) -> None:
+        table, namespace = self.table, self.site.namespace
+        bindings = filter(None, map(table.bindings.get, self.names.suspects))
+        slots: list[Slot] = [
+            *(b for b in bindings if b.key in namespace and not _is_settled(b, namespace[b.key])),
+            *(entry for entry in self._suspects if table.entries.get(entry.key) is entry),
+        ]
+        slots = [slot for slot in slots if slot.standing is Standing.SHARED]
+        done: set[object] = {*covered.known, *covered.names} if covered else set()
+        camera.look_over(slot for slot in slots if slot not in done and slot.key not in done)
+        for slot in slots:
+            if camera.is_changed(slot):
+                table.mark_changed(slot)
+                if isinstance(slot, Binding):
+                    slot.in_place = True
+        self.names.suspects.clear()
+        self._suspects.clear()
+        self._walked.clear()
+
+    # Parcels in
+
+    def receive(self, reader: Reader, winner: Winner = None) -> Receipt:
+        """Apply a parcel. A name that both sides bound is a conflict, unless there is a winner."""
+        ack = int.from_bytes(reader.read(8), "big")
+        delivered = self._pending if ack == self._serial else None
+        manifest = reader.value(Manifest)
+        self._notice()
+        if delivered:
+            self._pending = None
+            delivered.delivered(set(manifest.refused))
+            if self.settings and delivered.manifest.settings:
+                self.settings.delivered()
+        del delivered
+        if self.settings:
+            self.settings.apply(manifest.settings)
+        arrival = incoming.Arrival(self.site, self.table, manifest, reader)
+        with interrupts.held_back():
+            weak = {n: self.table.object(self.table.entries[n]) for n in self.table.weakly_known}
+            receipt = self._apply(manifest, arrival, winner)
+            weak |= {n: self.table.object(self.table.entries[n]) for n in self.table.weakly_known}
+            del arrival
+            for number in manifest.dropped:
+                self.table.mark_private(number)
+            self.table.foster(weak)
+            self._ack, self._wanted = manifest.serial, manifest.wanted
+            self.site.scratch.clear()
+            self._sweep(always=bool(manifest.records or manifest.dropped))
+        return receipt
+
+    def _apply(self, manifest: Manifest, arrival: incoming.Arrival, winner: Winner) -> Receipt:
+        table = self.table
+        self._take_back(manifest.refused)
+        for name in manifest.deleted:
+            if name not in table.unannounced or winner == "theirs":
+                self.names.end(name)
+                self.names.unbind(name)
+        for notice in manifest.changed:
+            self._mark_stale(notice, winner)
+        for notice in manifest.unsendable:
+            if (slot := table.slot(notice.key)) and slot.standing is Standing.STALE:
+                slot.problem = notice.problem
+        done = arrival.apply(self.names.bind)
+        self._follow_replacements(arrival.replaced, set(done))
+        incoming.take_baselines(self.site, table, done)
+        size = sum(chunk_bytes(r) + sum(map(sum, r.sizes)) for r in manifest.records)
+        changed = [table.slot(notice.key) for notice in manifest.changed]
+        stale = [slot for slot in changed if slot and slot.standing is Standing.STALE]
+        return Receipt(
+            size,
+            [slot.key for slot in done if isinstance(slot, Binding)],
+            {slot.key: slot.size for slot in stale if isinstance(slot, Binding)},
+            bool(manifest.deleted),
+            any(slot.conflict for slot in stale),
+        )
+
+    def _take_back(self, refused: list[Key]) -> None:
+        """The other side lacks these after all."""
+        for slot in filter(None, map(self.table.slot, refused)):
+            if slot.standing is Standing.SHARED:
+                self.table.mark_changed(slot)
+
+    def _mark_stale(self, notice: Notice, winner: Winner) -> None:
+        table, key = self.table, notice.key
+        old = table.slot(key)
+        both = key in table.unannounced and winner != "theirs"
+        if isinstance(key, int):
+            if old:
+                old.standing, old.size = Standing.STALE, notice.size
+                old.conflict |= both
+                table.held.pop(key, None)
+                table.unannounced.pop(key, None)
+            return
+        if both and winner == "mine":
+            return
+        if notice.in_place and old and old.standing is Standing.SHARED and not both:
+            camera = Camera(self.site, table)
+            camera.look_over([old])
+            both = camera.has_drifted(old)
+        table.unannounced.pop(key, None)
+        self.names.end(key)
+        new = table.bindings[key] = Binding(key, Standing.STALE)
+        new.kind, new.size, new.conflict = notice.kind, notice.size, both
+        if not both:
+            self.names.unbind(key)
+
+    def _follow_replacements(self, replaced: list[tuple[int, Any, Any]], done: set[Slot]) -> None:
+        """Names go over to the new object, and shared objects that hold the old are fetched anew."""
+        while replaced:
+            number, old, new = replaced.pop()
+            for name, value in list(self.site.namespace.items()):
+                if value is old:
+                    self.names.bind(name, new)
+            for slot in [*self.table.entries.values(), *self.table.bindings.values()]:
+                is_rebound = isinstance(slot, Binding) and self.site.namespace.get(slot.key) is new
+                if number in slot.refs and slot not in done and not is_rebound:
+                    slot.digest = None
+                    if slot.standing is Standing.SHARED:
+                        slot.standing = Standing.STALE
+                        self.table.refused.add(slot.key)
+
+    # The rest
+
+    def forget_digests(self) -> None:
+        """After a module is reloaded, objects of its classes pickle otherwise than they did."""
+        for slot in [*self.table.entries.values(), *self.table.bindings.values()]:
+            slot.digest = None
+
+    def _notice(self) -> None:
+        self.site.scratch.clear()
+        self._walked -= self.names.notice()
+
+    def _sweep(self, always: bool = False) -> None:
+        loosened, self.names.loosened = self.names.loosened, []
+        if always or any(binding.kind not in _ATOM_NAMES for binding in loosened):
+            entries = self.table.closure(ref for binding in loosened for ref in binding.refs)
+            self.table.sweep(entries)
+            gone = [b for b in loosened if b.key not in self.table.bindings]
+            entries = self.table.closure(ref for binding in gone for ref in binding.refs)
+            if sum(e.size for e in entries if e.standing is Standing.STALE) > BUDGET:
+                gc.collect()  # Until our copy dies, the other side holds its own.
+
+    def _reach(self, reads: Reads) -> Walk:
+        """Large values are walked once a turn: after that, only prepared things get into them."""
+        walk = Walk(self.site, self.table, code=reads.defines, touches=True)
+        walk.uses.absorb(reads)
+        walk.from_names((), skip=self._walked)
+        if not self._walked.isdisjoint(walk.names):  # They may hold any function met this turn.
+            walk.from_names(self._turn_names, skip=self._walked)
+        return walk
+
+    def _unpark(self, slot: Slot) -> bool:
+        if not isinstance(slot, Binding) or not slot.parked:
+            return False
+        try:
+            self.names.bind(slot.key, pickling.load(*slot.parked, self.site))
+        except Exception as error:
+            slot.problem = incoming.explain(error)
+            return False
+        slot.parked, slot.problem = None, ""
+        if slot.standing is Standing.SHARED:
+            incoming.take_baselines(self.site, self.table, [slot])
+        return True
+
+    def _deal_with_obstacles(self, reads: Reads, walk: Walk) -> None:
+        """Refuse a cell that needs what cannot come. For one that only may, unbind it."""
+        self.obstacles = self.find_obstacles(walk.names) if walk.stale else {}
+        fatal = [
+            obstacle
+            for name, obstacle in self.obstacles.items()
+            if name in reads.needs or obstacle.conflict or hasattr(builtins, name)
+        ]
+        if fatal:
+            self._walked.clear()
+            for slot in filter(None, map(self.table.slot, walk.stale)):
+                slot.conflict = False  # The user has been told. The other side's value is next.
+            raise Blocked(fatal)
+        for name in self.obstacles:
+            self.names.hide(name)
+
+    def find_obstacles(self, names: Iterable[str]) -> dict[str, Obstacle]:
+        """Those of `names` that are stale, or hold something that is."""
+        found = {}
+        for name in sorted(names):
+            walk = Walk(self.site, self.table, touches=True).from_names([name])
+            if slots := list(filter(None, map(self.table.slot, walk.stale))):
+                worst = max(slots, key=lambda slot: (slot.conflict, bool(slot.problem)))
+                is_own = worst.key == name or worst is self.table.by_address.get(
+                    id(self.site.namespace.get(name))
+                )
+                is_path = worst.problem.startswith((".", "[", " is "))
+                problem = worst.problem if is_own or not is_path else f"…{worst.problem}"
+                found[name] = Obstacle(name, problem, worst.conflict)
+        return found
+
+
+_ATOM_NAMES = {cls.__name__ for cls in ATOMS}
+
+
+def _is_settled(binding: Binding, value: object) -> bool:
+    """An atom cannot change, and so need not be pickled again to find that out."""
+    return type(value) in ATOMS - {bytes} and binding.kind == type(value).__name__
+
+
+def _is_worth_asking(slot: Slot, times: int) -> bool:
+    """A failure with no reason given was bad luck, such as a part that died on the way."""
+    if slot.conflict or (isinstance(slot, Binding) and slot.parked):
+        return False
+    if isinstance(slot, Entry) and slot.key < 0:
+        return False
+    return times == 0 or (times < 3 and not slot.problem)

@@ -1,0 +1,58 @@
+"""State of the shell that travels: folder, import path, `__future__` imports and `%autoreload`."""
+
+import __future__
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from kcoral_jupyter.namespace.library_settings import Values
+from kcoral_jupyter.values.site import Site
+
+_POSTPONED = __future__.annotations.compiler_flag
+
+
+def read(shell: Any, site: Site, same_folder: bool) -> Values:
+    def portable(path: str) -> str | None:
+        absolute = Path(os.path.abspath(path))
+        if site.folder and absolute.is_relative_to(site.folder):
+            return absolute.relative_to(site.folder).as_posix()
+        return str(absolute) if same_folder else None
+
+    own = (p for p in sys.path if p and isinstance(p, str) and not p.startswith(_PREFIXES))
+    reloader = autoreloader(shell)
+    return {
+        "cwd": portable(".") if os.path.exists(".") else None,
+        "path": [each for each in map(portable, own) if each],
+        "postponed": bool(shell.compile.flags & _POSTPONED),
+        "autoreload": reloader
+        and {
+            name: getattr(reloader, name)
+            for name in ("enabled", "check_all", "autoload_obj")
+        }
+        | {"modules": dict(reloader.modules), "skip_modules": dict(reloader.skip_modules)},
+    }  # fmt: skip
+
+
+_PREFIXES = (sys.prefix, sys.base_prefix)
+
+
+def write(shell: Any, site: Site, values: Values) -> None:
+    assert site.folder
+    if values.get("cwd"):
+        (site.folder / values["cwd"]).mkdir(parents=True, exist_ok=True)
+        os.chdir(site.folder / values["cwd"])
+    present = {os.path.abspath(each) for each in sys.path if each}
+    for entry in reversed(values.get("path", ())):
+        if (absolute := os.path.abspath(site.folder / entry)) not in present:
+            sys.path.insert(sys.path.index("") if "" in sys.path else 0, absolute)
+    if values.get("postponed"):
+        shell.compile.flags |= _POSTPONED
+    if values.get("autoreload"):
+        shell.extension_manager.load_extension("autoreload")
+        vars(autoreloader(shell)).update(values["autoreload"])
+
+
+def autoreloader(shell: Any) -> Any:
+    return getattr(shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)

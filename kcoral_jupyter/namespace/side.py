@@ -1,0 +1,162 @@
+"""Tie a replica to an IPython shell. The notebook and the worker each have one of these."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.namespace import imports, results
+from kcoral_jupyter.namespace.names import kind_name
+from kcoral_jupyter.namespace.outgoing import Parcel
+from kcoral_jupyter.namespace.reads import Reads
+from kcoral_jupyter.namespace.replica import Blocked, Obstacle, Replica
+from kcoral_jupyter.namespace.settings import Settings
+from kcoral_jupyter.namespace.table import Binding, Standing
+from kcoral_jupyter.namespace.uses import Uses
+from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.values.site import Site
+from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.letters import Holding
+
+_OURS = ("kcoral_jupyter.", "kcoral_server.", "importlib._bootstrap")
+
+
+class Side:
+    def __init__(self, shell: Any, *, is_worker: bool) -> None:
+        self.shell, self.is_worker = shell, is_worker
+        self.explain_missing_file: Callable[[FileNotFoundError], str] = lambda error: ""
+        fixtures = {"shell": shell, "kernel": getattr(shell, "kernel", None)}
+        self.site = Site(shell.user_ns, Environment("", {}), Path.cwd(), fixtures)
+        self.site.cell_numbers = shell.compile._filename_map
+        self.settings = Settings(shell, self.site)
+        self._begin()
+        self._wrap("showtraceback", self._show_without_our_frames)
+        self._wrap("_showtraceback", self._show_with_hint)
+
+    def close(self) -> None:
+        self.settings.watch.close()
+        del self.shell.showtraceback, self.shell._showtraceback
+
+    def meet(self, peer: Environment, same_folder: bool) -> None:
+        """Start afresh with a new peer, to which all that is here is news."""
+        self.part()
+        self.site.peer = peer
+        self.settings.same_folder = same_folder
+        if not self.is_worker and self.site.folder != Path.cwd():
+            self.site.folder = Path.cwd()
+            self.settings.find_own_modules()
+        self.settings.restart(leading=not self.is_worker)
+
+    def part(self) -> None:
+        """Forget the peer. What only it had is lost."""
+        parked = [each for each in self.replica.table.bindings.values() if each.parked]
+        self.replica.names.notice()
+        parked = [each for each in parked if self.replica.table.bindings.get(each.key) is each]
+        self.site.apart.clear()
+        self._begin()
+        for old in parked:
+            new = self.replica.table.bindings[old.key] = Binding(old.key, Standing.AHEAD)
+            new.kind, new.parked = old.kind, old.parked
+            self.replica.table.mark_changed(new)
+
+    def _begin(self) -> None:
+        travels = functools.partial(results.travels, self.shell)
+        self.replica = Replica(self.site, 1 + self.is_worker, travels, self.settings)
+        self.results = results.Results(self.shell, self.replica)
+        self.settings.on_reload = self.replica.forget_digests
+
+    def before_cell(self, reads: Reads, ask: Callable[[Parcel], object]) -> Uses:
+        aliases = self.results.require(reads)
+        try:
+            uses = self.replica.prepare(reads, ask)
+        except Blocked as blocked:
+            raise CannotMove("\n".join(map(self.word, blocked.obstacles))) from None
+        self.results.provide(reads, aliases)
+        imports.import_submodules(uses.chains, self.shell.user_ns)
+        self.settings.note_words(uses.words | uses.names)
+        return uses
+
+    def word(self, obstacle: Obstacle) -> str:
+        name, problem = obstacle.name, obstacle.problem or " did not arrive"
+        if obstacle.conflict:
+            here, there = ("the worker", "the notebook")[:: 1 if self.is_worker else -1]
+            return (
+                f"`{name}` changed on both sides at once: a thread or a callback changed it in "
+                f"{here}, and a cell changed it in {there}. Nothing was overwritten. Run this cell "
+                f"again to take the value from {there}."
+            )
+        verb = "send" if self.is_worker else "fetch"
+        if problem.startswith(" needs the package"):
+            package = problem.split("`")[1]
+            where, magic = ("on the worker", "%kcoral ") if self.is_worker else ("here", "")
+            return (
+                f"Cannot {verb} `{name}`: it{problem} {where}. Install it with "
+                f"`{magic}%pip install {package}`."
+            )
+        if self.is_worker:
+            advice = "Create it in a %%kcoral cell instead, or run this cell locally."
+        else:
+            advice = "It is still on the worker: use it in a %%kcoral cell."
+        return f"Cannot {verb} `{name}`: {name}{problem}. {advice}"
+
+    def behind(self) -> tuple[list[str], list[str]]:
+        """The names that only the peer has, and those of which this side has an older value."""
+        replica = self.replica
+        replica.names.notice()
+        names = [n for n, b in replica.table.bindings.items() if not results.is_result(n) and not b.parked]
+        absent = [name for name in names if name not in self.shell.user_ns]
+        if all(entry.standing is not Standing.STALE for entry in list(replica.table.entries.values())):
+            return absent, []
+        return absent, list(replica.find_obstacles(set(names) - set(absent)))
+
+    def holdings(self) -> list[Holding]:
+        replica, found = self.replica, []
+        replica.names.notice()
+        for name, binding in sorted(replica.table.bindings.items()):
+            if binding.parked:
+                found.append(Holding(name, binding.kind, 0))
+            elif name in self.shell.user_ns and not results.is_result(name):
+                walk = Walk(self.site, replica.table, frozenset(Standing), limit=1_000_000)
+                walk.from_names([name])
+                kind = kind_name(self.shell.user_ns[name])
+                found.append(Holding(name, kind, walk.size, walk.device, bool(walk.stale)))
+        self.site.scratch.clear()
+        return found
+
+    def take_remarks(self) -> list[str]:
+        remarks, self.site.remarks = list(dict.fromkeys(self.site.remarks)), []
+        return remarks
+
+    def _wrap(self, method: str, wrapper: Callable[..., None]) -> None:
+        setattr(self.shell, method, functools.partial(wrapper, getattr(self.shell, method)))
+
+    def _show_without_our_frames(self, show: Any, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+        top = (exc_tuple or sys.exc_info())[2]
+        if top:
+            _unlink_our_frames(top)
+        show(exc_tuple, *args, **kwargs)
+
+    def _show_with_hint(self, show: Any, kind: type, error: BaseException, lines: Iterable[str]) -> None:
+        hint = ""
+        if isinstance(error, NameError) and error.name in self.replica.obstacles:
+            hint = self.word(self.replica.obstacles[error.name])
+        elif isinstance(error, FileNotFoundError) and not hasattr(error, "_render_traceback_"):
+            hint = self.explain_missing_file(error)
+        elif isinstance(error, ModuleNotFoundError) and error.name and self.is_worker:
+            package = error.name.partition(".")[0]
+            hint = (
+                f"`{error.name}` is not installed on the worker. Install it there, as with "
+                f"`%kcoral %pip install {package}`."
+            )
+        show(kind, error, [*lines, hint] if hint else lines)
+
+
+def _unlink_our_frames(link: TracebackType) -> None:
+    while following := link.tb_next:
+        if following.tb_frame.f_globals.get("__name__", "").startswith(_OURS):
+            link.tb_next = following.tb_next
+        else:
+            link = following

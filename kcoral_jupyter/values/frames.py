@@ -1,0 +1,44 @@
+"""pandas objects. They travel whole, since how their blocks share memory is pandas' business."""
+
+from typing import Any
+
+import numpy as np
+
+from kcoral_jupyter.values import arrays
+from kcoral_jupyter.values.kind import Identity, Kind
+from kcoral_jupyter.values.site import Site
+
+
+class Frames(Kind):
+    identity = Identity.ALWAYS
+    plain = True
+    opaque = True
+    bulky = True
+
+    def reference(self, obj: Any, site: Site) -> None:
+        return None
+
+    def parts(self, obj: Any, site: Site) -> list[Any]:
+        """The user's own objects, in columns of dtype `object`."""
+        return [type(obj), *(each for block in _blocks(obj) for each in arrays.elements(block))]
+
+    def touches(self, obj: Any, site: Site) -> list[Any]:
+        """An edit to a frame shows in an array that `.values` gave out."""
+        return _blocks(obj)
+
+    def size(self, obj: Any) -> int:
+        """What is not NumPy's. The blocks that are, the walk counts when it comes to them."""
+        others = (each for each in _columns(obj) if not isinstance(each, np.ndarray))
+        return 500 + sum(int(getattr(each, "nbytes", 0)) for each in others)
+
+    def transplant(self, old: Any, new: Any) -> bool:
+        """A frame's or a series' content is all in its state. An index cannot change."""
+        return type(old) is type(new) and hasattr(old, "_mgr")
+
+
+def _columns(obj: Any) -> list[Any]:
+    return [block.values for block in obj._mgr.blocks] if hasattr(obj, "_mgr") else []
+
+
+def _blocks(obj: Any) -> list[Any]:
+    return [each for each in _columns(obj) if isinstance(each, np.ndarray)]

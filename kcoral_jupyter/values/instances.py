@@ -1,0 +1,147 @@
+"""Take an ordinary object apart as pickle would, and put the pieces into one that exists."""
+
+import array
+import contextlib
+import pickle
+import types
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from kcoral_jupyter.values import library
+
+_IMMUTABLE_TYPE = 1 << 8
+_HEAP_TYPE = 1 << 9
+
+
+class Content(NamedTuple):
+    """The rest of what `__reduce__` returns. `adopt` is a `__dict__` that has other referrers."""
+
+    state: Any = None
+    items: list[Any] | None = None
+    pairs: list[Any] | None = None
+    setter: Callable[[Any, Any], None] | None = None
+    adopt: dict[str, Any] | None = None
+
+
+def take_apart(obj: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Content]:
+    reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
+    reduced = reducer(obj) if reducer else type(obj).__reduce_ex__(obj, 5)
+    if isinstance(reduced, str):
+        module = pickle.whichmodule(obj, reduced)
+        if module == "__main__":
+            raise pickle.PicklingError(f"it pickles only as the name {reduced!r}")
+        return library.resolve, (module, reduced), Content()
+    make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    items, pairs = (None if each is None else list(each) for each in (items, pairs))
+    return make, args, Content(state, items, pairs, setter)
+
+
+def attributes(obj: object) -> dict[str, Any] | None:
+    """`vars(obj)`, without waking a `__getattr__`."""
+    try:
+        found = object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def refill(obj: Any, content: Content) -> None:
+    if content.items is not None:
+        _clear(obj)
+        for item in content.items:
+            obj.append(item)
+    if content.pairs is not None:
+        _clear(obj)
+        for key, value in content.pairs:
+            obj[key] = value
+    if content.adopt is not None:
+        object.__setattr__(obj, "__dict__", content.adopt)
+    elif content.setter:
+        content.setter(obj, content.state)
+    elif hasattr(type(obj), "__setstate__"):
+        _forget_missing(obj, content.state)
+        if content.state is not None:
+            obj.__setstate__(content.state)
+    else:
+        _forget_missing(obj, content.state)
+        _set_state(obj, content.state)
+
+
+def transplant(old: Any, new: Any) -> bool:
+    if type(old) is not type(new):
+        try:
+            object.__setattr__(old, "__class__", type(new))
+        except TypeError:
+            return False
+    if isinstance(old, dict | set):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, list | deque | bytearray | array.array):
+        _clear(old)
+        old.extend(new)
+    elif isinstance(old, BaseException):
+        old.args = new.args
+    elif not all(map(_is_pure_python, type(old).__mro__[:-1])):
+        return False
+    _set_state(old, (attributes(new), _slots(new)))
+    return True
+
+
+def _is_pure_python(cls: type) -> bool:
+    written = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return written and not isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+
+
+def _clear(container: Any) -> None:
+    if isinstance(container, array.array):
+        del container[:]
+    elif isinstance(container, list | deque | bytearray | dict) and container:
+        container.clear()
+
+
+def _split(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Pickle's default state is a dict, or a pair of them: attributes and slots."""
+    named, slots = state if isinstance(state, tuple) and len(state) == 2 else (state, None)
+    return named or {}, slots or {}
+
+
+def _set_state(obj: Any, state: Any) -> None:
+    named, slots = _split(state)
+    if named:
+        object.__getattribute__(obj, "__dict__").update(named)
+    for name, value in slots.items():
+        object.__setattr__(obj, name, value)
+
+
+def _slots(obj: object) -> dict[str, Any]:
+    found = {}
+    for cls in type(obj).__mro__:
+        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    found[name] = member.__get__(obj)
+    return found
+
+
+def _forget_missing(obj: Any, state: Any) -> None:
+    """Delete what the other side deleted, and keep what a `__getstate__` merely leaves out."""
+    named = attributes(obj)
+    if hasattr(type(obj), "__setstate__"):
+        if not isinstance(state, dict):
+            return
+    else:
+        for name in _slots(obj):
+            object.__delattr__(obj, name)
+    incoming = _split(state)[0]
+    if not named:
+        return
+    if not named.keys() <= incoming.keys():
+        own = take_apart(obj)[2].state
+        for name in list(_split(own)[0]) if isinstance(own, dict | tuple) else ():
+            if name not in incoming:
+                named.pop(name, None)
+    if list(named) != list(incoming) and named.keys() == incoming.keys():
+        named.update([(name, named.pop(name)) for name in incoming])

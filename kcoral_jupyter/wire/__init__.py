@@ -1,0 +1,1 @@
+"""What travels between notebook, server and worker. No sockets and no IPython."""

@@ -1,0 +1,74 @@
+"""Cut a stream of bytes into chunks, and read it back."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import msgspec
+
+from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.wire.packets import Buffer
+
+CHUNK = 1 << 20
+_WORTH_A_CHUNK = CHUNK // 8
+_T = TypeVar("_T")
+
+
+def cut(pieces: Iterable[Buffer]) -> Iterator[Buffer]:
+    """Small pieces are gathered, and large ones are sliced without a copy."""
+    gathered = bytearray()
+    for piece in pieces:
+        large = len(piece) >= _WORTH_A_CHUNK
+        if gathered and (large or len(gathered) + len(piece) > CHUNK):
+            yield gathered
+            gathered = bytearray()
+        if large:
+            view = memoryview(piece)
+            yield from (view[start : start + CHUNK] for start in range(0, len(view), CHUNK))
+        else:
+            gathered += piece
+    if gathered:
+        yield gathered
+
+
+def framed(value: object) -> bytes:
+    """A value in the form that `Reader.value` reads."""
+    encoded = msgspec.msgpack.encode(value)
+    return len(encoded).to_bytes(8, "big") + encoded
+
+
+class Reader:
+    """Reads exact amounts from chunks, which it asks for only as it needs them."""
+
+    def __init__(self, chunks: Iterable[Buffer]) -> None:
+        self._chunks = iter(chunks)
+        self._rest = memoryview(b"")
+
+    def pieces(self, count: int) -> Iterator[memoryview]:
+        while count:
+            if not self._rest:
+                chunk = next(self._chunks, None)
+                if chunk is None:
+                    raise ProtocolError("A message ended before its content did.")
+                self._rest = memoryview(chunk)
+            piece, self._rest = self._rest[:count], self._rest[count:]
+            count -= len(piece)
+            yield piece
+
+    def read(self, count: int) -> Buffer:
+        if count <= len(self._rest):
+            piece, self._rest = self._rest[:count], self._rest[count:]
+            return piece
+        return b"".join(self.pieces(count))
+
+    def read_into(self, target: memoryview) -> None:
+        start = 0
+        for piece in self.pieces(len(target)):
+            target[start : start + len(piece)] = piece
+            start += len(piece)
+
+    def value(self, kind: type[_T]) -> _T:
+        try:
+            length = int.from_bytes(self.read(8), "big")
+            return msgspec.msgpack.decode(self.read(length), type=kind)
+        except msgspec.DecodeError as error:
+            raise ProtocolError(f"A message was malformed: {error}") from None

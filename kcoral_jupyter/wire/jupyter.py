@@ -1,0 +1,83 @@
+"""Jupyter messages as they are relayed: unsigned, and without routing frames."""
+
+import datetime
+import json
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.wire.packets import Buffer, Frames
+
+DELIMITER = b"<IDS|MSG>"
+OUTPUTS = frozenset(
+    {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output"}
+)
+_SESSION = uuid.uuid4().hex
+
+
+@dataclass
+class Message:
+    header: dict[str, Any]
+    parent: dict[str, Any]
+    metadata: dict[str, Any]
+    content: dict[str, Any]
+    buffers: Frames = field(default=(), repr=False)
+
+    @classmethod
+    def new(
+        cls, kind: str, content: dict[str, Any], parent: dict[str, Any] | None = None
+    ) -> "Message":
+        header = {
+            "msg_id": uuid.uuid4().hex,
+            "msg_type": kind,
+            "session": _SESSION,
+            "username": "kcoral",
+            "date": datetime.datetime.now(datetime.timezone.utc).isoformat(),
+            "version": "5.4",
+        }
+        return cls(header, parent or {}, {}, content)
+
+    @classmethod
+    def parse(cls, frames: Frames) -> "Message":
+        header, parent, metadata, content = map(parse_part, frames[:4])
+        return cls(header, parent, metadata, content, frames[4:])
+
+    def frames(self) -> list[Buffer]:
+        parts = self.header, self.parent, self.metadata, self.content
+        return [*map(encode_part, parts), *self.buffers]
+
+    @property
+    def kind(self) -> str:
+        return str(self.header.get("msg_type"))
+
+    @property
+    def id(self) -> str:
+        return str(self.header.get("msg_id"))
+
+    @property
+    def parent_id(self) -> str:
+        return str(self.parent.get("msg_id"))
+
+    @property
+    def is_idle(self) -> bool:
+        return self.kind == "status" and self.content.get("execution_state") == "idle"
+
+
+def parse_part(frame: Buffer) -> dict[str, Any]:
+    try:
+        part = json.loads(str(frame, "utf-8", "replace"))
+    except (ValueError, RecursionError) as error:
+        raise ProtocolError(f"A Jupyter message was malformed: {error}") from None
+    if not isinstance(part, dict | None):
+        raise ProtocolError("A Jupyter message was malformed: a part was not a JSON object.")
+    return part or {}
+
+
+def encode_part(part: dict[str, Any]) -> bytes:
+    return json.dumps(part, default=lambda date: date.isoformat()).encode()
+
+
+def strip_routing(frames: Frames) -> Frames:
+    """The frames of a kernel's message that follow its routing, delimiter and signature."""
+    return frames[frames.index(DELIMITER) + 2 :]

@@ -1,0 +1,205 @@
+"""The messages between a client and a server.
+
+A packet is one ZeroMQ message: a head frame, then any payload frames. The head is `kcoral`, one
+byte of protocol version, and a `Packet` in MessagePack. Every version starts that way, so a
+mismatch can always be named.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.wire.environment import Environment
+
+VERSION = 1
+MAX_FRAME = 64 << 20
+_MAGIC = b"kcoral"
+_MAX_HEAD = 1 << 20
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+Frames: TypeAlias = Sequence[Buffer]
+Channel: TypeAlias = Literal["shell", "control", "stdin", "iopub"]
+_Count = Annotated[int, Meta(ge=0)]
+_Word = Annotated[str, Meta(max_length=200)]
+
+
+class _Body(Struct, tag=True, frozen=True, omit_defaults=True):
+    pass
+
+
+# About one connection. These are not numbered, and never sent again.
+
+
+class Hello(_Body, frozen=True):
+    """The first packet on every connection. `client` is random, and the same on a reconnect."""
+
+    client: _Word
+    resume: bool = False
+    whole_kernel: bool = False
+    name: _Word = ""
+    attach: _Word = ""
+    gpus: _Count | None = None
+
+
+class Welcome(_Body, frozen=True):
+    session: str = ""
+    name: str = ""
+    host: str = ""
+    devices: list[str] = []
+    remark: str = ""
+    grace: float = 0
+
+
+class Refused(_Body, frozen=True):
+    reason: str
+    token_at_fault: bool = False
+
+
+class Ping(_Body, frozen=True):
+    """The server sends each one back. `stamp` is the client's clock, or 0 for a bare ack."""
+
+    stamp: float = 0
+
+
+# Between client and worker. The server passes these on.
+
+
+class Jupyter(_Body, frozen=True):
+    """The payload is header, parent header, metadata, content, and any buffers."""
+
+    channel: Channel
+
+
+class Chunk(_Body, frozen=True):
+    """Part of a letter (see `post`), which is the one payload frame."""
+
+    exchange: int
+    then: Literal["more", "end", "abort"]
+
+
+class Credit(_Body, frozen=True):
+    count: _Count
+
+
+class Cancel(_Body, frozen=True):
+    exchange: int
+
+
+# From client to server.
+
+
+class Interrupt(_Body, frozen=True):
+    pass
+
+
+class Kill(_Body, frozen=True):
+    """End the worker. `Died` answers, unless the worker had died already."""
+
+    reason: _Word
+
+
+class Start(_Body, frozen=True):
+    """Ask for a worker after `Died`. Until then, whatever was meant for the old one is dropped."""
+
+
+class Close(_Body, frozen=True):
+    pass
+
+
+class Inspect(_Body, frozen=True):
+    pass
+
+
+# From server to client.
+
+
+class Ready(_Body, frozen=True):
+    environment: Environment
+    pid: int
+    folder: str
+    busy: bool = False
+
+
+class Died(_Body, frozen=True):
+    reason: str
+    stack: str = ""
+
+
+class Ended(_Body, frozen=True):
+    reason: str
+
+
+class Missed(_Body, frozen=True):
+    """Output for an earlier client of this session. The payload is as for `Jupyter`."""
+
+
+class Gauge(Struct, frozen=True):
+    name: str
+    used: int
+    total: int
+    utilisation: int | None
+
+
+class Load(_Body, frozen=True):
+    gauges: list[Gauge]
+    worker_memory: int
+
+
+Body: TypeAlias = (
+    Hello | Welcome | Refused | Ping
+    | Jupyter | Chunk | Credit | Cancel
+    | Interrupt | Kill | Start | Close | Inspect
+    | Ready | Died | Ended | Missed | Load
+)  # fmt: skip
+
+
+class Packet(Struct, array_like=True, frozen=True):
+    """`number` counts from 1, or is 0 for none. `ack` is the last number that arrived."""
+
+    body: Body
+    number: _Count = 0
+    ack: _Count = 0
+
+
+class OtherVersion(ProtocolError):
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"The other end speaks protocol version {version}, and this one speaks {VERSION}. "
+            "Install the same release of kcoral-jupyter on both machines."
+        )
+
+
+_decoder = msgspec.msgpack.Decoder(Packet)
+
+
+def encode(packet: Packet) -> bytes:
+    return _MAGIC + bytes([VERSION]) + msgspec.msgpack.encode(packet)
+
+
+def decode(frames: Frames) -> tuple[Packet, Frames]:
+    """The packet and its payload. Raises nothing but `ProtocolError`."""
+    head, start = frames[0] if frames else b"", len(_MAGIC) + 1
+    if not start <= len(head) <= _MAX_HEAD or head[: len(_MAGIC)] != _MAGIC:
+        raise ProtocolError("A message was not a kcoral-jupyter packet.")
+    if head[start - 1] != VERSION:
+        raise OtherVersion(head[start - 1])
+    try:
+        packet = _decoder.decode(head[start:])
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise ProtocolError(f"A packet was malformed: {error}") from None
+    count = len(frames) - 1
+    if isinstance(packet.body, Jupyter | Missed):
+        fits = count >= 4
+    else:
+        fits = count == isinstance(packet.body, Chunk)
+    if not fits:
+        raise ProtocolError(f"A packet was malformed: it had {count} payload frames.")
+    return packet, frames[1:]
+
+
+def weight(payload: Frames) -> int:
+    """Roughly the memory that a queued packet takes."""
+    return 200 + sum(map(len, payload))

@@ -1,0 +1,38 @@
+"""Sizes, times and lists as they appear in messages."""
+
+from collections.abc import Iterable
+
+
+def size(count: float) -> str:
+    """`size(1536) == "1.5 KiB"`"""
+    if count < 1024:
+        return f"{count:.0f} B"
+    for unit in ("KiB", "MiB", "GiB", "TiB"):
+        count /= 1024
+        if count < 1024 or unit == "TiB":
+            break
+    return f"{count:.{1 if count < 100 else 0}f} {unit}"
+
+
+def duration(seconds: float) -> str:
+    """`duration(600) == "10 minutes"`"""
+    for length, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
+        if seconds >= length and seconds % length == 0:
+            return counted(int(seconds // length), unit)
+    return f"{seconds:g} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[str], most: int = 8) -> str:
+    """`listed("abc", 2) == "a, b and 1 more"`"""
+    shown = list(items)
+    if len(shown) > most:
+        shown[most:] = [f"{len(shown) - most:,} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def names(items: Iterable[str], most: int = 40) -> str:
+    return listed((f"`{name}`" for name in sorted(items)), most)
