@@ -7,13 +7,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
-@contextlib.contextmanager
-def handled_by(handler: Callable[[], None]) -> Iterator[None]:
+def handled_by(handler: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Call `handler` for each SIGINT, in place of raising KeyboardInterrupt."""
+    return _installed(lambda *_: handler())
+
+
+def raising() -> contextlib.AbstractContextManager[None]:
+    """Have SIGINT raise KeyboardInterrupt, as usual."""
+    return _installed(signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def _installed(handler: Callable[..., Any]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Signals only ever reach the main thread.
         return
-    previous: Any = signal.signal(signal.SIGINT, lambda *_: handler())
+    previous: Any = signal.signal(signal.SIGINT, handler)
     try:
         yield
     finally:

@@ -106,7 +106,7 @@ class Camera:
                 type.__delattr__(cls, "__slotnames__")
 
     def _device(self, entry: Entry) -> str:
-        obj = self._table.object(entry)
+        obj = self._table.target(entry)
         return self._packer.kinds[type(obj)].device(obj)
 
     def _differs(self, capture: Capture) -> bool:
@@ -121,9 +121,15 @@ class Camera:
         packer, memory = self._packer, None
         if isinstance(slot, Binding) and slot.parked:
             data, buffers = slot.parked
-            return Capture(slot, [Pickled([data], list(map(memoryview, buffers)), {}, len(data))], (), 0, 0)
+            return Capture(
+                slot, [Pickled([data], [memoryview(b) for b in buffers], {}, len(data))], (), 0, 0
+            )
         is_entry = isinstance(slot, Entry)
-        obj = self._table.object(slot) if isinstance(slot, Entry) else self._site.namespace.get(str(slot.key))
+        obj = (
+            self._table.target(slot)
+            if isinstance(slot, Entry)
+            else self._site.namespace.get(str(slot.key))
+        )
         try:
             if is_entry:
                 kind = packer.kinds[type(obj)]

@@ -73,7 +73,7 @@ class Arrival:
             if isinstance(key, str) if slot is None else slot.standing is not Standing.STALE:
                 del self._arrived[key]  # This side has moved on, and will say so.
         self._find_conflicts()
-        done = []
+        done: list[Slot] = []
         for key in self._in_order():
             try:
                 if key in self._failed:
@@ -156,7 +156,7 @@ class Arrival:
     def _lookup(self, number: int) -> Any:
         if number not in self._objects:
             if entry := self._table.entries.get(number):
-                self._objects[number] = self._table.object(entry)
+                self._objects[number] = self._table.target(entry)
             elif number in self._failed or number not in self._arrived:
                 raise Unusable(self._failed.get(number, ""))
             elif self._arrived[number].record.chunks is not None:
@@ -210,9 +210,9 @@ class Arrival:
         table = self._table
         self._failed[key] = problem
         slot = table.slot(key)
-        if slot is None and isinstance(key, int) and key in self._objects:
-            if id(self._objects[key]) not in table.by_address:
-                slot = table.add(self._objects[key], Standing.STALE, key)
+        unfilled = self._objects.get(key) if isinstance(key, int) and slot is None else None
+        if unfilled is not None and id(unfilled) not in table.by_address:
+            slot = table.add(unfilled, Standing.STALE, int(key))
         if slot is None:
             table.dropped.add(int(key))
         else:

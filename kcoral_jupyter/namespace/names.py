@@ -47,12 +47,17 @@ class Names:
         self._snapshot = current
         return changed
 
+    def has_deletions(self) -> bool:
+        """Whether a name has gone since `notice`."""
+        return not (self._snapshot.keys() | self._released.keys()) <= self._namespace.keys()
+
     def release(self, names: Iterable[str]) -> None:
         """Let go of values that the cell may replace, so that they are freed when it does."""
         for name in names:
-            if name in self._snapshot and name not in self._placeholders:
-                if type(self._snapshot[name]) not in ATOMS or isinstance(self._snapshot[name], bytes):
-                    self._released[name] = id(self._snapshot.pop(name))
+            value = self._snapshot.get(name)
+            is_small = type(value) in ATOMS - {bytes} or isinstance(value, _Placeholder)
+            if not is_small:
+                self._released[name] = id(self._snapshot.pop(name))
 
     def pretend_bound(self, names: Iterable[str]) -> None:
         """Give stale names something to `del`, which is cheaper than fetching their values."""

@@ -52,7 +52,9 @@ class Parcel:
                     walk.from_names([str(slot.key)])
                 slot.size = walk.size
                 # Device memory is taken to have changed whenever a cell reached it.
-                is_guess = any(each.standing is Standing.AHEAD for each in walk.known) and walk.device
+                is_guess = (
+                    any(each.standing is Standing.AHEAD for each in walk.known) and walk.device
+                )
                 if walk.size <= budget and not (walk.gave_up or is_guess) and is_wanted(slot.key):
                     walks.append((slot, walk))
         for slot, walk in sorted(walks, key=lambda pair: pair[0].size):
@@ -112,7 +114,7 @@ class Parcel:
                 table.held.pop(key, None)  # type: ignore[arg-type]
             elif isinstance(slot, Entry) and table.entries.get(slot.key) is slot:
                 slot.standing, slot.hashes, slot.head = Standing.AHEAD, None, None
-                table.held[slot.key] = table.object(slot)
+                table.held[slot.key] = table.target(slot)
 
     def _gather(self, root: Slot, budget: float = float("inf")) -> dict[Key, Capture]:
         """Captures of `root`, and of all that it needs and the other side lacks."""
@@ -140,7 +142,7 @@ class Parcel:
 
     def _value(self, slot: Slot) -> object:
         if isinstance(slot, Entry):
-            return self._table.object(slot)
+            return self._table.target(slot)
         return self._site.namespace.get(str(slot.key))
 
     def _add(self, root: Slot, captures: dict[Key, Capture]) -> None:
@@ -176,4 +178,6 @@ class Parcel:
 def chunk_bytes(record: Record) -> int:
     if record.nbytes is None or record.chunks is None:
         return record.nbytes or 0
-    return sum(stop - start for start, stop in (memory.span(i, record.nbytes) for i in record.chunks))
+    return sum(
+        stop - start for start, stop in (memory.span(i, record.nbytes) for i in record.chunks)
+    )

@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import Any
 
 from kcoral_jupyter.namespace import uses
 from kcoral_jupyter.namespace.uses import IDENTIFIER, LONGEST_PATH, Uses
@@ -79,6 +80,11 @@ class _Reader(ast.NodeVisitor):
         before = set(self._bound)
         yield
         self._bound &= before
+
+    def _either(self, *blocks: ast.AST | Iterable[ast.AST]) -> None:
+        for block in blocks:
+            with self._maybe():
+                self._visit(block)
 
     def _read(self, name: str, into: set[str]) -> None:
         if name not in self._bound:
@@ -160,30 +166,18 @@ class _Reader(ast.NodeVisitor):
         self._visit(node.orelse)
         self._bound &= in_body
 
-    def _loop(self, *parts: ast.AST | list[ast.stmt]) -> None:
-        with self._maybe():
-            self._visit(*parts)
-        if any(_magic(each, "kcoral") for part in parts for each in _descendants(part)):
-            self._visit(*parts)  # The next round follows a turn on the worker.
-            self._bound.clear()
-
     def visit_For(self, node: ast.For | ast.AsyncFor) -> None:
         self.visit(node.iter)
-        self._loop(node.target, node.body)
-        with self._maybe():
-            self._visit(node.orelse)
+        self._either([node.target, *node.body], node.orelse)
 
     visit_AsyncFor = visit_For
 
     def visit_While(self, node: ast.While) -> None:
-        self._loop(node.test, node.body)
-        with self._maybe():
-            self._visit(node.orelse)
+        self.visit(node.test)
+        self._either(node.body, node.orelse)
 
-    def visit_Try(self, node: ast.Try) -> None:
-        for block in ([*node.body, *node.orelse], *node.handlers):
-            with self._maybe():
-                self._visit(block)
+    def visit_Try(self, node: Any) -> None:
+        self._either([*node.body, *node.orelse], *node.handlers)
         self._visit(node.finalbody)
 
     visit_TryStar = visit_Try
@@ -206,7 +200,9 @@ class _Reader(ast.NodeVisitor):
                 self._bind(getattr(part, "name", None) or getattr(part, "rest", None))
             self.generic_visit(node)
 
-    def visit_ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> None:
+    def visit_ListComp(
+        self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+    ) -> None:
         with self._maybe():
             for loop in node.generators:
                 self.visit(loop.iter)
@@ -239,7 +235,9 @@ class _Reader(ast.NodeVisitor):
         self.reads.defines = {k: v for k, v in known.items() if k in self.reads.defines}
         self._define(node, may_run=bool(node.decorator_list or node.keywords))
 
-    def _define(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, may_run: bool) -> None:
+    def _define(
+        self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, may_run: bool
+    ) -> None:
         self._bind(node.name)
         self.reads.defines.setdefault(node.name, Uses()).absorb(_body_uses(node))
         if may_run:
@@ -255,8 +253,7 @@ class _Reader(ast.NodeVisitor):
         self.generic_visit(node)
 
     def _visit_magic(self, name: str, line: str, body: str) -> None:
-        if name == "kcoral":  # It may rebind anything, so what follows it is read afresh.
-            self._bound.clear()
+        if name == "kcoral":
             return
         self.reads.lists_names |= name in _LIST_NAMES
         self.reads.everything |= name == "whos" or (name == "run" and "-i" in line.split())
@@ -293,7 +290,7 @@ class _Reader(ast.NodeVisitor):
         self._run(Uses(bare, set(), chains, attributes & words, texts))
 
 
-def _magic(node: ast.AST, only: str = "") -> tuple[str, str, str] | None:
+def _magic(node: ast.AST) -> tuple[str, str, str] | None:
     """The name, line and body in a call that IPython made from `%name line` or `!line`."""
     match node:
         case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), args):
@@ -302,14 +299,9 @@ def _magic(node: ast.AST, only: str = "") -> tuple[str, str, str] | None:
                 texts.insert(0, "system")
             elif method not in ("run_line_magic", "run_cell_magic"):
                 return None
-            if len(texts) >= max(2, len(args)) and only in ("", texts[0]):
+            if len(texts) >= max(2, len(args)):
                 return texts[0], texts[1], "".join(texts[2:])
     return None
-
-
-def _descendants(part: ast.AST | list[ast.stmt]) -> Iterator[ast.AST]:
-    for node in part if isinstance(part, list) else [part]:
-        yield from ast.walk(node)
 
 
 def _shell_words(line: str) -> list[str]:

@@ -1,7 +1,7 @@
 """One side's copy of the namespace, and the steps of a turn.
 
-    receive ─▶ prepare ─▶ (the cell runs) ─▶ settle ─▶ hand_over
-                 └─ request ⇄ the other side's `answer`, until nothing in reach is stale
+receive ─▶ prepare ─▶ (the cell runs) ─▶ settle ─▶ hand_over
+             └─ request ⇄ the other side's `answer`, until nothing in reach is stale
 """
 
 import builtins
@@ -27,7 +27,7 @@ from kcoral_jupyter.values.site import Site
 from kcoral_jupyter.wire.chunks import Reader
 
 BUDGET = 1 << 20
-Winner = Literal["mine", "theirs", None]
+Winner = Callable[[str], Literal["mine", "theirs", None]]
 
 
 class Settings(Protocol):
@@ -207,7 +207,7 @@ class Replica:
 
     # Parcels in
 
-    def receive(self, reader: Reader, winner: Winner = None) -> Receipt:
+    def receive(self, reader: Reader, winner: Winner = lambda name: None) -> Receipt:
         """Apply a parcel. A name that both sides bound is a conflict, unless there is a winner."""
         ack = int.from_bytes(reader.read(8), "big")
         delivered = self._pending if ack == self._serial else None
@@ -219,13 +219,13 @@ class Replica:
             if self.settings and delivered.manifest.settings:
                 self.settings.delivered()
         del delivered
+        arrival = incoming.Arrival(self.site, self.table, manifest, reader)
         if self.settings:
             self.settings.apply(manifest.settings)
-        arrival = incoming.Arrival(self.site, self.table, manifest, reader)
         with interrupts.held_back():
-            weak = {n: self.table.object(self.table.entries[n]) for n in self.table.weakly_known}
+            weak = {n: self.table.target(self.table.entries[n]) for n in self.table.weakly_known}
             receipt = self._apply(manifest, arrival, winner)
-            weak |= {n: self.table.object(self.table.entries[n]) for n in self.table.weakly_known}
+            weak |= {n: self.table.target(self.table.entries[n]) for n in self.table.weakly_known}
             del arrival
             for number in manifest.dropped:
                 self.table.mark_private(number)
@@ -239,7 +239,7 @@ class Replica:
         table = self.table
         self._take_back(manifest.refused)
         for name in manifest.deleted:
-            if name not in table.unannounced or winner == "theirs":
+            if name not in table.unannounced or winner(name) == "theirs":
                 self.names.end(name)
                 self.names.unbind(name)
         for notice in manifest.changed:
@@ -270,7 +270,7 @@ class Replica:
     def _mark_stale(self, notice: Notice, winner: Winner) -> None:
         table, key = self.table, notice.key
         old = table.slot(key)
-        both = key in table.unannounced and winner != "theirs"
+        both = key in table.unannounced
         if isinstance(key, int):
             if old:
                 old.standing, old.size = Standing.STALE, notice.size
@@ -278,8 +278,9 @@ class Replica:
                 table.held.pop(key, None)
                 table.unannounced.pop(key, None)
             return
-        if both and winner == "mine":
+        if both and winner(key) == "mine":
             return
+        both = both and winner(key) is None
         if notice.in_place and old and old.standing is Standing.SHARED and not both:
             camera = Camera(self.site, table)
             camera.look_over([old])

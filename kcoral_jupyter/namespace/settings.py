@@ -100,7 +100,9 @@ class Settings:
             return shell_settings.read(self._shell, self._site, self.same_folder)
         if name in library_settings.TABLE:
             return library_settings.TABLE[name].read(sys.modules[name])
-        return own_modules.read(sys.modules[name], self._site) | {own_modules.RUNS: self._runs[name]}
+        return own_modules.read(sys.modules[name], self._site) | {
+            own_modules.RUNS: self._runs[name]
+        }
 
     def _catch_up(self, name: str, *, just_imported: bool = False) -> None:
         module, was_applying = sys.modules[name], self._applying

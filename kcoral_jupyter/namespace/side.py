@@ -32,6 +32,8 @@ class Side:
         self.site = Site(shell.user_ns, Environment("", {}), Path.cwd(), fixtures)
         self.site.cell_numbers = shell.compile._filename_map
         self.settings = Settings(shell, self.site)
+        self.lost: set[str] = set()
+        self._told_of_cpu = False
         self._begin()
         self._wrap("showtraceback", self._show_without_our_frames)
         self._wrap("_showtraceback", self._show_with_hint)
@@ -106,11 +108,27 @@ class Side:
         """The names that only the peer has, and those of which this side has an older value."""
         replica = self.replica
         replica.names.notice()
-        names = [n for n, b in replica.table.bindings.items() if not results.is_result(n) and not b.parked]
+        names = [
+            n
+            for n, b in replica.table.bindings.items()
+            if not results.is_result(n) and not b.parked
+        ]
         absent = [name for name in names if name not in self.shell.user_ns]
-        if all(entry.standing is not Standing.STALE for entry in list(replica.table.entries.values())):
+        if all(
+            entry.standing is not Standing.STALE for entry in list(replica.table.entries.values())
+        ):
             return absent, []
         return absent, list(replica.find_obstacles(set(names) - set(absent)))
+
+    def changed_here(self) -> set[str]:
+        """The names with changes that the peer has not had."""
+        self.replica.hand_over()
+        table, found = self.replica.table, set()
+        for name, binding in table.bindings.items():
+            reached = table.closure(binding.refs)
+            if any(slot.key in table.unannounced for slot in (binding, *reached)):
+                found.add(name)
+        return found
 
     def holdings(self) -> list[Holding]:
         replica, found = self.replica, []
@@ -126,6 +144,21 @@ class Side:
         self.site.scratch.clear()
         return found
 
+    def check_devices(self, arrived: Iterable[str], has_gpu: bool) -> None:
+        """`device = "cuda" if torch.cuda.is_available() else "cpu"` gave "cpu" on the laptop."""
+        for name in arrived if has_gpu and not self._told_of_cpu else ():
+            value = self.shell.user_ns.get(name)
+            is_device = kind_name(value) == "device" or (
+                type(value) is str and "dev" in name.lower()
+            )
+            if is_device and str(value) == "cpu":
+                self._told_of_cpu = True
+                self.site.remarks.append(
+                    f'`{name}` says "cpu", as it was set in the notebook, but this worker has a '
+                    "GPU. To use it, set that variable in a %%kcoral cell."
+                )
+                return
+
     def take_remarks(self) -> list[str]:
         remarks, self.site.remarks = list(dict.fromkeys(self.site.remarks)), []
         return remarks
@@ -133,16 +166,22 @@ class Side:
     def _wrap(self, method: str, wrapper: Callable[..., None]) -> None:
         setattr(self.shell, method, functools.partial(wrapper, getattr(self.shell, method)))
 
-    def _show_without_our_frames(self, show: Any, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:
+    def _show_without_our_frames(
+        self, show: Any, exc_tuple: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
         top = (exc_tuple or sys.exc_info())[2]
         if top:
             _unlink_our_frames(top)
         show(exc_tuple, *args, **kwargs)
 
-    def _show_with_hint(self, show: Any, kind: type, error: BaseException, lines: Iterable[str]) -> None:
+    def _show_with_hint(
+        self, show: Any, kind: type, error: BaseException, lines: Iterable[str]
+    ) -> None:
         hint = ""
         if isinstance(error, NameError) and error.name in self.replica.obstacles:
             hint = self.word(self.replica.obstacles[error.name])
+        elif isinstance(error, NameError) and error.name in self.lost:
+            hint = f"`{error.name}` was only on a worker that has since ended."
         elif isinstance(error, FileNotFoundError) and not hasattr(error, "_render_traceback_"):
             hint = self.explain_missing_file(error)
         elif isinstance(error, ModuleNotFoundError) and error.name and self.is_worker:

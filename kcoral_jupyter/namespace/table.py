@@ -95,17 +95,17 @@ class Table:
         self.fostered: dict[int, Any] = {}
         """Targets of weak references, whose real owners are on the other side."""
         self._pinned: dict[int, Any] = {}  # Lists, dicts and others that take no weak reference.
-        self._next = first_number
+        self.next_number = first_number
 
     def slot(self, key: Key) -> Slot | None:
         return self.bindings.get(key) if isinstance(key, str) else self.entries.get(key)
 
-    def object(self, entry: Entry) -> Any:
+    def target(self, entry: Entry) -> Any:
         return entry.ref() if entry.ref else self._pinned.get(entry.key)
 
     def add(self, obj: object, standing: Standing, number: int | None = None) -> Entry:
         if number is None:
-            number, self._next = self._next, self._next + 2
+            number, self.next_number = self.next_number, self.next_number + 2
         entry = self.entries[number] = self.by_address[id(obj)] = Entry(number, standing, id(obj))
         self.dropped.discard(number)
         if type(obj).__weakrefoffset__:
@@ -116,16 +116,16 @@ class Table:
 
     def retire(self, entry: Entry, problem: str) -> None:
         """Free an entry's number for a replacement. What still reaches the old one is refused."""
-        obj = self.object(entry)
+        obj = self.target(entry)
         self._remove(entry)
-        self._next += 2
-        self.add(obj, Standing.STALE, -self._next).problem = problem
+        self.next_number += 2
+        self.add(obj, Standing.STALE, -self.next_number).problem = problem
 
     def mark_changed(self, slot: Slot) -> None:
         slot.standing = Standing.AHEAD
         self.unannounced[slot.key] = slot
         if isinstance(slot, Entry):
-            self.held[slot.key] = self.object(slot)
+            self.held[slot.key] = self.target(slot)
 
     def mark_private(self, number: int) -> None:
         """The entry stays, so that the pickles that mention its number stay the same."""

@@ -95,7 +95,7 @@ class Walk:
         """Look inside these, whatever their standing."""
         level: list[Any] = []
         for entry in entries:
-            if (obj := self._table.object(entry)) is not None and id(obj) not in self._seen:
+            if (obj := self._table.target(entry)) is not None and id(obj) not in self._seen:
                 self._seen[id(obj)] = self.known[entry] = obj
                 self.has_containers |= type(obj) in CONTAINERS
                 level += self._inside(obj, self.kinds[type(obj)], entry)
@@ -194,7 +194,9 @@ class Walk:
             return []
         kind = self.kinds[cls]
         entry = self._table.by_address.get(address)
-        is_shared = is_shared or kind.identity is Identity.ALWAYS or weakref.getweakrefcount(obj) > 0
+        is_shared = (
+            is_shared or kind.identity is Identity.ALWAYS or weakref.getweakrefcount(obj) > 0
+        )
         if is_shared or entry:
             self._seen[address] = obj
             if kind.reference(obj, self._site):
@@ -242,4 +244,4 @@ class Walk:
             return []
         entries = filter(None, map(self._table.entries.get, refs))
         weak = self._table.weakly_known
-        return [self._table.object(entry) for entry in entries if entry.key not in weak]
+        return [self._table.target(entry) for entry in entries if entry.key not in weak]

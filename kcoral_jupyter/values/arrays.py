@@ -137,7 +137,7 @@ def _usable_owner(array: Array, site: Site) -> Any:
     owner = owner_of(array, site)
     if isinstance(owner, np.ndarray) and not is_dense(owner):
         return None
-    if array.dtype.hasobject or getattr(owner, "dtype", array.dtype).hasobject:
+    if array.dtype.hasobject or (isinstance(owner, np.ndarray) and owner.dtype.hasobject):
         is_plain_view = owner is not array and array.dtype == owner.dtype == object
         return owner if is_plain_view and array.size and owner.flags.c_contiguous else None
     if owner is array:

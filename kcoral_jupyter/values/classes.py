@@ -52,7 +52,9 @@ class Class(Definition):
         birth = {name: vars(obj)[name] for name in _AT_BIRTH if name in vars(obj)}
         if isinstance(obj, enum.EnumMeta):
             values = {name: member.value for name, member in _members(obj).items()}
-            return Form(_make_class, (type(obj), *where, obj.__bases__, birth | values), _fill, state)
+            return Form(
+                _make_class, (type(obj), *where, obj.__bases__, birth | values), _fill, state
+            )
         if _is_namedtuple(obj):
             args = *where, obj.__module__, obj._fields, obj.__new__.__defaults__
             return Form(_make_namedtuple, args, _fill, state)
@@ -156,7 +158,8 @@ def _dataclass_recipe(cls: Any) -> Any:
             field.name,
             field.type,
             field._field_type.name,
-            {name: getattr(field, name) for name in _FIELD_OPTIONS} | {"metadata": {**field.metadata}},
+            {name: getattr(field, name) for name in _FIELD_OPTIONS}
+            | {"metadata": {**field.metadata}},
         )
         for field in cls.__dataclass_fields__.values()
     ]

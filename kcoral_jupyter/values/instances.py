@@ -28,13 +28,15 @@ class Content(NamedTuple):
 
 def take_apart(obj: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Content]:
     reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
-    reduced = reducer(obj) if reducer else type(obj).__reduce_ex__(obj, 5)
+    cls: Any = type(obj)
+    reduced = reducer(obj) if reducer else cls.__reduce_ex__(obj, 5)
     if isinstance(reduced, str):
-        module = pickle.whichmodule(obj, reduced)
+        module = pickle.whichmodule(obj, reduced)  # type: ignore[attr-defined]
         if module == "__main__":
             raise pickle.PicklingError(f"it pickles only as the name {reduced!r}")
         return library.resolve, (module, reduced), Content()
-    make, args, state, items, pairs, setter = (*reduced, None, None, None, None)[:6]
+    make, args, *rest = reduced
+    state, items, pairs, setter = (*rest, None, None, None, None)[:4]
     items, pairs = (None if each is None else list(each) for each in (items, pairs))
     return make, args, Content(state, items, pairs, setter)
 

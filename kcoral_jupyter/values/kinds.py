@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from typing import Any
 
 from kcoral_jupyter.values import classes, functions, standard
 from kcoral_jupyter.values.kind import Fixed, Instance, Kind, Scalar, Value
@@ -99,6 +98,7 @@ def _find(cls: type) -> Kind:
 
 
 @functools.cache
-def _load(name: str) -> Any:
+def _load(name: str) -> Kind:
     module, _, kind = name.partition(":")
-    return getattr(importlib.import_module(f"{__package__}.{module}"), kind)()
+    found: Kind = getattr(importlib.import_module(f"{__package__}.{module}"), kind)()
+    return found

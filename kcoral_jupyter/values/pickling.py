@@ -151,7 +151,9 @@ def _this_site() -> Site:
     raise pickle.UnpicklingError("Only `load` can read this pickle.")
 
 
-_BY_NAME = set(map(id, (_numbered, _this_site, library.resolve, *ATOMS - {type(None)}, *CONTAINERS)))
+_BY_NAME = set(
+    map(id, (_numbered, _this_site, library.resolve, *ATOMS - {type(None)}, *CONTAINERS))
+)
 
 
 def load(

@@ -74,7 +74,7 @@ class Weak(Scalar):
     plain = False
 
     def form(self, obj: "weakref.ref[Any]", site: Site) -> Form:
-        if weakref.ref.__callback__.__get__(obj):
+        if obj.__callback__:
             raise Immovable("a weak reference with a callback")
         return Form(_make_weak, (obj(),))
 

@@ -114,7 +114,7 @@ def _copy_form(tensor: torch.Tensor, site: Site) -> Form:
         return Form(stand_ins.remark_on, (site, narrow, array))
     if not _is_dense(tensor):
         host = tensor.detach() if tensor.is_meta else tensor.detach().cpu()
-        make, args = torch.Tensor.__reduce_ex__(host, 5)
+        make, args = torch.Tensor.__reduce_ex__(host, 5)  # type: ignore[no-untyped-call]
         return Form(_make_exotic, (type(tensor), make, args), _fill, _state(tensor))
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     host.copy_(tensor.detach().cpu())
@@ -164,7 +164,7 @@ def _is_device_wrapper(tensor: torch.Tensor) -> bool:
 def _is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         return False
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         return False
     return not _is_wrapper(tensor) or _is_device_wrapper(tensor)
 
@@ -240,7 +240,7 @@ def _fill(tensor: Any, state: Any) -> None:
         tensor.requires_grad = requires_grad
     elif tensor.grad_fn is None or graph != _CROSSED:
         with torch.enable_grad():
-            Crossed.apply(tensor, torch.zeros((), device="cpu", requires_grad=True))
+            Crossed.apply(tensor, torch.zeros((), device="cpu", requires_grad=True))  # type: ignore[no-untyped-call]
     if grad is not None and grad.device != tensor.device:
         grad = grad.to(tensor.device)
     if grad is not None and not tensor.is_leaf:

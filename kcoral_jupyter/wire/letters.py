@@ -27,38 +27,52 @@ class FileEntry(Struct, frozen=True, array_like=True):
 
 
 class Join(_Letter, frozen=True):
-    """Start afresh with this notebook. Answered by `Joined`."""
+    """Start afresh with this notebook. Answered by `Done`."""
 
     environment: Environment
     same_folder: bool
+    with_values: bool
 
 
-class Joined(_Letter, frozen=True):
+class Label(Struct, frozen=True):
+    """What marks an `execute_request` as one that a `Run` goes with, under `kcoral` in its metadata."""
+
+    exchange: int
     count: int
-    unsaved: dict[str, str] = {}
+    below_magic: bool = False
+    """Whether the code begins on the cell's second line."""
+    raised_there: bool = False
+    """Whether the notebook shows the cell's error by raising it."""
 
 
 class Run(_Letter, frozen=True):
-    """Goes with an `execute_request`. Encloses edited modules and a parcel. Answered by `Done`."""
+    """Encloses edited modules and a parcel. Answered by `Done`."""
 
-    count: int
     inputs: list[str] = []
-    outputs: list[str] = []
-    below_magic: bool = False
+    cards: bool = True
     listing: list[str] | None = None
 
 
 class Done(_Letter, frozen=True):
-    """Encloses a parcel. `written` lists what changed in the worker's folder."""
+    """Encloses a parcel. `written` lists what changed in the worker's folder.
+
+    `agreed` has the digests of the files that both sides have had. It comes in answer to `Join`,
+    and after files failed to arrive; `written` then starts from there.
+    """
 
     written: list[FileEntry] = []
     remarks: list[str] = []
+    agreed: dict[str, str] | None = None
 
 
 class Sync(_Letter, frozen=True):
-    """Encloses a parcel, and is answered in kind. With `turn`, all that changed is reported."""
+    """Encloses a parcel, and is answered in kind. With `turn`, all that changed is reported.
+
+    One that is `empty` encloses nothing, and asks again for an answer that was cut off.
+    """
 
     turn: bool = False
+    empty: bool = False
 
 
 class Name(_Letter, frozen=True):
@@ -77,6 +91,8 @@ class Pull(_Letter, frozen=True):
 
 class Push(_Letter, frozen=True):
     """Encloses files. As an opening, it is answered by `Done`."""
+
+    too_large: list[str] = []
 
 
 class Survey(_Letter, frozen=True):
@@ -109,7 +125,7 @@ class Failed(_Letter, frozen=True):
 
 
 Letter: TypeAlias = (
-    Join | Joined | Run | Done | Sync | Name | Pull | Push | Survey | Inventory | Command | Failed
+    Join | Run | Done | Sync | Name | Pull | Push | Survey | Inventory | Command | Failed
 )
 
 

@@ -51,6 +51,7 @@ class Welcome(_Body, frozen=True):
     devices: list[str] = []
     remark: str = ""
     grace: float = 0
+    busy: bool = False
 
 
 class Refused(_Body, frozen=True):
@@ -85,6 +86,8 @@ class Credit(_Body, frozen=True):
 
 
 class Cancel(_Body, frozen=True):
+    """Give up an exchange. The server sends 0, for any, when the notebook has been away too long."""
+
     exchange: int
 
 
@@ -102,7 +105,10 @@ class Kill(_Body, frozen=True):
 
 
 class Start(_Body, frozen=True):
-    """Ask for a worker after `Died`. Until then, whatever was meant for the old one is dropped."""
+    """Ask for a worker after `Died`. Until then, whatever was meant for the old one is dropped.
+
+    From server to worker, it says that the client has changed.
+    """
 
 
 class Close(_Body, frozen=True):
@@ -120,7 +126,6 @@ class Ready(_Body, frozen=True):
     environment: Environment
     pid: int
     folder: str
-    busy: bool = False
 
 
 class Died(_Body, frozen=True):
@@ -130,6 +135,7 @@ class Died(_Body, frozen=True):
 
 class Ended(_Body, frozen=True):
     reason: str
+    saved: bool = False
 
 
 class Missed(_Body, frozen=True):

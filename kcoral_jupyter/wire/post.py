@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Protocol
 
-from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.errors import KCoralError, describe
 from kcoral_jupyter.wire.chunks import Reader, cut, framed
 from kcoral_jupyter.wire.letters import Envelope, Letter
 from kcoral_jupyter.wire.packets import Body, Buffer, Cancel, Chunk, Credit, Frames
@@ -38,12 +38,13 @@ class Post:
 
     def __init__(self, emit: Callable[[Body, Frames], None], wait: Callable[[], None]) -> None:
         self.cancelled: int | None = None
+        self.receiving: int | None = None
         self.on_progress: Callable[[str, int, int], None] = lambda verb, done, total: None
         self._emit, self._wait = emit, wait
         self._chunks: deque[tuple[Chunk, Buffer]] = deque()
         self._credit = WINDOW
         self._owed = 0
-        self._rest_unwanted = False
+        self.is_mid_letter = False
 
     def deliver(self, body: Chunk | Credit | Cancel, payload: Frames) -> None:
         if isinstance(body, Credit):
@@ -73,13 +74,13 @@ class Post:
                         raise Aborted("The transfer was cancelled.")
                     self._wait()
                 chunk = following
-        except BaseException:
-            self._emit(Chunk(exchange, "abort"), [b""])
+        except BaseException as error:
+            self._emit(Chunk(exchange, "abort"), [describe(error).encode(errors="replace")])
             raise
 
     def has_letter(self) -> bool:
         """Whether a new letter has begun to arrive. What is unread of the last one is dropped."""
-        while self._rest_unwanted and self._chunks:
+        while self.is_mid_letter and self._chunks:
             self._take()
         return bool(self._chunks)
 
@@ -87,7 +88,7 @@ class Post:
         """The next letter. What it encloses must be read before the one after is asked for."""
         while not self.has_letter():
             self._wait()
-        exchange = self._chunks[0][0].exchange
+        exchange = self.receiving = self._chunks[0][0].exchange
         total = [0]
         reader = Reader(self._incoming(total))
         envelope = reader.value(Envelope)
@@ -101,7 +102,7 @@ class Post:
                 self._wait()
             head, chunk = self._take()
             if head.then == "abort":
-                raise Aborted("The other side gave up the transfer.")
+                raise Aborted(str(chunk, "utf-8", "replace"))
             done += len(chunk)
             self.on_progress("Fetching", done, total[0])
             yield chunk
@@ -110,7 +111,7 @@ class Post:
 
     def _take(self) -> tuple[Chunk, Buffer]:
         head, chunk = self._chunks.popleft()
-        self._rest_unwanted = head.then == "more"
+        self.is_mid_letter = head.then == "more"
         self._owed += len(chunk)
         if self._owed >= WINDOW // 8:
             self._emit(Credit(self._owed), ())

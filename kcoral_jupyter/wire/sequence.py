@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire.packets import Body, Frames, Packet, weight
+from kcoral_jupyter.wire.packets import Body, Chunk, Frames, Packet, weight
 
 
 class Sequence:
@@ -19,7 +19,7 @@ class Sequence:
 
     def add(self, body: Body, payload: Frames = ()) -> None:
         self._waiting.append((body, payload))
-        self.unacked_bytes += weight(payload)
+        self.unacked_bytes += _weight(body, payload)
 
     def due(self) -> Iterator[tuple[int, Body, Frames]]:
         """Each numbered message that this connection has not carried yet."""
@@ -40,8 +40,7 @@ class Sequence:
         if packet.ack > self._acked + len(self._in_flight) + len(self._waiting):
             raise ProtocolError("A packet acknowledged a message that was never sent.")
         while self._acked < packet.ack:
-            _, payload = (self._in_flight or self._waiting).popleft()
-            self.unacked_bytes -= weight(payload)
+            self.unacked_bytes -= _weight(*(self._in_flight or self._waiting).popleft())
             self._acked += 1
         if packet.number > self.received + 1:
             raise ProtocolError("A packet arrived out of order.")
@@ -49,3 +48,8 @@ class Sequence:
             return False
         self.received += bool(packet.number)
         return True
+
+
+def _weight(body: Body, payload: Frames) -> int:
+    """Chunks do not count, as they have a window of their own."""
+    return 0 if isinstance(body, Chunk) else weight(payload)

@@ -96,7 +96,9 @@ def program(rng):
 
 
 @pytest.mark.parametrize("budget", [BUDGET, 0], ids=["sent at once", "left stale"])
-@pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 300, 50)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(start, start + 50) for start in range(0, 300, 50)], ids=str
+)
 def test_same_answers(seeds, budget):
     for seed in seeds:
         rng = random.Random(seed)

@@ -1,0 +1,156 @@
+"""The `kcoral-jupyter` command. Only this module knows both packages."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kcoral_jupyter import __version__
+from kcoral_jupyter.errors import KCoralError
+from kcoral_server.settings import Settings
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+    except KCoralError as error:
+        print(f"kcoral-jupyter: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "kcoral-jupyter", description="Run notebook cells on a GPU that is somewhere else."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    usual = Settings()
+    server = commands.add_parser("server", help="serve this machine's GPUs, or its CPU")
+    server.set_defaults(run=_serve)
+    add = server.add_argument
+    add(
+        "--device",
+        type=str.lower,
+        choices=["auto", "gpu", "cpu"],
+        default="auto",
+        help="auto, the default, falls back to the CPU",
+    )
+    add("--gpus", type=_indices, metavar="0,1", help="which GPUs, as nvidia-smi numbers them (all)")
+    add(
+        "--workers-per-gpu",
+        type=_within(1, 1000),
+        default=usual.workers_per_gpu,
+        metavar="N",
+        help="sessions on each GPU (%(default)s)",
+    )
+    add(
+        "--num-workers",
+        type=_within(1, 1000),
+        default=usual.num_workers,
+        metavar="N",
+        help="sessions with no GPU (%(default)s)",
+    )
+    add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines connect (%(default)s)")
+    add("--port", type=_within(0, 65535), default=8000, help="0 takes a free one (%(default)s)")
+    add(
+        "--grace",
+        type=_duration,
+        default=usual.grace,
+        metavar="TIME",
+        help="how long an idle session waits for its notebook before it is saved and ended (10m)",
+    )
+    add(
+        "--keep-for",
+        type=_duration,
+        default=usual.keep_for,
+        metavar="TIME",
+        help="how long an ended session is kept (7d)",
+    )
+    add(
+        "--keep-gib",
+        type=_within(0, 1 << 20),
+        default=usual.keep_bytes >> 30,
+        metavar="N",
+        help="disk for ended sessions (%(default)s)",
+    )
+    add(
+        "--log-dir", type=Path, metavar="DIR", help="where server.jsonl goes (logs/ in KCORAL_HOME)"
+    )
+
+    token = commands.add_parser("token", help="manage who may run code on this machine's server")
+    token.set_defaults(run=_token, name="")
+    actions = token.add_subparsers(dest="action", required=True)
+    actions.add_parser("create", help="print a new token, once").add_argument("name")
+    actions.add_parser("list", help="show who has one")
+    actions.add_parser("revoke", help="refuse a token, and end its sessions").add_argument("name")
+
+    kernel = commands.add_parser("install-kernel", help="add a launcher entry for one GPU machine")
+    kernel.set_defaults(run=_install_kernel)
+    kernel.add_argument(
+        "--url", default="", help="the server; by default KCORAL_URL when the kernel starts"
+    )
+    kernel.add_argument("--name", default="", help="the entry's name; by default from the URL")
+
+    commands.add_parser("serve-over-ssh").set_defaults(run=_serve_over_ssh)
+    commands.choices["serve-over-ssh"].add_argument("link")
+    return parser
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from kcoral_server import commands
+
+    settings = Settings(
+        args.device, args.gpus, args.workers_per_gpu, args.num_workers,
+        args.grace, args.keep_for, args.keep_gib << 30,
+    )  # fmt: skip
+    commands.serve(args.host, args.port, args.log_dir, settings)
+
+
+def _token(args: argparse.Namespace) -> None:
+    from kcoral_server import commands
+
+    commands.token(args.action, args.name)
+
+
+def _serve_over_ssh(args: argparse.Namespace) -> None:
+    from kcoral_server import private
+
+    private.for_ssh(args.link)
+
+
+def _install_kernel(args: argparse.Namespace) -> None:
+    from kcoral_jupyter.kernel import spec
+
+    print(spec.install(args.url, args.name))
+
+
+def _within(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.strip().isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
+        return int(text)
+
+    return number
+
+
+def _indices(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not words or not all(word.isdecimal() for word in words):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of GPU numbers, such as 0,1")
+    return sorted(set(map(int, words)))
+
+
+def _duration(text: str) -> float:
+    spelled = text.lower().replace(" ", "")
+    spelled += "s" * spelled[-1:].isdecimal()
+    if not re.fullmatch(r"(\d+(\.\d+)?[dhms])+", spelled):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time, such as 90s, 10m or 1h30m")
+    return sum(float(n) * _UNITS[unit] for n, unit in re.findall(r"([\d.]+)(\w)", spelled))

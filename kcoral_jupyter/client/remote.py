@@ -1,0 +1,210 @@
+"""A worker that runs a notebook's cells, with the files and values that go back and forth."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from kcoral_jupyter.client.frontend import Frontend
+from kcoral_jupyter.client.mirror import Mirror
+from kcoral_jupyter.client.routes import Route
+from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.display import notices, status
+from kcoral_jupyter.errors import WorkerDied, describe
+from kcoral_jupyter.wire import letters
+from kcoral_jupyter.wire.chunks import Reader
+from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.wire.letters import Holding, Label, Letter
+from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure
+
+
+class Values:
+    """The notebook's variables. This base is for the proxy kernel, where the worker has them all."""
+
+    travel = False
+
+    def meet(self, peer: Environment, same_folder: bool, session: str) -> None:
+        pass
+
+    def for_cell(self, code: str, inputs: Sequence[str]) -> list[Enclosure]:
+        return []
+
+    def answer(self, enclosed: Reader) -> list[Enclosure]:
+        return []
+
+    def receive(self, enclosed: Reader, is_late: bool) -> None:
+        pass
+
+    def holdings(self) -> list[Holding]:
+        return []
+
+    def rescue(self, remote: "Remote") -> None:
+        """Fetch what only the worker has."""
+
+    def lose(self) -> str:
+        """The worker is gone. Returns what that means for the user."""
+        return "All variables were lost."
+
+
+@dataclass
+class Options:
+    count: int
+    below_magic: bool = False
+    inputs: list[str] = field(default_factory=list)
+    timeout: float | None = None
+    cards: bool = True
+
+
+class Remote:
+    def __init__(
+        self,
+        route: Route,
+        hello: Hello,
+        frontend: Frontend,
+        values: Values,
+        run_command: Callable[[str, str], None],
+    ) -> None:
+        self.session = Session(route, hello, frontend)
+        self.mirror = Mirror(self.call, frontend.notify, route.same_folder)
+        self.hello = hello
+        self.is_joined = False
+        self.is_behind = False
+        """Whether the worker has had a turn, and its report has not arrived."""
+        self._run_command = run_command
+        self._frontend, self._values = frontend, values
+        self._depth, self._pid = 0, os.getpid()
+
+    @contextlib.contextmanager
+    def driving(self) -> Iterator[None]:
+        """Around all that waits for the worker. If it dies, the error says what was lost."""
+        self._depth += 1
+        try:
+            with self.session.driving() if self._depth == 1 else contextlib.nullcontext():
+                yield
+        except WorkerDied as error:
+            if not self.is_joined:
+                raise
+            raise type(error)(
+                "\n".join(filter(None, [str(error), self.part(), self._next_step()]))
+            ) from None
+        finally:
+            self._depth -= 1
+
+    @property
+    def can_call(self) -> bool:
+        """Whether an exchange can be opened from inside other work, such as an import."""
+        is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
+        return is_main and not self.session.is_mid_exchange
+
+    def part(self) -> str:
+        was_joined, self.is_joined, self.is_behind = self.is_joined, False, False
+        return self._values.lose() if was_joined else ""
+
+    def _next_step(self) -> str:
+        ended = self.session.ended
+        if ended and ended.saved:
+            return "It was saved, and the next cell rejoins it."
+        return f"Nothing was run again. The next remote cell gets a new {'session' if ended else 'worker'}."
+
+    def check(self) -> None:
+        """Tell the user if the worker died while no cell was running."""
+        try:
+            with self.driving():
+                self.session.poll()
+        except WorkerDied as error:
+            self._frontend.notify(notices.warning(str(error)))
+
+    def ensure_worker(self) -> None:
+        """Have a worker that knows this notebook, and owes it nothing."""
+        session = self.session
+        if not self.is_joined:
+            ready, same_folder = session.await_worker(), session.route.same_folder
+            joined = session.call(
+                letters.Join(Environment.here(), same_folder, self._values.travel)
+            )
+            self._values.meet(ready.environment, same_folder, session.welcome.session)
+            self.done(joined)
+            self.is_joined = True
+        if session.has_workers_ear:
+            return
+        if session.cell:
+            session.finish_cell(lambda delivery: self._serve(delivery, is_late=True))
+        if self.is_behind:
+            self.done(session.call(letters.Sync(turn=True, empty=True)), is_late=True)
+
+    def call(self, letter: Letter, *enclosures: Enclosure) -> Delivery:
+        with self.driving():
+            if self._depth == 1:
+                self.ensure_worker()
+            return self.session.call(letter, *enclosures)
+
+    def run(self, request: Message, options: Options) -> Message:
+        """Run an `execute_request`, and return the reply."""
+        with self.driving():
+            self.ensure_worker()
+            modules = self.mirror.edited_modules()
+            parcels = self._values.for_cell(request.content["code"], options.inputs)
+            run = letters.Run(options.inputs, options.cards, self.mirror.listing())
+            label = Label(0, options.count, options.below_magic, self._values.travel)
+            self.is_behind = True
+            self.mirror.sent(modules.entries)
+            self.session.start_cell(request, label, options.timeout, run, modules, *parcels)
+            reply = self.session.finish_cell(self._serve)
+            self.ensure_worker()
+            self.mirror.fetch_edited_modules()
+        if self.session.timed_out and reply.content["status"] == "error":
+            self._remark([f"The cell was interrupted by its --timeout of {options.timeout:g} s."])
+        return reply
+
+    def done(self, delivery: Delivery, is_late: bool = False) -> None:
+        assert isinstance(delivery.letter, letters.Done)
+        self.mirror.written_there(delivery.letter)
+        self._remark(delivery.letter.remarks)
+        self._values.receive(delivery.enclosed, is_late)
+        self.is_behind = False
+
+    def facts(self) -> status.Facts:
+        session = self.session
+        load, ready = session.load(), session.await_worker()
+        url = str(session.route.address)
+        return status.Facts(url, session.welcome, ready.environment, load, session.link.round_trip)
+
+    def names(self) -> list[list[str]]:
+        inventory = self.call(letters.Survey()).letter
+        assert isinstance(inventory, letters.Inventory)
+        return status.name_rows(self._values.holdings(), inventory.holdings)
+
+    def _serve(self, delivery: Delivery, is_late: bool = False) -> None:
+        exchange, letter, enclosed = delivery
+        try:
+            match letter:
+                case letters.Done():
+                    self.done(delivery, is_late)
+                case letters.Sync():
+                    self.session.answer(exchange, letters.Sync(), *self._values.answer(enclosed))
+                case letters.Name():
+                    push, bundle = self.mirror.named_there(letter)
+                    self.session.answer(exchange, push, bundle)
+                    self.mirror.sent(bundle.entries)
+                case letters.Command(name, line):
+                    self.session.has_workers_ear = True
+                    try:
+                        self._run_command(name, line)
+                    finally:
+                        self.session.has_workers_ear = False
+                    self.session.answer(exchange, letters.Done())
+        except Aborted:
+            pass
+        except WorkerDied:
+            raise
+        except Exception as error:
+            if exchange > 0:
+                raise
+            self.session.answer(exchange, letters.Failed(describe(error)))
+
+    def _remark(self, remarks: list[str]) -> None:
+        for remark in remarks:
+            self._frontend.notify(notices.warning(remark))

@@ -1,0 +1,351 @@
+"""A session as its one driving thread sees it: blocking calls, which interrupts can always end."""
+
+import contextlib
+import itertools
+import queue
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kcoral_jupyter import interrupts, wording
+from kcoral_jupyter.client import crashes
+from kcoral_jupyter.client.frontend import Frontend, LiveLine, Pacer, ProgressBar
+from kcoral_jupyter.client.link import Link, Rebuffed
+from kcoral_jupyter.client.routes import Route
+from kcoral_jupyter.client.stopping import Action, Stopper
+from kcoral_jupyter.display import notices
+from kcoral_jupyter.errors import CannotMove, SessionEnded, TokenError, UsageError, WorkerDied
+from kcoral_jupyter.wire import letters, packets
+from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.wire.letters import Letter
+from kcoral_jupyter.wire.packets import Body, Channel, Frames, Hello
+from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure, Post
+
+_DOWN = 5.0
+
+
+@dataclass
+class Cell:
+    """A cell on the worker. It has ended when the reply, the idle status and `Done` are all in."""
+
+    id: str
+    exchange: int
+    reply: Message | None = None
+    awaited: set[str] = field(default_factory=lambda: {"reply", "idle", "done"})
+
+
+class Session:
+    def __init__(self, route: Route, hello: Hello, frontend: Frontend) -> None:
+        self.route = route
+        self.ready: packets.Ready | None = None
+        self.ended: packets.Ended | None = None
+        self.cell: Cell | None = None
+        """Stays set if the notebook was given back before the cell had ended."""
+        self.timed_out = False
+        self.has_workers_ear = False
+        """Whether the worker is waiting on a `Command`, and so reads letters without being told."""
+        self._frontend = frontend
+        self._inbox: queue.SimpleQueue[tuple[Body, Frames | Message] | None] = queue.SimpleQueue()
+        self._progress, self._link_line = ProgressBar(frontend), LiveLine(frontend)
+        self._pacer, self._stopper = Pacer(), Stopper()
+        self._post = self._new_post()
+        self._exchanges, self._exchange = itertools.count(1), 0
+        self._load: packets.Load | None = None
+        self._early_output: deque[str] = deque(maxlen=20)
+        self._is_starting, self._said_down = True, False
+        self.link, self.welcome = self._open(
+            msgspec.structs.replace(hello, client=uuid.uuid4().hex)
+        )
+
+    def _open(self, hello: Hello) -> tuple[Link, packets.Welcome]:
+        try:
+            for token in self.route.tokens(self._frontend):
+                link = Link(
+                    self.route, token, hello, self._deliver, lambda: self._inbox.qsize() > 200
+                )
+                try:
+                    welcome = link.open()
+                except (Rebuffed, TokenError):
+                    if problem := self.route.diagnose():
+                        raise problem from None
+                else:
+                    self.route.accepted(token)
+                    return link, welcome
+        except BaseException:
+            self.route.close()
+            raise
+        raise AssertionError("A route must raise when it has no token left.")
+
+    @property
+    def is_down(self) -> bool:
+        return self.link.silence > _DOWN
+
+    @property
+    def is_mid_exchange(self) -> bool:
+        return self._post.is_mid_letter or bool(self.cell and "done" in self.cell.awaited)
+
+    def close(self, keep: bool = False) -> None:
+        """With `keep`, the session stays on the server, as if this notebook had crashed."""
+        if not keep:
+            self.link.send(packets.Close())
+        self.link.close(0 if keep or self.is_down or self.ended else 2)
+        self._frontend.worker_lost()
+        self.route.close()
+
+    def tell(self, channel: Channel, message: Message) -> None:
+        """Send a Jupyter message to the worker, from any thread."""
+        frames = message.frames()
+        if max(map(len, frames)) > packets.MAX_FRAME:
+            raise UsageError(
+                f"A cell or a widget's message may not exceed {wording.size(packets.MAX_FRAME)}."
+            )
+        self.link.send(packets.Jupyter(channel), frames)
+
+    # Blocking calls
+
+    @contextlib.contextmanager
+    def driving(self) -> Iterator[None]:
+        """All that follows needs this around it. An interrupt is then an event among the others."""
+        self._stopper = Stopper()
+
+        def press() -> None:
+            self._stopper.press()
+            self._inbox.put(None)
+
+        try:
+            with interrupts.handled_by(press):
+                yield
+        finally:
+            self._progress.finish()
+
+    def poll(self) -> None:
+        """Take in what has happened meanwhile. Raises if the worker or the session has ended."""
+        while not self._inbox.empty():
+            self._take(self._inbox.get())
+        if self.ended:
+            raise SessionEnded(self.ended.reason)
+
+    def await_worker(self) -> packets.Ready:
+        if not self.ready and not self._is_starting:
+            self._is_starting = True
+            self.link.send(packets.Start())
+        while not self.ready:
+            self._wait()
+        return self.ready
+
+    def kill_worker(self) -> None:
+        self.link.send(packets.Kill("was restarted"))
+        try:
+            while self.ready or self._is_starting:
+                self._wait()
+        except WorkerDied:
+            if self.ended:
+                raise
+
+    def load(self) -> packets.Load:
+        self._load = None
+        self.link.send(packets.Inspect())
+        while not self._load:
+            self._wait()
+        return self._load
+
+    def call(self, letter: Letter, *enclosures: Enclosure) -> Delivery:
+        """Open an exchange, and return the worker's answer."""
+        exchange = self._exchange = next(self._exchanges)
+        if not self.has_workers_ear:
+            self.tell("shell", Message.new("kcoral_request", {"exchange": exchange}))
+        with self._cancelling():
+            self._post.send(exchange, letter, *enclosures)
+            while not (delivery := self._receive()) or delivery.exchange != exchange:
+                pass
+        if isinstance(delivery.letter, letters.Failed):
+            raise CannotMove(delivery.letter.reason)
+        return delivery
+
+    def start_cell(
+        self,
+        request: Message,
+        label: letters.Label,
+        timeout: float | None,
+        run: letters.Run,
+        *enclosures: Enclosure,
+    ) -> None:
+        exchange = self._exchange = next(self._exchanges)
+        label = msgspec.structs.replace(label, exchange=exchange)
+        request.metadata["kcoral"] = msgspec.to_builtins(label)
+        self.cell = Cell(request.id, exchange)
+        try:
+            self.tell("shell", request)
+        except UsageError:
+            self.cell = None
+            raise
+        with contextlib.suppress(Aborted):  # The worker will fail the cell, and say so.
+            self._post.send(exchange, run, *enclosures)
+        self._progress.finish()
+        self._stopper.set_timeout(timeout, time.monotonic())
+
+    def finish_cell(self, serve: Callable[[Delivery], None]) -> Message:
+        """Wait for the cell's reply. `serve` gets the worker's letters, the last being `Done`."""
+        cell = self.cell
+        assert cell
+        while cell.awaited:
+            if not self._post.has_letter():
+                self._wait()
+            elif delivery := self._receive(cell):
+                is_done = delivery.exchange == cell.exchange
+                cell.awaited -= {"done"} if is_done else set()
+                if is_done or delivery.exchange < 0:
+                    serve(delivery)
+                self._progress.finish()
+        self.cell, self.timed_out = None, self._stopper.timed_out
+        self._stopper = Stopper()
+        assert cell.reply
+        return cell.reply
+
+    def answer(self, exchange: int, letter: Letter, *enclosures: Enclosure) -> None:
+        self._exchange = exchange
+        with contextlib.suppress(Aborted):
+            self._post.send(exchange, letter, *enclosures)
+
+    @contextlib.contextmanager
+    def _cancelling(self) -> Iterator[None]:
+        try:
+            yield
+        except Aborted:
+            if self._stopper.was_pressed:
+                raise KeyboardInterrupt from None
+            raise
+
+    def _receive(self, cell: Cell | None = None) -> Delivery | None:
+        try:
+            return self._post.receive()
+        except Aborted:
+            if cell and self._post.receiving == cell.exchange:
+                cell.awaited.discard("done")
+            elif not cell and self._post.receiving == self._exchange:
+                raise
+            return None
+
+    # Events
+
+    def _new_post(self) -> Post:
+        post = Post(lambda body, payload: self.link.send(body, payload), self._wait)
+        post.on_progress = self._progress
+        return post
+
+    def _deliver(self, body: Body, payload: Frames) -> None:
+        """On the link's thread. What the running cell did not cause need not wait for the driver."""
+        if not isinstance(body, packets.Jupyter | packets.Missed):
+            self._inbox.put((body, payload))
+            if isinstance(body, packets.Died | packets.Ended):
+                self._frontend.worker_lost()
+            return
+        message, cell = Message.parse(payload), self.cell
+        if message.parent.get("msg_type", "").startswith("kcoral_"):
+            return
+        is_early = not self.ready and not message.parent
+        if isinstance(body, packets.Missed) or is_early or (cell and message.parent_id == cell.id):
+            self._inbox.put((body, message))
+        else:
+            self._frontend.relay(body.channel, message)
+
+    def _wait(self) -> None:
+        self._steer()
+        with contextlib.suppress(queue.Empty):
+            self._take(self._inbox.get(timeout=0.1))
+        if self.ended and self._inbox.empty():
+            raise SessionEnded(self.ended.reason)
+
+    def _steer(self) -> None:
+        if self.is_down != self._said_down:
+            self._said_down = not self._said_down
+            self._report_link()
+        is_running = bool(self.cell) or (self.welcome.busy and not self.ready)
+        match self._stopper.step(time.monotonic(), self.link.silence, is_running):
+            case Action.INTERRUPT:
+                self._post.cancelled = self._exchange
+                self.link.send(
+                    packets.Cancel(self.cell.exchange if self.cell else self._exchange or -1)
+                )
+                if is_running:
+                    self.link.send(packets.Interrupt())
+            case Action.OFFER_KILL:
+                offer = (
+                    "The cell has not stopped: its code is busy outside Python, or ignores the "
+                    "interrupt. Interrupt again to kill the worker, and lose what only it holds."
+                )
+                self._frontend.notify(notices.warning(offer))
+            case Action.KILL:
+                why = "its --timeout" if self._stopper.timed_out else "two interrupts"
+                self.link.send(packets.Kill(f"was killed, as the cell had not stopped after {why}"))
+            case Action.GIVE_UP:
+                raise KeyboardInterrupt
+
+    def _report_link(self) -> None:
+        if self._said_down:
+            runs_on = " The cell runs on, and its output will follow." if self.cell else ""
+            text = f"The link to {self.route.address} is down. Reconnecting…{runs_on}"
+            self._link_line.set(notices.warning(text))
+        else:
+            self._link_line.finish(notices.quiet("The link was down, and is back."))
+
+    def _take(self, item: tuple[Body, Frames | Message] | None) -> None:
+        match item:
+            case (body, Message() as message):
+                self._on_message(body, message)
+            case (packets.Chunk() | packets.Credit() | packets.Cancel() as body, payload):
+                self._post.deliver(body, payload)
+            case (packets.Ready() as ready, _):
+                self.ready, self._is_starting = ready, False
+                self.welcome = msgspec.structs.replace(self.welcome, busy=False)
+            case (packets.Load() as load, _):
+                self._load = load
+            case (packets.Ended() as ended, _):
+                self.ended, self.ready, self.cell = ended, None, None
+            case (packets.Died(reason, stack), _):
+                said = "" if self.ready else "".join(self._early_output)
+                self.ready, self.cell, self._is_starting = None, None, False
+                self._post = self._new_post()
+                self._early_output.clear()
+                raise WorkerDied(
+                    "\n".join(
+                        filter(None, [f"The worker {reason}.", crashes.users_frames(stack), said])
+                    )
+                )
+
+    def _on_message(self, body: Body, message: Message) -> None:
+        cell = self.cell
+        if isinstance(body, packets.Missed):
+            self._show(message)
+        elif not cell:
+            self._early_output.append(message.content.get("text", ""))
+        elif message.kind == "execute_reply":
+            cell.reply = message
+            cell.awaited.discard("reply")
+        elif message.kind == "input_request":
+            self._answer_input(message)
+        elif message.is_idle:
+            cell.awaited.discard("idle")
+        elif message.kind not in ("status", "execute_input"):
+            self._show(message)
+
+    def _show(self, message: Message) -> None:
+        until = time.monotonic() + self._pacer.delay(message)
+        while time.monotonic() < until and not self._stopper.was_pressed:
+            time.sleep(0.02)
+        self._frontend.show(message)
+
+    def _answer_input(self, request: Message) -> None:
+        try:
+            with interrupts.raising():
+                value = self._frontend.ask(request.content["prompt"], request.content["password"])
+        except KeyboardInterrupt:
+            self._stopper.press()
+            return
+        except EOFError:
+            value = "\x04"
+        self.tell("stdin", Message.new("input_reply", {"value": value}, request.header))

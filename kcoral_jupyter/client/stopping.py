@@ -1,0 +1,56 @@
+"""What to do about interrupts and timeouts. This is pure logic, and is told the time.
+
+    first press     interrupt the cell
+    2 s later       if it still runs, offer to kill the worker
+    next press      interrupt again, and kill if that has no effect within a second
+    `--timeout`     interrupt, and kill 3 s later
+
+If the server is silent after a press, the notebook is given back without it.
+"""
+
+import enum
+import math
+
+_OFFER_AFTER, _KILL_AFTER, _TIMEOUT_GRACE, _SILENT_FOR = 2.0, 1.0, 3.0, 1.5
+
+
+class Action(enum.Enum):
+    INTERRUPT = enum.auto()
+    OFFER_KILL = enum.auto()
+    KILL = enum.auto()
+    GIVE_UP = enum.auto()
+
+
+class Stopper:
+    def __init__(self) -> None:
+        self.was_pressed = self.timed_out = False
+        self._unanswered = self._offered = False
+        self._deadline = self._offer_at = self._kill_at = math.inf
+
+    def press(self) -> None:
+        self.was_pressed = self._unanswered = True
+
+    def set_timeout(self, seconds: float | None, now: float) -> None:
+        self._deadline = now + (seconds or math.inf)
+
+    def step(self, now: float, silence: float, is_running: bool) -> Action | None:
+        if self._unanswered:
+            self._unanswered = False
+            if self._offered:
+                self._kill_at = min(self._kill_at, now + _KILL_AFTER)
+            else:
+                self._offer_at = min(self._offer_at, now + _OFFER_AFTER)
+            return Action.INTERRUPT
+        if self.was_pressed and (not is_running or silence > _SILENT_FOR):
+            return Action.GIVE_UP
+        if now >= self._deadline:
+            self.timed_out, self._deadline = True, math.inf
+            self._kill_at = min(self._kill_at, now + _TIMEOUT_GRACE)
+            return Action.INTERRUPT
+        if now >= self._kill_at:
+            self._kill_at = math.inf
+            return Action.KILL
+        if now >= self._offer_at:
+            self._offer_at, self._offered = math.inf, True
+            return Action.OFFER_KILL
+        return None

@@ -1,0 +1,144 @@
+"""The magics themselves."""
+
+import functools
+from typing import Any
+
+from IPython.core.magic import Magics, magics_class, needs_local_scope, no_var_expand
+from traitlets import Bool
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.client.remote import Options, Remote
+from kcoral_jupyter.errors import UsageError
+from kcoral_jupyter.magics import arguments, completion, remote_errors
+from kcoral_jupyter.magics.local_cells import LocalCells
+from kcoral_jupyter.magics.screen import Screen
+from kcoral_jupyter.magics.variables import Variables
+from kcoral_jupyter.magics.workbench import Workbench
+from kcoral_jupyter.namespace.reads import Reads
+from kcoral_jupyter.wire.jupyter import Message
+
+
+@magics_class
+class KCoral(Magics):  # type: ignore[misc]
+    """`%config KCoral.cards = False` switches the array cards off."""
+
+    cards = Bool(
+        True, help="Show a card for an array or tensor that is a remote cell's result."
+    ).tag(config=True)
+
+
+class Extension:
+    def __init__(self, shell: Any) -> None:
+        self._shell, self._screen = shell, Screen(shell)
+        self._config = KCoral(shell=shell)
+        self._variables = Variables(shell, self._screen.notify)
+        self._workbench = Workbench(self._screen, self._variables)
+        self._local = LocalCells(shell, self._workbench, self._variables, self._screen)
+        self._screen.relay_station.tell = self._tell
+        self._matcher = completion.matcher(self._variables.side, self._screen.relay_station)
+        shell.Completer.custom_matchers.append(self._matcher)
+        register(shell, self._cell, self._line, self._command)
+
+    def close(self) -> None:
+        if self._workbench.remote:
+            self._workbench.command("kcoral_disconnect", "")
+        self._local.close()
+        self._variables.side.close()
+        self._shell.Completer.custom_matchers.remove(self._matcher)
+        self._shell.configurables.remove(self._config)
+        for magics in self._shell.magics_manager.magics.values():
+            for name in ("kcoral", *arguments.COMMANDS):
+                magics.pop(name, None)
+
+    def _tell(self, channel: Any, message: Message) -> None:
+        if remote := self._workbench.remote:
+            remote.session.tell(channel, message)
+
+    def _command(self, name: str, line: str) -> None:
+        self._workbench.command(name, line)
+        self._local.resume()
+
+    def _cell(self, line: str, cell: str) -> None:
+        args = arguments.CELL.read(line)
+        remote = self._workbench.connected()
+        self._variables.check_defined(args.input, "-i")
+        self._run(remote, cell, Options(self._count(), True, args.input, args.timeout))
+        if args.output:
+            self._variables.check_defined(args.output, "-o")
+            self._fetch(remote, args.output)
+
+    def _line(self, line: str, local_ns: dict[str, Any]) -> Any:
+        if not line.strip():
+            raise UsageError("%kcoral needs a statement to run. For a whole cell, use %%kcoral.")
+        if local_ns is not self._shell.user_ns and (
+            own := self._variables.read(line).needs & set(local_ns)
+        ):
+            raise UsageError(
+                f"%kcoral sees the notebook's variables, and not a function's {wording.names(own)}. "
+                "Call the function in a %%kcoral cell instead."
+            )
+        remote, options = self._workbench.connected(), Options(self._count())
+        if not any(line in each.remote_values for each in self._local.running()):
+            self._run(remote, line, options)
+            return None
+        self._run(remote, f"_kcoral_value = {line}", options)
+        self._fetch(remote, ["_kcoral_value"])
+        return self._shell.user_ns.pop("_kcoral_value")
+
+    def _fetch(self, remote: Remote, names: list[str]) -> None:
+        self._variables.before_cell(remote, Reads(names=set(names), needs=set(names)))
+        self._variables.report()
+
+    def _count(self) -> int:
+        running = self._shell.displayhook.exec_result
+        return int(running.execution_count if running else self._shell.execution_count)
+
+    def _run(self, remote: Remote, code: str, options: Options) -> None:
+        content = {"code": code, "allow_stdin": self._screen.can_ask, "stop_on_error": False}
+        request = Message.new("execute_request", content)
+        if self._screen.kernel:  # Late output and `Output` widgets go by the front end's id.
+            header = self._shell.get_parent()["header"]
+            request.header |= {key: header[key] for key in ("msg_id", "session") if key in header}
+        options.cards = self._config.cards
+        reply = remote.run(request, options).content
+        self._variables.report()
+        self._pass_on(reply.get("payload", ()))
+        self._local.resume()
+        if reply["status"] != "ok":
+            raise remote_errors.from_reply(reply)
+
+    def _pass_on(self, payloads: list[dict[str, Any]]) -> None:
+        for payload in payloads:
+            if payload["source"] == "page" and not self._screen.kernel:
+                print(payload["data"]["text/plain"])
+            elif payload["source"] != "ask_exit":
+                self._shell.payload_manager.write_payload(payload)
+
+
+def register(shell: Any, cell: Any, line: Any, command: Any) -> None:
+    """Register every magic with its help. The worker of a whole kernel has its own functions."""
+
+    def add(name: str, kind: str, function: Any, parser: arguments.Parser) -> None:
+        function.__doc__ = parser.manual()
+        shell.register_magic_function(function, kind, name)
+
+    add("kcoral", "cell", lambda line, body: cell(line, body), arguments.CELL)
+    add(
+        "kcoral",
+        "line",
+        no_var_expand(needs_local_scope(lambda text, local_ns: line(text, local_ns))),
+        arguments.CELL,
+    )
+    for name, parser in arguments.COMMANDS.items():
+        add(name, "line", functools.partial(command, name), parser)
+
+
+def load(shell: Any) -> None:
+    if not hasattr(shell, "_kcoral"):
+        shell._kcoral = Extension(shell)
+
+
+def unload(shell: Any) -> None:
+    if isinstance(shell._kcoral, Extension):
+        shell._kcoral.close()
+        del shell._kcoral

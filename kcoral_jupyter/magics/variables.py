@@ -1,0 +1,240 @@
+"""The notebook's side of the one namespace, and what the user is told of its traffic."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.client.remote import Remote, Values
+from kcoral_jupyter.display import notices
+from kcoral_jupyter.display.notices import Notice
+from kcoral_jupyter.errors import CannotMove, ConnectError, KCoralError, UsageError
+from kcoral_jupyter.namespace import reads, results
+from kcoral_jupyter.namespace.outgoing import Parcel
+from kcoral_jupyter.namespace.reads import Reads
+from kcoral_jupyter.namespace.replica import BUDGET
+from kcoral_jupyter.namespace.side import Side
+from kcoral_jupyter.namespace.table import Standing
+from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.wire import letters
+from kcoral_jupyter.wire.chunks import Reader
+from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.letters import Holding
+from kcoral_jupyter.wire.post import Aborted, Enclosure
+
+
+class Traffic:
+    """What moved during one cell."""
+
+    def __init__(self) -> None:
+        self.sent: dict[str, int] = {}
+        self.fetched: list[str] = []
+        self.stayed: dict[str, int] = {}
+        self.up = self.down = 0
+
+    def line(self) -> str:
+        """Nothing, unless it was more than a little."""
+        parts = []
+        for verb, names, size in (
+            ("Sent", self.sent, self.up),
+            ("Fetched", self.fetched, self.down),
+        ):
+            if size >= BUDGET:
+                shown = wording.listed((f"`{name}`" for name in names), 5) or "changes"
+                parts.append(f"{verb} {shown} ({wording.size(size)}).")
+        large = sorted(self.stayed.items(), key=lambda pair: -pair[1])
+        if kept := [f"`{name}` ({wording.size(size)})" for name, size in large if size > BUDGET]:
+            parts.append(f"On the worker until needed: {wording.listed(kept, 5)}.")
+        return " ".join(parts)
+
+
+class Variables(Values):
+    travel = True
+
+    def __init__(self, shell: Any, notify: Callable[[Notice], None]) -> None:
+        self.side = Side(shell, is_worker=False)
+        self._shell, self._notify = shell, notify
+        self._traffic = Traffic()
+        self._away = Reads()
+        self._remarked: set[str] = set()
+        self._session, self._changed_since = "", set[str]()
+        self._is_meeting = False
+
+    def read(self, code: str) -> Reads:
+        return reads.of_cell(code, self._shell.input_transformer_manager.transform_cell)
+
+    # For the remote
+
+    def meet(self, peer: Environment, same_folder: bool, session: str) -> None:
+        self.side.meet(peer, same_folder)
+        if session != self._session:
+            self._changed_since.clear()
+        self._session, self._is_meeting = session, True
+
+    def for_cell(self, code: str, inputs: Sequence[str]) -> list[Enclosure]:
+        self._away = wanted = self.read(code)
+        wanted.needs.update(inputs)
+        wanted.names.update(inputs)
+        self.side.results.require(wanted)
+        return [self._count(self.side.replica.hand_over(wanted))]
+
+    def answer(self, enclosed: Reader) -> list[Enclosure]:
+        self.side.replica.receive(enclosed)
+        return [self._count(self.side.replica.answer())]
+
+    def receive(self, enclosed: Reader, is_late: bool) -> None:
+        replica, is_meeting = self.side.replica, self._is_meeting
+        own = set(self._shell.user_ns) if is_meeting else set()
+
+        def winner(name: str) -> Literal["mine", "theirs", None]:
+            if is_meeting:
+                return "mine" if name in self._changed_since else "theirs"
+            return "mine" if is_late or results.is_result(name) else None
+
+        receipt = replica.receive(enclosed, winner)
+        self._is_meeting = False
+        traffic = self._traffic
+        traffic.down += receipt.size
+        traffic.fetched += (name for name in receipt.arrived if not results.is_result(name))
+        traffic.stayed |= {k: v for k, v in receipt.stayed.items() if not results.is_result(k)}
+        if is_meeting:
+            self._report_meeting({*receipt.arrived, *receipt.stayed}, own)
+        if receipt.deleted:
+            self.side.results.forget_outdated()
+        if receipt.conflicts:
+            obstacles = replica.find_obstacles(replica.table.bindings).values()
+            names = wording.names(each.name for each in obstacles if each.conflict)
+            self._notify(
+                notices.warning(f"{names} changed on both sides at once. Nothing was overwritten.")
+            )
+
+    def holdings(self) -> list[Holding]:
+        return self.side.holdings()
+
+    def rescue(self, remote: Remote) -> None:
+        import psutil
+
+        if remote.session.is_down and (remote.is_behind or any(self.side.behind())):
+            raise ConnectError("The link is down, so what only the worker holds cannot be fetched.")
+        if remote.session.is_down:
+            return
+        with remote.driving():
+            remote.ensure_worker()
+            self.exchange(remote)
+            names = [name for group in self.side.behind() for name in group]
+            bindings = self.side.replica.table.bindings
+            size = sum(
+                bindings[name].size for name in names if bindings[name].standing is Standing.STALE
+            )
+            if size > psutil.virtual_memory().available // 2:
+                raise CannotMove(
+                    f"The worker holds {wording.size(size)}, too much to fetch to this machine."
+                )
+            for name in names:
+                try:
+                    self._prepare(remote, Reads(names={name}))
+                except KCoralError as error:
+                    if not isinstance(error, Aborted | CannotMove):
+                        raise
+        self.side.replica.settle()
+        absent, outdated = self.side.behind()
+        if fetched := set(names) - {*absent, *outdated}:
+            self._notify(
+                notices.quiet(
+                    f"Fetched {wording.names(fetched)} ({wording.size(self._traffic.down)})."
+                )
+            )
+        self._traffic = Traffic()
+
+    def lose(self) -> str:
+        absent, outdated = self.side.behind()
+        self._changed_since = self.side.changed_here()
+        self.side.part()
+        lost = f"Lost with it: {wording.names(absent)}." * bool(absent)
+        older = f"Back to the notebook's older copy: {wording.names(outdated)}." * bool(outdated)
+        self.side.lost.update(absent)
+        return f"{lost} {older}".strip()
+
+    # For local cells
+
+    def before_cell(self, remote: Remote, wanted: Reads) -> None:
+        if remote.is_behind and remote.session.is_down:
+            self._refuse_if_shared(wanted)
+        with remote.driving():
+            if remote.is_behind and not remote.session.is_down:
+                remote.ensure_worker()
+            remote.mirror.fetch_named(self._prepare(remote, wanted).texts)
+
+    def after_cell(self, remote: Remote) -> None:
+        """Tell the worker at once of what it can free, rather than with the next cell."""
+        replica = self.side.replica
+        if replica.names.has_deletions():
+            self.side.results.forget_outdated()
+        is_worthwhile = replica.settle() >= BUDGET or replica.table.frees_peer
+        if is_worthwhile and not (remote.is_behind or remote.session.link.silence > 1.5):
+            with remote.driving():
+                self.exchange(remote)
+
+    def exchange(self, remote: Remote) -> None:
+        """A turn on the worker with no cell in it."""
+        remote.done(remote.call(letters.Sync(turn=True), self.side.replica.hand_over()))
+
+    def check_defined(self, names: list[str], flag: str) -> None:
+        self.side.replica.names.notice()
+        if missing := set(names) - self.side.replica.table.bindings.keys():
+            raise UsageError(f"{flag} names {wording.names(missing)}, which is not defined.")
+
+    def report(self) -> None:
+        traffic, self._traffic = self._traffic, Traffic()
+        for remark in self.side.take_remarks():
+            if remark not in self._remarked:
+                self._remarked.add(remark)
+                self._notify(notices.warning(remark))
+        traffic.stayed = {k: v for k, v in traffic.stayed.items() if k not in self._shell.user_ns}
+        if line := traffic.line():
+            self._notify(notices.quiet(line))
+
+    def _prepare(self, remote: Remote, wanted: Reads) -> Any:
+        def ask(parcel: Parcel) -> None:
+            self.receive(remote.call(letters.Sync(), parcel).enclosed, is_late=True)
+
+        return self.side.before_cell(wanted, ask)
+
+    def _count(self, parcel: Parcel) -> Parcel:
+        self._traffic.up += parcel.size
+        large = sorted(parcel.sent.items(), key=lambda pair: -pair[1])
+        self._traffic.sent |= {name: size for name, size in large if size * 100 >= parcel.size}
+        return parcel
+
+    def _refuse_if_shared(self, wanted: Reads) -> None:
+        replica = self.side.replica
+        replica.names.notice()
+        walk = Walk(replica.site, replica.table, code=wanted.defines)
+        walk.uses.absorb(wanted)
+        bindings, away = replica.table.bindings, self._away
+        named = walk.from_names(()).names
+        at_risk = named & (away.writes | away.names) | {
+            name
+            for name in named & bindings.keys()
+            if bindings[name].standing is not Standing.AHEAD
+        }
+        at_risk = {
+            n
+            for n in at_risk
+            if n in away.writes or (n in bindings and bindings[n].kind != "module")
+        }
+        if at_risk or any(entry.standing is not Standing.PRIVATE for entry in walk.known):
+            raise ConnectError(
+                f"The link is down, and the last remote cell may have changed "
+                f"{wording.names(at_risk) or 'what this cell reads'}. Run this again when the link "
+                "is back, or give the worker up with `%kcoral_disconnect --discard`."
+            )
+
+    def _report_meeting(self, theirs: set[str], own: set[str]) -> None:
+        theirs = {name for name in theirs if not results.is_result(name)}
+        self.side.lost -= theirs
+        if theirs:
+            replaced = f" They replace the notebook's {wording.names(theirs & own)}." * bool(
+                theirs & own
+            )
+            self._notify(notices.quiet(f"From the session: {wording.names(theirs)}.{replaced}"))
+        self._traffic = Traffic()

@@ -1,0 +1,191 @@
+"""A notebook's connection, and the `%kcoral_*` commands that act on it."""
+
+import atexit
+import dataclasses
+import os
+from argparse import Namespace
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.client import address, routes, ssh
+from kcoral_jupyter.client.address import Address
+from kcoral_jupyter.client.frontend import Frontend
+from kcoral_jupyter.client.remote import Remote, Values
+from kcoral_jupyter.display import notices, status
+from kcoral_jupyter.errors import ConnectError, KCoralError, UsageError, WorkerDied, describe
+from kcoral_jupyter.magics import arguments
+from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.packets import Hello
+
+_ROUTES = {"local": routes.Embedded, "tcp": routes.Direct, "ssh": ssh.Tunnel}
+
+
+class Workbench:
+    def __init__(self, frontend: Frontend, values: Values, default_url: str = "") -> None:
+        self.remote: Remote | None = None
+        self._frontend, self._values, self._default_url = frontend, values, default_url
+        self._target: tuple[Address, Hello] | None = None
+        """Where the user last connected. No cell ever goes anywhere else."""
+        self._failure = ""
+        self._pid = os.getpid()
+        atexit.register(self.close)
+
+    def command(self, name: str, line: str) -> None:
+        if name == "kcoral_connect":
+            self._failure = "it was interrupted"
+            try:
+                self._connect(arguments.CONNECT.read(line))
+            except KCoralError as error:
+                self._failure = str(error)
+                raise
+            self._failure = ""
+        else:
+            getattr(self, name.removeprefix("kcoral"))(arguments.COMMANDS[name].read(line))
+
+    def current(self) -> Remote | None:
+        """The session, if one is open. Any news of its end is shown."""
+        if remote := self.remote:
+            remote.check()
+            if ended := remote.session.ended:
+                self.close()
+                if ended.saved:
+                    self._rejoin(remote)
+        return self.remote
+
+    def connected(self) -> Remote:
+        if self._failure:
+            raise ConnectError(
+                "This cell did not run, because the last %kcoral_connect failed. Run that again "
+                f"first.\nThe reason was: {self._failure}"
+            )
+        return self.current() or self._open(*self._target or (self._default(), self._hello()))
+
+    def close(self) -> None:
+        if self.remote and os.getpid() == self._pid:
+            remote, self.remote = self.remote, None
+            remote.session.close()
+
+    def _default(self) -> Address:
+        return address.parse(self._default_url) if self._default_url else address.default()
+
+    def _hello(self, gpus: int | None = None, name: str = "", attach: str = "") -> Hello:
+        return Hello("", whole_kernel=not self._values.travel, gpus=gpus, name=name, attach=attach)
+
+    def _connect(self, args: Namespace) -> None:
+        url = address.parse(args.url) if args.url else self._default()
+        if args.python and url.scheme != "ssh":
+            raise UsageError("--python is only for an ssh:// URL.")
+        url = dataclasses.replace(url, python=args.python or url.python)
+        hello, old = self._hello(args.gpus, args.name or "", args.attach or ""), self.current()
+        if old and old.session.route.address == url:
+            welcome = old.session.welcome
+            if hello == old.hello or hello.attach.casefold() in {
+                welcome.session,
+                welcome.name.casefold(),
+            } - {""}:
+                self._show_banner(old)
+                return
+            self._leave(old, discard=False)  # It may hold the slot or the name that is asked for.
+        self._open(url, hello)
+
+    def _open(self, url: Address, hello: Hello) -> Remote:
+        new = Remote(_ROUTES[url.scheme](url), hello, self._frontend, self._values, self.command)
+        try:
+            if self.remote:
+                self._leave(self.remote, discard=False)
+            if new.session.welcome.busy:
+                self._frontend.notify(
+                    notices.quiet("A cell is still running there. Its output follows.")
+                )
+            self._show_banner(new)
+        except BaseException:
+            new.session.close(keep=bool(hello.attach))
+            raise
+        self.remote, self._target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
+        return new
+
+    def _rejoin(self, old: Remote) -> None:
+        hello = self._hello(old.hello.gpus, attach=old.session.welcome.session)
+        self._failure = f"the saved session {hello.attach} could not be rejoined"
+        self._open(old.session.route.address, hello)
+        self._failure = ""
+
+    def _show_banner(self, remote: Remote) -> None:
+        with remote.driving():
+            remote.ensure_worker()
+            facts = remote.facts()
+        self._frontend.notify(status.banner(facts))
+        if self._values.travel and (
+            found := status.differences(Environment.here(), facts.environment)
+        ):
+            self._frontend.notify(notices.warning("\n".join(found)))
+
+    def _status(self, args: Namespace) -> None:
+        remote = self.current()
+        if remote is None:
+            url = self._target[0] if self._target else self._default()
+            then = (
+                "Run %kcoral_connect."
+                if self._failure
+                else f"The next remote cell connects to {url}."
+            )
+            self._frontend.notify(notices.quiet(f"Not connected. {then}"))
+        elif remote.session.is_down:
+            silence = f"{remote.session.link.silence:.0f} s"
+            text = f"The link to {remote.session.route.address} has been down for {silence}. Reconnecting…"
+            self._frontend.notify(notices.warning(text))
+        else:
+            with remote.driving():
+                remote.ensure_worker()
+                self._frontend.notify(status.banner(remote.facts(), remote.names()))
+
+    def _restart(self, args: Namespace) -> None:
+        remote = self.connected()
+        lost = self._part(remote, args.discard, "%kcoral_restart")
+        with remote.driving():
+            remote.session.kill_worker()
+            remote.ensure_worker()
+        self._say("The worker was restarted.", lost)
+
+    def _disconnect(self, args: Namespace) -> None:
+        if remote := self.current():
+            self._leave(remote, args.discard)
+        else:
+            self._frontend.notify(notices.quiet("Not connected."))
+
+    def _leave(self, remote: Remote, discard: bool) -> None:
+        lost = self._part(remote, discard, "%kcoral_disconnect")
+        self.close()
+        if files := remote.mirror.unfetched():
+            lost += (
+                f" Left on the server: {wording.listed(files)}. To fetch them later, connect with "
+                f"`--attach {remote.session.welcome.session}`."
+            )
+        self._say(f"Disconnected from {remote.session.route.address}.", lost.strip())
+
+    def _part(self, remote: Remote, discard: bool, magic: str) -> str:
+        """Fetch what can be fetched. Returns what is lost all the same."""
+        if remote.is_joined and not discard:
+            try:
+                self._values.rescue(remote)
+            except WorkerDied as error:
+                return str(error)
+            except (KCoralError, MemoryError) as error:
+                raise KCoralError(
+                    f"{describe(error)}\nTo go ahead and lose it, run `{magic} --discard`."
+                ) from None
+        return remote.part()
+
+    def _say(self, news: str, lost: str) -> None:
+        self._frontend.notify(notices.warning(f"{news} {lost}") if lost else notices.quiet(news))
+
+    def _send(self, args: Namespace) -> None:
+        remote = self.connected()
+        with remote.driving():
+            remote.ensure_worker()
+            remote.mirror.send(args.paths, args.force)
+
+    def _fetch(self, args: Namespace) -> None:
+        remote = self.connected()
+        with remote.driving():
+            remote.ensure_worker()
+            remote.mirror.fetch(args.paths, args.force)

@@ -1,0 +1,109 @@
+"""Sessions' folders on disk, which outlast the sessions for a stated time and size.
+
+sessions/ID/session.json   who owns it, and when it ended
+            files/         the worker's working folder
+            synced.json    which of those the notebook has
+            values         what the worker saved
+            output.json    what the notebook missed
+"""
+
+import contextlib
+import os
+import secrets
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from kcoral_jupyter import home
+from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.wire.packets import Frames
+
+
+@dataclass
+class Shelf:
+    """One session's folder. `server` is the process that uses it, or 0 once it has `ended`."""
+
+    path: Path
+    owner: str
+    name: str
+    server: int = 0
+    ended: float = 0
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    @property
+    def files(self) -> Path:
+        return self.path / "files"
+
+    @property
+    def values(self) -> Path:
+        return self.path / "values"
+
+    def answers_to(self, owner: str, word: str) -> bool:
+        return owner == self.owner and word.casefold() in (self.id, self.name.casefold())
+
+    def open(self) -> None:
+        self._record(os.getpid())
+        home.make_private(self.files)
+
+    def close(self, missed: list[Frames]) -> None:
+        """Keep the folder, if there is anything in it to come back for."""
+        if not (missed or self.values.exists() or any(self.files.glob("*"))):
+            shutil.rmtree(self.path, ignore_errors=True)
+            return
+        self._record(0)
+        messages = [[str(part, "utf-8", "replace") for part in each[:4]] for each in missed]
+        home.store(self.path / "output.json", {"messages": messages})
+
+    def take_missed(self) -> list[Frames]:
+        fields = home.load(self.path / "output.json", "messages") or {"messages": []}
+        (self.path / "output.json").unlink(missing_ok=True)
+        return [[part.encode() for part in each] for each in fields["messages"]]
+
+    def _record(self, server: int) -> None:
+        self.server, self.ended = server, time.time()
+        fields = {"owner": self.owner, "name": self.name, "server": server, "ended": self.ended}
+        home.store(self.path / "session.json", fields)
+
+
+def new(owner: str, name: str) -> Shelf:
+    return Shelf(home.folder("sessions", secrets.token_hex(4)), owner, name)
+
+
+def ended() -> list[Shelf]:
+    """Newest first. Those of a server that was killed have ended too."""
+    shelves = []
+    for path in home.folder("sessions").glob("*/session.json"):
+        with contextlib.suppress(KCoralError):
+            keys = "owner", "name", "server", "ended"
+            if fields := home.load(path, *keys):
+                shelves.append(Shelf(path.parent, *(fields[key] for key in keys)))
+    unused = (each for each in shelves if not (each.server and psutil.pid_exists(each.server)))
+    return sorted(unused, key=lambda shelf: -shelf.ended)
+
+
+def prune(keep_for: float, keep_bytes: int) -> list[Shelf]:
+    """Delete what is too old, then the oldest of what is too much. Returns what was deleted."""
+    deleted, total = [], 0
+    for rank, shelf in enumerate(ended()):
+        if shelf.server:
+            shelf.close([])  # Its time starts now.
+        total += _size(shelf.path)
+        if time.time() - shelf.ended > keep_for or (total > keep_bytes and rank):
+            shutil.rmtree(shelf.path, ignore_errors=True)
+            deleted.append(shelf)
+    return deleted
+
+
+def _size(folder: Path) -> int:
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):
+                total += os.lstat(os.path.join(parent, name)).st_size
+    return total

@@ -1,0 +1,117 @@
+"""Find GPUs with NVML, which starts no CUDA context, and hand out slots on them."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+
+import pynvml
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.errors import ConnectError, UsageError
+from kcoral_jupyter.wire.packets import Gauge
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    uuid: str
+    name: str
+    memory: int
+
+    def __str__(self) -> str:
+        return f"GPU {self.index}: {self.name}, {wording.size(self.memory)}"
+
+    def gauge(self) -> Gauge:
+        used, utilisation = 0, None
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(self.index)
+            used = pynvml.nvmlDeviceGetMemoryInfo(handle).used
+            utilisation = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
+        except pynvml.NVMLError:
+            pass  # Not every card reports these.
+        return Gauge(f"GPU {self.index}: {self.name}", used, self.memory, utilisation)
+
+
+def choose(device: str, indices: list[int] | None) -> tuple[list[Gpu], str]:
+    """The GPUs to serve, and if that is none although some were hoped for, the reason."""
+    if device == "cpu":
+        if indices:
+            raise UsageError("--gpus makes no sense with --device cpu.")
+        return [], ""
+    gpus, reason = _find()
+    if not gpus and (device == "gpu" or indices):
+        raise UsageError(f"No GPU was found: {reason}. To serve the CPU, use --device cpu.")
+    if indices is None:
+        gpus = _visible(gpus)
+        reason = reason or "CUDA_VISIBLE_DEVICES hides them all"
+        if not gpus and device == "gpu":
+            raise UsageError(f"No GPU was found: {reason}. Name some with --gpus.")
+        return gpus, "" if gpus else f"No GPU was found: {reason}"
+    if missing := set(indices) - {gpu.index for gpu in gpus}:
+        raise UsageError(
+            f"There is no GPU {min(missing)}. This machine has {'; '.join(map(str, gpus))}."
+        )
+    return [gpu for gpu in gpus if gpu.index in indices], ""
+
+
+def _find() -> tuple[list[Gpu], str]:
+    try:
+        pynvml.nvmlInit()
+        gpus = list(map(_describe, range(pynvml.nvmlDeviceGetCount())))
+    except pynvml.NVMLError as error:
+        return [], f"the NVIDIA driver is missing or not working (NVML says: {error})"
+    return gpus, "" if gpus else "the NVIDIA driver reports none"
+
+
+def _describe(index: int) -> Gpu:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    except pynvml.NVMLError:
+        memory = 0  # It shares the host's.
+    return Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory)
+
+
+def _visible(gpus: list[Gpu]) -> list[Gpu]:
+    """NVML ignores `CUDA_VISIBLE_DEVICES`, by which a batch system gives us our share."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return gpus
+    words = [word.strip() for word in listed.split(",")]
+    prefixes = tuple(word for word in words if word.startswith("GPU-"))
+    return [gpu for gpu in gpus if str(gpu.index) in words or gpu.uuid.startswith(prefixes)]
+
+
+class Slots:
+    """A server offers either `per_gpu` slots on each GPU, or `on_cpu` slots and no GPU."""
+
+    def __init__(self, gpus: list[Gpu], per_gpu: int, on_cpu: int) -> None:
+        self.gpus, self.per_gpu, self.on_cpu = gpus, per_gpu, on_cpu
+        self._taken: Counter[Gpu | None] = Counter()
+
+    def take(self, count: int | None) -> list[Gpu]:
+        """The least loaded GPUs; by default one, if the server has any."""
+        count = min(1, len(self.gpus)) if count is None else count
+        if count > len(self.gpus):
+            have = wording.counted(len(self.gpus), "GPU") if self.gpus else "none"
+            raise ConnectError(
+                f"{wording.counted(count, 'GPU')} asked for, but the server has {have}."
+            )
+        free = sorted(
+            (g for g in self.gpus if self._taken[g] < self.per_gpu), key=self._taken.__getitem__
+        )
+        if len(free) < count or (not count and self._taken[None] >= self.on_cpu):
+            flag = "--workers-per-gpu" if count else "--num-workers"
+            raise ConnectError(
+                "The server has no free slot. Run %kcoral_disconnect in another notebook, or start "
+                f"the server with a higher {flag}."
+            )
+        self._taken.update(_or_cpu(free[:count]))
+        return sorted(free[:count], key=lambda gpu: gpu.index)
+
+    def give_back(self, gpus: list[Gpu]) -> None:
+        self._taken.subtract(_or_cpu(gpus))
+
+
+def _or_cpu(gpus: list[Gpu]) -> list[Gpu | None]:
+    return [*gpus] or [None]

@@ -1,0 +1,51 @@
+"""Events: a JSON line each in a rotating file, and a readable line on the console."""
+
+import datetime
+import json
+import logging
+import logging.handlers
+from pathlib import Path
+
+from kcoral_jupyter import home
+from kcoral_jupyter.errors import UsageError
+
+_log = logging.getLogger("kcoral_server")
+
+
+def event(name: str, /, *, quiet: bool = False, **fields: object) -> None:
+    """A `quiet` event is for the file only."""
+    _log.log(logging.DEBUG if quiet else logging.INFO, name, extra={"fields": fields})
+
+
+def start(folder: Path, *, console: bool) -> None:
+    try:
+        path = home.make_private(folder) / "server.jsonl"
+        file = logging.handlers.RotatingFileHandler(path, "a", 10 << 20, 5, "utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot log to {folder}: {error.strerror}. Set --log-dir.") from None
+    file.setFormatter(_Json())
+    _log.addHandler(file)
+    _log.setLevel(logging.DEBUG)
+    if console:
+        screen = logging.StreamHandler()
+        screen.setFormatter(_Readable())
+        screen.setLevel(logging.INFO)
+        _log.addHandler(screen)
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc)
+        line = {"format": home.FORMAT, "time": when.isoformat(), "event": record.getMessage()}
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line | getattr(record, "fields", {}), default=str)
+
+
+class _Readable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        """Values are quoted, so that a user's text cannot pass for a line or a terminal code."""
+        fields = (f"{k}={v!r}" for k, v in getattr(record, "fields", {}).items() if v != "")
+        words = [self.formatTime(record, "%H:%M:%S"), record.getMessage(), *fields]
+        trace = f"\n{self.formatException(record.exc_info)}" if record.exc_info else ""
+        return " ".join(words) + trace

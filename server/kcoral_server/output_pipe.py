@@ -1,0 +1,76 @@
+"""The pipe that carries a worker's output to the server.
+
+Output takes this way, and not ipykernel's iopub socket, because a write to a pipe is done when it
+returns: a crash does not lose it, and code that holds the GIL does not delay it. Records are cut
+into pieces small enough to be atomic, so threads and forked children need no lock, and an
+interrupt cannot tear one.
+
+What C code writes goes to two more pipes. Order holds across all three because a writer waits
+until those two are empty, and the server empties this one before it reads either of those.
+"""
+
+import os
+import select
+import struct
+import threading
+import time
+from collections.abc import Iterator
+
+import msgspec
+
+from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.wire.packets import Frames
+
+_HEAD = struct.Struct("=QHB")
+_ROOM = select.PIPE_BUF - _HEAD.size
+_FIRST, _LAST = 1, 2
+_MOST = 1 << 30
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[bytes]).decode
+
+
+class PipeWriter:
+    def __init__(self, pipe: int, raw_pipes: list[int]) -> None:
+        self._pipe, self._raw_pipes = pipe, raw_pipes
+
+    def send(self, frames: Frames) -> None:
+        """Three frames are a stream's name, parent header and text. More are a Jupyter message."""
+        patience = 200  # A child that never stops writing must not stop us.
+        while patience and select.select(self._raw_pipes, [], [], 0)[0]:
+            patience -= 1
+            time.sleep(0.0005)
+        record, writer = _encode(frames), threading.get_native_id()
+        for start in range(0, len(record), _ROOM):
+            piece = record[start : start + _ROOM]
+            flags = _FIRST * (not start) | _LAST * (start + _ROOM >= len(record))
+            os.write(self._pipe, _HEAD.pack(writer, len(piece), flags) + piece)
+
+
+class PipeReader:
+    def __init__(self) -> None:
+        self._unread = b""
+        self._partial: dict[int, bytearray] = {}
+
+    def feed(self, data: bytes) -> Iterator[list[bytes]]:
+        data, at = self._unread + data, 0
+        while at + _HEAD.size <= len(data):
+            writer, length, flags = _HEAD.unpack_from(data, at)
+            end = at + _HEAD.size + length
+            if end > len(data):
+                break
+            record: bytes | bytearray = data[end - length : end]
+            at = end
+            if flags != _FIRST | _LAST:
+                if flags & _FIRST:
+                    self._partial[writer] = bytearray()
+                self._partial.setdefault(writer, bytearray()).extend(record)
+                if len(self._partial[writer]) > _MOST:
+                    raise ProtocolError("it showed a single output of over 1 GiB")
+                if not flags & _LAST:
+                    continue
+                record = self._partial.pop(writer)
+            try:
+                yield _decode(record)
+            except msgspec.DecodeError:
+                raise ProtocolError("something wrote garbage to its output pipe") from None
+        self._unread = data[at:]

@@ -1,0 +1,277 @@
+"""A worker process on this machine, and the sockets and pipes that lead to it."""
+
+import codecs
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import msgspec
+import psutil
+import zmq
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.wire import jupyter, packets
+from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
+from kcoral_server import keeper
+from kcoral_server.devices import Gpu
+from kcoral_server.loop import Loop, waiting
+from kcoral_server.output_pipe import PipeReader
+from kcoral_server.settings import MOST_QUEUED_FOR_WORKER
+from kcoral_server.worker.launch import PORTS, Launch
+
+_NOT_INHERITED = ("KCORAL_TOKEN", "KCORAL_URL", "JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
+_READ = 1 << 16
+
+
+class Listener(Protocol):
+    def on_text(self, name: str, parent: bytes | None, text: str) -> None:
+        """`parent` is None for what C code or a child process wrote."""
+
+    def on_message(self, body: Body, payload: Frames) -> None: ...
+
+    def on_exit(self, reason: str, stack: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Placement:
+    folder: Path
+    gpus: list[Gpu]
+    whole_kernel: bool
+    shelf: Path | None
+    """Where the session keeps what outlives a worker."""
+
+
+class Worker:
+    def __init__(self, loop: Loop, placement: Placement, listener: Listener) -> None:
+        self.pid = 0
+        self._loop, self._listener = loop, listener
+        self._private = Path(tempfile.mkdtemp(prefix="kcoral-", dir=socket_root()))
+        self._reader, self._paused, self._killed_for = PipeReader(), False, ""
+        self._queued: defaultdict[object, deque[Frames]] = defaultdict(deque)
+        self._queued_bytes = 0
+        self._decoders = {
+            name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
+        }
+        pipes = {name: os.pipe() for name in ("stdout", "stderr", "records")}
+        self._pipes = {name: ends[0] for name, ends in pipes.items()}
+        try:
+            self._keeper = self._spawn(placement, [ends[1] for ends in pipes.values()])
+        except OSError:
+            self._close_pipes()
+            raise
+        finally:
+            for _, writing in pipes.values():
+                os.close(writing)
+        self._sockets = {
+            channel: self._connect(channel) for channel in ("shell", "control", "stdin", "post")
+        }
+        assert self._keeper.stdout
+        loop.watch(self._keeper.stdout.fileno(), self._hear_keeper)
+        for pipe in self._pipes.values():
+            os.set_blocking(pipe, False)
+        self._watch_pipes()
+
+    def send(self, body: Body, payload: Frames) -> None:
+        if isinstance(body, Jupyter):
+            socket, frames = self._sockets[body.channel], [jupyter.DELIMITER, b"", *payload]
+        else:
+            socket, frames = self._sockets["post"], [packets.encode(Packet(body)), *payload]
+        if socket.poll(0, zmq.POLLOUT) and not self._queued[socket]:
+            socket.send_multipart(frames, copy=False)
+            return
+        self._queued[socket].append(frames)
+        self._queued_bytes += packets.weight(frames)
+        if self._queued_bytes > MOST_QUEUED_FOR_WORKER:
+            raise ProtocolError(
+                f"Over {wording.size(MOST_QUEUED_FOR_WORKER)} was waiting for the worker."
+            )
+        if len(self._queued[socket]) == 1:
+            self._loop.later(0.002, functools.partial(self._send_queued, socket))
+
+    def _send_queued(self, socket: "zmq.Socket[Any]") -> None:
+        queue = self._queued[socket]
+        while queue and not socket.closed and socket.poll(0, zmq.POLLOUT):
+            self._queued_bytes -= packets.weight(queue[0])
+            socket.send_multipart(queue.popleft(), copy=False)
+        if queue and not socket.closed:
+            self._loop.later(0.01, functools.partial(self._send_queued, socket))
+
+    def interrupt(self) -> None:
+        if self.pid:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGINT)
+
+    def kill(self, reason: str) -> None:
+        """`on_exit` follows, with this reason."""
+        self._killed_for = self._killed_for or reason
+        assert self._keeper.stdin
+        self._keeper.stdin.close()
+
+    def pause_output(self, paused: bool) -> None:
+        """While its pipes are not read, the worker's prints block."""
+        if paused != self._paused and self._pipes:
+            self._paused = paused
+            self._watch_pipes()
+
+    def memory(self) -> int:
+        try:
+            return int(psutil.Process(self.pid).memory_info().rss) if self.pid else 0
+        except psutil.Error:
+            return 0
+
+    def _spawn(self, placement: Placement, writing: list[int]) -> "subprocess.Popen[bytes]":
+        raw = [self._pipes["stdout"], self._pipes["stderr"]]
+        launch = Launch(
+            str(self._private), str(placement.folder), writing[2], raw, placement.whole_kernel,
+            str(placement.shelf or ""),
+        )  # fmt: skip
+        env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in placement.gpus)
+        env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts them.
+        env["PATH"] = os.pathsep.join(
+            [os.path.dirname(sys.executable), env.get("PATH", os.defpath)]
+        )
+        command = [
+            sys.executable,
+            "-u",
+            "-m",
+            "kcoral_server.worker",
+            msgspec.json.encode(launch).decode(),
+        ]
+        return subprocess.Popen(
+            [sys.executable, keeper.__file__, ",".join(map(str, [*writing, *raw])), *command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            pass_fds=[*writing, *raw],
+            cwd=self._private,  # So that a `random.py` beside the notebook cannot break its start.
+            env=env,
+            start_new_session=True,
+        )
+
+    def _connect(self, channel: str) -> "zmq.Socket[Any]":
+        socket: zmq.Socket[Any] = self._loop.context.socket(zmq.DEALER)
+        socket.sndhwm, socket.linger, socket.reconnect_ivl = 8, 0, 5
+        socket.identity = b"server"  # A kernel sends `input_request` to whoever sent the cell.
+        socket.connect(f"ipc://{self._private}/kernel-{PORTS[channel]}")
+        self._loop.watch(socket, functools.partial(self._hear_socket, channel))
+        return socket
+
+    def _watch_pipes(self) -> None:
+        for name, pipe in self._pipes.items():
+            if self._paused:
+                self._loop.unwatch(pipe)
+            else:
+                self._loop.watch(pipe, functools.partial(self._hear_pipe, name))
+
+    def _hear_socket(self, channel: Any) -> None:
+        for message in waiting(self._sockets[channel]):
+            self._hear_pipe("records")  # What was printed before it goes first.
+            frames = [frame.buffer for frame in message]
+            try:
+                if channel == "post":
+                    packet, payload = packets.decode(frames)
+                    self._listener.on_message(packet.body, payload)
+                else:
+                    self._listener.on_message(Jupyter(channel), jupyter.strip_routing(frames))
+            except (ProtocolError, ValueError) as error:
+                self.kill(f"was stopped, because it sent something unreadable ({error})")
+
+    def _hear_pipe(self, name: str) -> None:
+        try:
+            while data := self._read("records"):
+                for record in self._reader.feed(data):
+                    self._deliver(record)
+                if len(data) < _READ or name == "records":
+                    break
+        except ProtocolError as error:
+            self.kill(f"was stopped, because {error}")
+        if name != "records" and (text := self._decoders[name].decode(self._read(name))):
+            self._listener.on_text(name, None, text)
+
+    def _read(self, name: str) -> bytes:
+        try:
+            data = os.read(self._pipes[name], _READ)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._loop.unwatch(self._pipes[name])
+        return data
+
+    def _deliver(self, record: list[bytes]) -> None:
+        if len(record) == 3:
+            name, parent, text = record
+            self._listener.on_text(name.decode(), parent, text.decode(errors="replace"))
+        else:
+            self._listener.on_message(Jupyter("iopub"), record)
+
+    def _hear_keeper(self) -> None:
+        assert self._keeper.stdout
+        line = self._keeper.stdout.readline()
+        if line and not self.pid:
+            self.pid = int(line)
+            return
+        if not line and self.pid:  # The keeper itself was killed.
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+        for name in ("stdout", "stderr"):
+            self._hear_pipe(name)
+        for channel in self._sockets:
+            self._hear_socket(channel)
+        stack = ""
+        with contextlib.suppress(OSError):
+            stack = (self._private / "stack").read_text(errors="replace")[:100_000]
+        reason = self._killed_for or _reason(int(line) if line else -signal.SIGKILL)
+        self._close()
+        self._listener.on_exit(reason, stack)
+
+    def _close(self) -> None:
+        assert self._keeper.stdout
+        self.kill("")
+        self._loop.unwatch(self._keeper.stdout.fileno())
+        self._keeper.stdout.close()
+        for socket in self._sockets.values():
+            self._loop.unwatch(socket)
+            socket.close()
+        self._close_pipes()
+        self._reap()
+
+    def _close_pipes(self) -> None:
+        for pipe in self._pipes.values():
+            self._loop.unwatch(pipe)
+            os.close(pipe)
+        self._pipes.clear()
+        shutil.rmtree(self._private, ignore_errors=True)
+
+    def _reap(self) -> None:
+        if not self._loop.running:
+            self._keeper.wait()
+        elif self._keeper.poll() is None:
+            self._loop.later(0.05, self._reap)
+
+
+def socket_root() -> str:
+    """A Unix socket's path may be only about 100 bytes long."""
+    usual = tempfile.gettempdir()
+    return usual if len(os.fsencode(usual)) < 60 else "/tmp"
+
+
+def _reason(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        name = f"{signal.Signals(-status).name} ({signal.strsignal(-status)})"
+    except ValueError:
+        name = f"signal {-status}"
+    hint = ", which is what happens when the machine runs out of memory"
+    return f"was killed by {name}{hint if -status == signal.SIGKILL else ''}"

@@ -1,0 +1,168 @@
+"""Open, find and end sessions, and stop when told to."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+
+from kcoral_jupyter.errors import ConnectError
+from kcoral_jupyter.wire import packets
+from kcoral_server import archive, devices, logs
+from kcoral_server.gate import Gate
+from kcoral_server.loop import Loop
+from kcoral_server.process import Placement
+from kcoral_server.session import SAVED, Session, State
+from kcoral_server.settings import Settings
+from kcoral_server.tokens import Holder, Keyring
+
+_TICK = 0.25
+_STOPPED = "The server was stopped."
+
+
+class Server:
+    def __init__(self, endpoint: str, settings: Settings) -> None:
+        gpus, self.remark = devices.choose(settings.device, settings.gpus)
+        self.slots = devices.Slots(gpus, settings.workers_per_gpu, settings.num_workers)
+        self.sessions: list[Session] = []
+        self.loop = Loop()
+        self.is_unwanted: Callable[[], bool] = lambda: False
+        self._settings = settings
+        self._stopping = False
+        self.gate = Gate(self.loop, endpoint, None if settings.folder else Keyring(), self)
+
+    def run(self) -> None:
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self.loop.watch(woken, lambda: self.stop(now=len(os.read(woken, 64)) > 1))
+        self._tick()
+        if not self._settings.folder:
+            self._prune()
+        logs.event("started", quiet=True, endpoint=self.gate.endpoint)
+        self.loop.run()
+        self.loop.close()
+        logs.event("stopped")
+
+    def stop(self, *, now: bool = False) -> None:
+        """Let running cells finish, unless this is the second time of asking."""
+        now, self._stopping = now or self._stopping, True
+        for session in list(self.sessions):
+            if now or not session.is_busy:
+                session.end(_STOPPED)
+            else:
+                session.log(
+                    "waiting for a running cell; signal again to stop now",
+                    owner=session.holder.name,
+                )
+        self.loop.running = bool(self.sessions)
+
+    def admit(self, hello: packets.Hello, holder: Holder) -> Session | packets.Ended:
+        own = [each for each in self.sessions if each.holder.name == holder.name]
+        for session in own:
+            if session.client == hello.client:
+                return session
+        if hello.resume:
+            return self._what_became_of(hello.attach, holder)
+        if self._stopping:
+            raise ConnectError("The server is stopping, and takes no new sessions.")
+        live = [each for each in own if each.state is not State.ENDING]
+        if hello.attach:
+            session = self._attach(hello, holder, live)
+        elif hello.name and any(each.shelf.answers_to(holder.name, hello.name) for each in live):
+            raise ConnectError(
+                f"You already have a session named {hello.name!r}. Rejoin it with --attach, or "
+                "choose another --name."
+            )
+        else:
+            session = self._open(hello, holder, archive.new(holder.name, hello.name))
+        session.client = hello.client
+        return session
+
+    def welcome(self, session: Session) -> packets.Welcome:
+        return packets.Welcome(
+            session.shelf.id,
+            session.shelf.name,
+            socket.gethostname(),
+            [str(gpu) for gpu in session.placement.gpus],
+            self.remark,
+            self._settings.grace,
+            session.is_busy,
+        )
+
+    def _what_became_of(self, session_id: str, holder: Holder) -> packets.Ended:
+        if any(each.shelf.answers_to(holder.name, session_id) for each in self.sessions):
+            return packets.Ended("Another notebook has attached to this session.")
+        for shelf in archive.ended():
+            if shelf.answers_to(holder.name, session_id) and shelf.values.exists():
+                return SAVED
+        return packets.Ended("The session is gone: the server has ended it, or was restarted.")
+
+    def _attach(self, hello: packets.Hello, holder: Holder, live: list[Session]) -> Session:
+        for session in live:
+            if not session.shelf.answers_to(holder.name, hello.attach):
+                continue
+            if session.state is State.SAVING:
+                raise ConnectError("That session is being saved. Try again in a moment.")
+            self.gate.part(session, packets.Ended("Another notebook has attached to this session."))
+            session.change_client()
+            session.log("attached")
+            return session
+        shelves = [each for each in archive.ended() if each.owner == holder.name]
+        for shelf in shelves:
+            if shelf.answers_to(holder.name, hello.attach):
+                session = self._open(hello, holder, shelf)
+                session.change_client(shelf.take_missed())
+                return session
+        known = [each.shelf for each in live] + shelves
+        listed = ", ".join(
+            f"{each.id} ({each.name})" if each.name else each.id for each in known[:10]
+        )
+        raise ConnectError(
+            f"You have no session {hello.attach!r} on this server. "
+            + (f"You have: {listed}." if known else "Connect without --attach to open one.")
+        )
+
+    def _open(self, hello: packets.Hello, holder: Holder, shelf: archive.Shelf) -> Session:
+        gpus, embedded = self.slots.take(hello.gpus), self._settings.folder
+        try:
+            if not embedded:
+                shelf.open()
+            placement = Placement(
+                embedded or shelf.files, gpus, hello.whole_kernel, None if embedded else shelf.path
+            )
+            session = Session(self.loop, self._settings, holder, shelf, placement, self._forget)
+        except BaseException:
+            self.slots.give_back(gpus)
+            raise
+        self.sessions.append(session)
+        session.log(
+            "session opened", owner=holder.name, name=shelf.name, gpus=[g.index for g in gpus]
+        )
+        return session
+
+    def _forget(self, session: Session) -> None:
+        self.sessions.remove(session)
+        self.slots.give_back(session.placement.gpus)
+        self.gate.part(session)
+        if self._stopping and not self.sessions:
+            self.loop.running = False
+
+    def _tick(self) -> None:
+        self.loop.later(_TICK, self._tick)
+        for session in list(self.sessions):
+            session.tick()
+            if self._stopping and session.is_settled:
+                session.end(_STOPPED)
+        if self.is_unwanted():
+            self.stop(now=True)
+
+    def _prune(self) -> None:
+        def prune() -> None:
+            for shelf in archive.prune(self._settings.keep_for, self._settings.keep_bytes):
+                logs.event("deleted", quiet=True, session=shelf.id)
+
+        self.loop.later(min(600, max(self._settings.keep_for / 2, 1)), self._prune)
+        threading.Thread(target=prune, daemon=True).start()  # A large folder takes long.

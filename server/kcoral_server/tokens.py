@@ -1,0 +1,90 @@
+"""Who may connect. The server keeps only public keys, one file each, and reads them every time."""
+
+import datetime
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import zmq
+
+from kcoral_jupyter import home
+from kcoral_jupyter.errors import KCoralError, UsageError
+from kcoral_jupyter.wire.keys import Token, fingerprint
+
+OPERATOR = "(operator)"
+_NAME = re.compile(r"\w[\w .@+'-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Holder:
+    name: str
+    created: str = ""
+    path: Path | None = None
+
+    @property
+    def is_revoked(self) -> bool:
+        return self.path is not None and not self.path.exists()
+
+
+class Keyring:
+    def __init__(self) -> None:
+        self._tokens = home.folder("server", "tokens")
+        self.secret_key = _kept("key.json", "secret_key", zmq.curve_keypair()[1].decode()).encode()
+        fresh = Token(zmq.curve_public(self.secret_key), zmq.curve_keypair()[1])
+        kept = Token.parse(_kept("operator.json", "token", fresh.reveal()), "operator.json")
+        self.operator = Token(fresh.server_key, kept.secret_key)
+        """The token of the server's own user, which their notebooks on this machine find."""
+        if kept != self.operator:
+            home.store(home.folder("server", "operator.json"), {"token": self.operator.reveal()})
+
+    def create(self, name: str) -> Token:
+        name = name.strip()
+        if not _NAME.fullmatch(name):
+            raise UsageError(
+                f"{name!r} cannot name a token. Use up to 64 letters, digits, spaces and .@+'-_"
+            )
+        if self._named(name):
+            raise UsageError(
+                f"There is already a token named {name}. Choose another name, or revoke it first."
+            )
+        token = Token(self.operator.server_key, zmq.curve_keypair()[1])
+        created = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+        path = self._tokens / f"{fingerprint(token.public_key)}.json"
+        home.store(path, {"name": name, "created": created})
+        return token
+
+    def revoke(self, name: str) -> None:
+        holders = self._named(name.strip())
+        if not holders:
+            raise UsageError(f"There is no token named {name}. See `kcoral-jupyter token list`.")
+        for holder in holders:
+            assert holder.path
+            holder.path.unlink(missing_ok=True)
+
+    def holders(self) -> list[Holder]:
+        found = filter(None, map(_read, self._tokens.glob("*.json")))
+        return sorted(found, key=lambda holder: holder.name.casefold())
+
+    def holder(self, key: str) -> Holder | None:
+        """Whose public key has this fingerprint."""
+        if key == fingerprint(self.operator.public_key):
+            return Holder(OPERATOR)
+        try:
+            return _read(self._tokens / f"{key}.json")
+        except KCoralError:
+            return None
+
+    def _named(self, name: str) -> list[Holder]:
+        return [holder for holder in self.holders() if holder.name.casefold() == name.casefold()]
+
+
+def _read(path: Path) -> Holder | None:
+    fields = home.load(path, "name", "created")
+    return Holder(fields["name"], fields["created"], path) if fields else None
+
+
+def _kept(name: str, field: str, fresh: str) -> str:
+    path = home.folder("server", name)
+    while not (fields := home.load(path, field)):
+        home.store(path, {field: fresh}, replace=False)
+    return str(fields[field])

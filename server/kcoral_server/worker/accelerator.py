@@ -1,0 +1,61 @@
+"""Faults of the device, charged to the cell that caused them. Nothing here starts CUDA."""
+
+import gc
+import sys
+from typing import Any
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.wire.letters import Holding
+
+POISONED = (
+    "This error has broken the GPU's context: all further work on it in this process will fail, "
+    "and tensors on it cannot be read. Run %kcoral_restart for a fresh worker."
+)
+
+
+def _backend() -> Any:
+    """The module of the accelerator, if the user's code has used one."""
+    torch = sys.modules.get("torch")
+    device = hasattr(torch, "accelerator") and torch and torch.accelerator.current_accelerator()
+    module = device and torch and torch.get_device_module(device)
+    return module if module and getattr(module, "is_initialized", bool)() else None
+
+
+def synchronize() -> Exception | None:
+    """Wait for the device, and return the error that was still on its way, if any."""
+    backend = _backend()
+    if not hasattr(backend, "synchronize"):
+        return None
+    try:
+        backend.synchronize()
+        # Another device is left alone unless it is in use, since a wait would open a context on it.
+        for index in range(backend.device_count()) if hasattr(backend, "memory_reserved") else ():
+            if backend.memory_reserved(index):
+                backend.synchronize(index)
+    except Exception as error:
+        return error.with_traceback(None)
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | RuntimeError) and (
+        "OutOfMemory" in type(error).__name__ or "out of memory" in str(error)
+    )
+
+
+def largest(holdings: list[Holding]) -> str:
+    on_device = sorted((each for each in holdings if each.device), key=lambda each: -each.size)
+    if not on_device:
+        return (
+            "No variable holds GPU memory. What this cell took is freed when the next one starts."
+        )
+    listed = wording.listed((f"`{h.name}` ({wording.size(h.size)})" for h in on_device[:5]), 5)
+    return f"The largest on the GPU: {listed}. Free one with `del`, or use a smaller batch."
+
+
+def give_back_memory() -> None:
+    """Let other sessions on the same GPU have what torch has cached."""
+    if backend := _backend():
+        gc.collect()
+        if hasattr(backend, "empty_cache") and synchronize() is None:
+            backend.empty_cache()

@@ -1,0 +1,68 @@
+"""Start ipykernel on Unix sockets, with its output going to the server's pipe."""
+
+import faulthandler
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ipykernel.kernelapp import IPKernelApp
+from traitlets.config import Config
+
+from kcoral_server.output_pipe import PipeWriter
+from kcoral_server.worker.kernel import WorkerKernel
+from kcoral_server.worker.launch import PORTS, Launch
+from kcoral_server.worker.streams import Publisher, Stream
+
+
+class WorkerApp(IPKernelApp):  # type: ignore[misc]
+    publisher: Publisher
+
+    def init_iopub(self, context: Any) -> None:
+        self.configure_tornado_logger()
+        self.iopub_socket = self.publisher
+
+    def init_io(self) -> None:
+        sys.stdout, sys.stderr = (Stream(name, self.publisher) for name in ("stdout", "stderr"))
+        super().init_io()
+
+    def init_heartbeat(self) -> None:
+        """The server answers for us, as it does not share our GIL."""
+
+    def write_connection_file(self, **kwargs: Any) -> None:
+        """Only the server connects, and it knows where."""
+
+    def log_connection_info(self) -> None:
+        pass
+
+
+def run(launch: Launch) -> None:
+    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
+    faulthandler.enable(
+        os.open(Path(launch.private, "stack"), os.O_WRONLY | os.O_CREAT), all_threads=False
+    )
+    for pipe in (launch.pipe, *launch.raw_pipes):
+        os.set_inheritable(pipe, False)
+    sys.path[:] = [each for each in sys.path if each and os.path.realpath(each) != os.getcwd()]
+
+    config = Config()
+    config.Session.key = b""  # The sockets are in a folder that only we can enter.
+    config.Session.check_pid = False  # A forked child may write to the pipe.
+    config.HistoryManager.enabled = launch.whole_kernel
+    config.HistoryManager.hist_file = ":memory:"
+    config.Kernel._execute_sleep = 0.0
+    app = WorkerApp.instance(
+        config=config,
+        kernel_class=WorkerKernel,
+        outstream_class=None,
+        transport="ipc",
+        ip=f"{launch.private}/kernel",
+        connection_file=f"{launch.private}/unused.json",
+        log_level="ERROR",
+        **{f"{channel}_port": PORTS[channel] for channel in ("shell", "control", "stdin")},
+    )
+    app.publisher = Publisher(PipeWriter(launch.pipe, launch.raw_pipes))
+    app.initialize([])
+    os.chdir(launch.folder)
+    app.kernel.open_desk(launch, app.context)
+    app.start()

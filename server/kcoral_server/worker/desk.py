@@ -1,0 +1,175 @@
+"""What the worker does for the notebook around a cell, and between cells."""
+
+import contextlib
+import ctypes
+import os
+import re
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from kcoral_jupyter.errors import describe
+from kcoral_jupyter.files import ledger
+from kcoral_jupyter.namespace import reads, results
+from kcoral_jupyter.namespace.outgoing import Parcel
+from kcoral_jupyter.namespace.replica import BUDGET
+from kcoral_jupyter.namespace.side import Side
+from kcoral_jupyter.wire import letters
+from kcoral_jupyter.wire.chunks import Reader
+from kcoral_jupyter.wire.letters import Letter
+from kcoral_jupyter.wire.post import Aborted, Delivery
+from kcoral_server.worker import accelerator, saving
+from kcoral_server.worker.launch import Launch
+from kcoral_server.worker.line import Line
+from kcoral_server.worker.workspace import Workspace
+
+_WANTS_TRACEBACK = re.compile(r"%(debug|tb)\b|\bpm\(|post_mortem|last_(traceback|value|exc)")
+_LIBC = ctypes.CDLL(None)
+
+
+class Desk:
+    def __init__(self, shell: Any, launch: Launch, line: Line) -> None:
+        self.line, self.side = line, Side(shell, is_worker=True)
+        self.side.explain_missing_file = self._explain_missing_file
+        self.run = letters.Run()
+        self.poisoned = False
+        self.touched: list[Any] = []
+        """Widgets' links that carried a message, and so may have run callbacks."""
+        self._shell, self._with_values, self._deleted = shell, False, False
+        self._shelf = Path(launch.shelf) if launch.shelf else None
+        record = self._shelf and self._shelf / "synced.json"
+        self._workspace = Workspace(Path(launch.folder), record, line)
+        self.side.settings.watch.finding = self._workspace.importing
+
+    # Around a cell
+
+    def open_cell(self, code: str) -> None:
+        side, workspace = self.side, self._workspace
+        workspace.begin_cell()
+        with workspace.expecting():
+            _, run, enclosed = self.line.receive(self.line.serving)
+            assert isinstance(run, letters.Run)
+            self.run = run
+            if run.listing is not None:
+                workspace.listing = set(run.listing)
+            workspace.take(enclosed)
+        if self._with_values:
+            self._receive(enclosed)
+        wanted = reads.of_cell(code, self._shell.input_transformer_manager.transform_cell)
+        wanted.needs.update(run.inputs)
+        wanted.names.update(run.inputs)
+        self._let_go(wanted, keep_traceback=bool(_WANTS_TRACEBACK.search(code)))
+        workspace.name(side.before_cell(wanted, self._ask).texts)
+        self.line.check()
+
+    def close_cell(self) -> None:
+        _LIBC.fflush(None)
+        self.side.replica.settle()
+        with contextlib.suppress(Aborted, KeyboardInterrupt):
+            self._hand_over()
+
+    def command(self, name: str, line: str) -> None:
+        """Have the notebook carry out a magic. It may need our help meanwhile."""
+        with self.line.patiently():
+            self.line.ask(letters.Command(name, line), meanwhile=self._answer_safely)
+
+    def _ask(self, parcel: Parcel) -> None:
+        self._receive(self.line.ask(letters.Sync(), parcel).enclosed)
+
+    def _receive(self, enclosed: Reader) -> None:
+        receipt = self.side.replica.receive(enclosed)
+        self._deleted |= receipt.deleted
+        self.side.check_devices(receipt.arrived, has_gpu=bool(os.environ["CUDA_VISIBLE_DEVICES"]))
+
+    def _hand_over(self) -> None:
+        replica, parcels = self.side.replica, []
+        touched, self.touched = self.touched, []
+        if self._with_values:
+            if touched:
+                replica.touch(touched)
+            budget = 0 if self.poisoned else BUDGET
+            parcels.append(replica.hand_over(None, budget, lambda key: not results.is_result(key)))
+        agreed = self._workspace.agreed()
+        done = letters.Done(self._workspace.written(), self.side.take_remarks(), agreed)
+        self.line.reply(done, *parcels)
+
+    def _let_go(self, wanted: reads.Reads, *, keep_traceback: bool) -> None:
+        """Old results and the last traceback hold tensors that the user cannot see."""
+        shell, deleting = self._shell, self._deleted or bool(wanted.deletes)
+        self._deleted = False
+        shell.last_execution_result = None
+        self.side.results.require(wanted)
+        self.side.results.forget_heavy(wanted, deleting)
+        if hasattr(sys, "last_value") and not keep_traceback:
+            for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+                vars(sys).pop(name, None)
+            shell.InteractiveTB.tb = None
+            accelerator.give_back_memory()
+
+    def _explain_missing_file(self, error: FileNotFoundError) -> str:
+        hint = (
+            f"This cell ran on the worker: it looked on {socket.gethostname()}, from {os.getcwd()}."
+        )
+        if self._shelf is None:
+            return hint
+        if self._workspace.too_large:
+            path = ledger.quoted(self._workspace.too_large[0])
+            return f"{hint} {path} is {ledger.limits()}, so send it with `%kcoral_send {path}`."
+        return (
+            f"{hint} Files under the notebook's folder go by themselves when a cell names them by "
+            "a relative path. Send any other with `%kcoral_send PATH`."
+        )
+
+    # Between cells
+
+    def attend(self, exchange: int) -> None:
+        with self.line.serve(exchange), contextlib.suppress(Aborted, KeyboardInterrupt):
+            self._answer_safely(self.line.receive(exchange))
+
+    def _answer_safely(self, delivery: Delivery) -> None:
+        try:
+            self._answer(delivery.letter, delivery.enclosed)
+        except Aborted:
+            raise
+        except Exception as error:
+            self.line.reply(letters.Failed(describe(error)))
+
+    def _answer(self, letter: Letter, enclosed: Reader) -> None:
+        reply, workspace = self.line.reply, self._workspace
+        match letter:
+            case letters.Join():
+                self._join(letter)
+            case letters.Sync(turn=False):
+                self._receive(enclosed)
+                reply(letters.Sync(), self.side.replica.answer())
+            case letters.Sync(empty=empty):
+                if not empty:
+                    self._receive(enclosed)
+                if self._deleted:
+                    self._let_go(reads.Reads(), keep_traceback=False)
+                self._hand_over()
+            case letters.Survey():
+                reply(letters.Inventory(self.side.holdings()))
+            case letters.Push():
+                workspace.take(enclosed)
+                reply(letters.Done())
+            case letters.Pull(paths, listing_only=True):
+                reply(letters.Done(workspace.find(paths)))
+            case letters.Pull(paths):
+                reply(letters.Push(), bundle := workspace.bundle(paths))
+                workspace.mark_synced(bundle.entries)
+
+    def _join(self, join: letters.Join) -> None:
+        self.line.has_client, self._with_values = True, join.with_values
+        remarks = saving.outdated_remark(self.side.behind()[1])
+        if self._shelf and (self._shelf / "values").exists():
+            remarks += saving.restore(self.side, self._shelf / "values")
+        self.side.meet(join.environment, join.same_folder)
+        self.side.site.remarks += remarks
+        self._workspace.is_in_doubt = True
+        self._hand_over()
+
+    def save(self, path: Path) -> None:
+        if not path.exists():  # Or the last saving has not been restored yet.
+            saving.save(self.side, path)

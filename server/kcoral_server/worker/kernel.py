@@ -1,0 +1,141 @@
+"""ipykernel, with the desk's work before and after each cell that a notebook sends."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from ipykernel.ipkernel import IPythonKernel
+
+from kcoral_jupyter import interrupts
+from kcoral_jupyter.errors import KCoralError, describe
+from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.letters import Label
+from kcoral_jupyter.wire.packets import Ready
+from kcoral_jupyter.wire.post import Aborted
+from kcoral_server.worker import accelerator
+from kcoral_server.worker.desk import Desk
+from kcoral_server.worker.launch import PORTS, Launch
+from kcoral_server.worker.line import Line
+
+Reply = dict[str, Any]
+_NO_LABEL = Label(0, 0)
+
+
+class WorkerKernel(IPythonKernel):  # type: ignore[misc]
+    """A request with `kcoral` in its metadata has a letter. Any other is served as usual."""
+
+    shell: Any
+    desk: Desk
+    _label = _NO_LABEL
+
+    def open_desk(self, launch: Launch, context: Any) -> None:
+        line = Line(context, f"ipc://{launch.private}/kernel-{PORTS['post']}")
+        self._show_error, self.shell._showtraceback = self.shell._showtraceback, self._on_error
+        self.desk = Desk(self.shell, launch, line)
+        self.shell.input_transformers_post.append(self._keep_line_numbers)
+        self.shell_handlers["kcoral_request"] = self._attend
+        self.shell_handlers["kcoral_save"] = self._save
+        self.shell_handlers["comm_msg"] = self._on_comm_message
+        line.emit(Ready(Environment.here(), os.getpid(), launch.folder))
+
+    async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
+        ours = parent["metadata"].get("kcoral")
+        if not ours:
+            await super().execute_request(stream, ident, parent)
+            return
+        label = self._label = msgspec.convert(ours, Label)
+        self.shell.execution_count = label.count
+        try:
+            with self.desk.line.serve(label.exchange):
+                await super().execute_request(stream, ident, parent)
+        finally:
+            self._label = _NO_LABEL
+
+    def finish_metadata(self, parent: Any, metadata: Any, reply_content: Any) -> Any:
+        finished = super().finish_metadata(parent, metadata, reply_content)
+        return finished | {"raised_there": True} if self._label.raised_there else finished
+
+    async def do_execute(self, code: str, *args: Any, **kwargs: Any) -> Reply:
+        if "kcoral" not in self.get_parent("shell")["metadata"]:
+            reply: Reply = await super().do_execute(code, *args, **kwargs)
+            return reply
+        try:
+            self.desk.open_cell(code)
+            reply = await self._run(code, *args, **kwargs)
+        except (KeyboardInterrupt, Aborted):
+            reply = self._fail(KeyboardInterrupt())
+        except Exception as error:
+            reply = self._fail(error)
+        self.desk.close_cell()
+        return reply
+
+    async def _run(self, code: str, *args: Any, **kwargs: Any) -> Reply:
+        with interrupts.raising():
+            reply: Reply = await super().do_execute(code, *args, **kwargs)
+        if reply["status"] == "ok" and not self.desk.poisoned and (late := accelerator.synchronize()):
+            return self._fail(late, "The GPU reported this when the cell's work had finished.")
+        return reply
+
+    def _fail(self, error: BaseException, *notes: str) -> Reply:
+        """Fail a cell with an error that has no frame of the user's."""
+        if isinstance(error, KCoralError):
+            lines = error._render_traceback_()
+        else:
+            lines = [f"\x1b[31m{type(error).__name__}\x1b[39m: {error}", *notes]
+        self._on_error(type(error), error, lines)
+        return {
+            "status": "error",
+            "ename": type(error).__name__,
+            "evalue": str(error),
+            "traceback": self.shell._last_traceback,
+            "execution_count": self._label.count,
+            "user_expressions": {},
+            "payload": [],
+        }
+
+    def _on_error(self, kind: type, error: BaseException, lines: list[str]) -> None:
+        desk = self.desk
+        if accelerator.is_out_of_memory(error):
+            lines = [*lines, accelerator.largest(desk.side.holdings())]
+        elif isinstance(error, RuntimeError) and accelerator.synchronize():
+            desk.poisoned = True  # Only a sticky error shows a second time.
+            lines = [*lines, accelerator.POISONED]
+        running = self.shell.displayhook.exec_result
+        is_fatal = running is None or error in (running.error_in_exec, running.error_before_exec)
+        if is_fatal and self._label.raised_there and self._is_outermost():
+            self.shell._last_traceback = lines  # The notebook raises it, and so shows it.
+        else:
+            self._show_error(kind, error, lines)
+
+    def _is_outermost(self) -> bool:
+        """Whether the failing cell is the notebook's, and not one that `%%capture` runs."""
+        frame: Any = sys._getframe()
+        depth = 0
+        while frame := frame.f_back:
+            depth += frame.f_code.co_name == "run_cell_async"
+        return depth <= 1
+
+    def _keep_line_numbers(self, lines: list[str]) -> list[str]:
+        """In the notebook, the cell's first line is the magic."""
+        is_below = self._label.below_magic and not self.shell.displayhook.exec_result
+        return ["#%%kcoral\n", *lines] if is_below else lines
+
+    def _attend(self, stream: Any, ident: Any, message: Any) -> None:
+        self.desk.attend(message["content"]["exchange"])
+
+    def _save(self, stream: Any, ident: Any, message: Any) -> None:
+        try:
+            self.desk.save(Path(message["content"]["path"]))
+        except Exception as error:
+            print(f"The session's values could not be saved: {describe(error)}", file=sys.stderr)
+        os._exit(0)
+
+    def _on_comm_message(self, stream: Any, ident: Any, message: Any) -> None:
+        manager: Any = self.comm_manager
+        comm = manager.comms.get(message["content"].get("comm_id"))
+        callback = getattr(comm, "_msg_callback", None)
+        if callback and callback not in self.desk.touched:
+            self.desk.touched.append(callback)
+        manager.comm_msg(stream, ident, message)

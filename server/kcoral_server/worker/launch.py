@@ -1,0 +1,15 @@
+"""What the server tells a worker on its command line."""
+
+from msgspec import Struct
+
+PORTS = {"shell": 1, "control": 2, "stdin": 3, "hb": 4, "post": 5}
+
+
+class Launch(Struct, frozen=True):
+    private: str
+    """A folder for sockets, which are `kernel-PORT`, and for the `stack` of a crash."""
+    folder: str
+    pipe: int
+    raw_pipes: list[int]
+    whole_kernel: bool
+    shelf: str

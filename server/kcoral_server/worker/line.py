@@ -1,0 +1,131 @@
+"""The worker's end of the post, which only its main thread uses."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import zmq
+
+from kcoral_jupyter import interrupts
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.wire import packets
+from kcoral_jupyter.wire.letters import Failed, Letter
+from kcoral_jupyter.wire.packets import Body, Frames, Packet
+from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure, Post
+
+Handler = Callable[[Delivery], None]
+
+
+class Line:
+    """An interrupt does not strike in here. It is noted, and ends the next wait."""
+
+    def __init__(self, context: "zmq.Context[Any]", endpoint: str) -> None:
+        self.has_client = False
+        self.serving = 0
+        """The notebook's exchange that is under way, if any."""
+        self.interrupted = False
+        self._socket = context.socket(zmq.DEALER)
+        self._socket.sndhwm, self._socket.rcvhwm, self._socket.linger = 0, 32, 0
+        self._socket.bind(endpoint)
+        self._post = Post(self.emit, self._wait)
+        self._exchanges = itertools.count(-1, -1)
+        self._pid = os.getpid()
+        self._abandoned = False
+
+    @property
+    def can_ask(self) -> bool:
+        is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
+        return is_main and self.has_client and bool(self.serving) and not self._post.is_mid_letter
+
+    def emit(self, body: Body, payload: Frames = ()) -> None:
+        self._socket.send_multipart([packets.encode(Packet(body)), *payload], copy=False)
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+
+    @contextlib.contextmanager
+    def serve(self, exchange: int) -> Iterator[None]:
+        self._read_waiting()
+        self.serving, self.interrupted, self._abandoned = exchange, False, False
+        try:
+            with interrupts.handled_by(self.interrupt):
+                yield
+        finally:
+            self.serving = 0
+
+    @contextlib.contextmanager
+    def patiently(self) -> Iterator[None]:
+        """For asking from inside a cell, where an interrupt is otherwise an exception."""
+        with interrupts.handled_by(self.interrupt):
+            yield
+        self.check()
+
+    def check(self) -> None:
+        """Raise if the user has asked to stop. The signal may have come before we listened."""
+        self._read_waiting()
+        if self.interrupted or self._post.cancelled == self.serving:
+            self._post.cancelled, self.interrupted = None, False
+            raise KeyboardInterrupt
+
+    def receive(self, exchange: int, meanwhile: Handler | None = None) -> Delivery:
+        """The letter of one exchange. Any before it were given up, or else are for `meanwhile`."""
+        while True:
+            try:
+                delivery = self._post.receive()
+            except Aborted:
+                if self._post.receiving in (exchange, None):
+                    raise
+                continue
+            if delivery.exchange == exchange:
+                return delivery
+            if meanwhile and delivery.exchange > self.serving:
+                outer, self.serving = self.serving, delivery.exchange
+                try:
+                    meanwhile(delivery)
+                finally:
+                    self.serving = outer
+
+    def reply(self, letter: Letter, *enclosures: Enclosure) -> None:
+        self._read_waiting()
+        self.interrupted = self._abandoned = False
+        if self.has_client:
+            self._post.send(self.serving, letter, *enclosures)
+
+    def ask(
+        self, letter: Letter, *enclosures: Enclosure, meanwhile: Handler | None = None
+    ) -> Delivery:
+        self._read_waiting()
+        self._abandoned = not self.has_client
+        exchange = next(self._exchanges)
+        self._post.send(exchange, letter, *enclosures)
+        delivery = self.receive(exchange, meanwhile)
+        if isinstance(delivery.letter, Failed):
+            raise CannotMove(delivery.letter.reason)
+        return delivery
+
+    def _wait(self) -> None:
+        if self._abandoned:
+            self._post.receiving = None
+            raise Aborted("The notebook has gone away.")
+        if self.interrupted:
+            self.interrupted = False
+            raise KeyboardInterrupt
+        if self._socket.poll(50):
+            self._read_waiting()
+
+    def _read_waiting(self) -> None:
+        while self._socket.poll(0):
+            packet, payload = packets.decode(
+                [f.buffer for f in self._socket.recv_multipart(copy=False)]
+            )
+            match packet.body:
+                case packets.Start():
+                    self._post = Post(self.emit, self._wait)
+                    self.has_client, self._abandoned = False, True
+                case packets.Cancel(0):
+                    self._abandoned = True
+                case packets.Chunk() | packets.Credit() | packets.Cancel() as body:
+                    self._post.deliver(body, payload)

@@ -1,0 +1,93 @@
+"""The worker's `sys.stdout`, `sys.stderr` and iopub socket, and whose output is whose."""
+
+import contextvars
+import functools
+import io
+import threading
+from typing import Any
+
+from jupyter_client.session import extract_header
+
+from kcoral_jupyter.wire import jupyter
+from kcoral_jupyter.wire.packets import Frames
+from kcoral_server.output_pipe import PipeWriter
+
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
+
+
+class Publisher:
+    """Takes the place of the iopub socket.
+
+    A thread's output belongs to the cell that started the thread, however late it comes. A pool's
+    threads work for whichever cell is running.
+    """
+
+    def __init__(self, writer: PipeWriter) -> None:
+        self.writer = writer
+        self.latest = b"{}"
+        self.parent: contextvars.ContextVar[bytes] = contextvars.ContextVar("parent")
+        start = threading.Thread.start
+
+        @functools.wraps(start)
+        def start_for_this_cell(thread: threading.Thread) -> None:
+            target = getattr(thread, "_target", None)
+            if getattr(target, "__module__", "") not in _POOLS:
+                vars(thread)["_kcoral_parent"] = self.parent.get(None) or _born_under()
+            start(thread)
+
+        threading.Thread.start = start_for_this_cell  # type: ignore[method-assign, assignment]
+
+    def current(self) -> bytes:
+        return self.parent.get(None) or _born_under() or self.latest
+
+    def send_multipart(self, frames: Frames, **options: Any) -> None:
+        header, parent, *rest = jupyter.strip_routing(frames)
+        if self.parent.get(None) is None:
+            parent = _born_under() or parent
+        self.writer.send([header, parent, *rest])
+
+
+def _born_under() -> bytes | None:
+    return getattr(threading.current_thread(), "_kcoral_parent", None)
+
+
+class Stream(io.TextIOBase):
+    """Unbuffered, so the order of stdout, stderr and displays is the order of the code."""
+
+    encoding = "UTF-8"
+
+    def __init__(self, name: str, publisher: Publisher) -> None:
+        self.name, self._publisher = name, publisher
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text)}")
+        if text:
+            encoded = text.encode(errors="replace")
+            self._publisher.writer.send([self.name.encode(), self._publisher.current(), encoded])
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 1 if self.name == "stdout" else 2
+
+    def close(self) -> None:
+        """Later cells still need it."""
+
+    # ipykernel and ipywidgets call the rest.
+
+    @property
+    def parent_header(self) -> dict[str, Any]:
+        return jupyter.parse_part(self._publisher.current())
+
+    def set_parent(self, parent: dict[str, Any]) -> None:
+        self.set_thread_parent(parent)
+        self._publisher.latest = self._publisher.current()
+
+    def set_thread_parent(self, parent: dict[str, Any]) -> contextvars.Token[bytes]:
+        return self._publisher.parent.set(jupyter.encode_part(extract_header(parent)))
+
+    def reset_thread_parent(self, token: contextvars.Token[bytes]) -> None:
+        self._publisher.parent.reset(token)

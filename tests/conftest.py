@@ -1,0 +1,74 @@
+import contextlib
+import itertools
+import os
+import shutil
+
+import pytest
+
+from tests.support.notebook import Notebook
+from tests.support.server import Server
+
+
+def pytest_configure():
+    for name in ("KCORAL_URL", "KCORAL_TOKEN", "JPY_SESSION_NAME"):
+        os.environ.pop(name, None)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
+        pytest.skip("needs an NVIDIA card")
+    if item.get_closest_marker("huge") and not os.environ.get("KCORAL_TEST_HUGE"):
+        pytest.skip("set KCORAL_TEST_HUGE=1")
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield lambda thing: stack.enter_context(contextlib.closing(thing))
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One for all the tests that do nothing to it. `token` is a token for it."""
+    with contextlib.closing(Server(tmp_path_factory.mktemp("server"), "--device", "cpu")) as shared:
+        shared.token = shared.new_token("tests")
+        yield shared
+
+
+@pytest.fixture
+def start_server(tmp_path, cleanup):
+    def start(*flags, **options):
+        started = cleanup(Server(tmp_path / "server", *flags, **options))
+        started.token = started.new_token(f"user{started.process.pid}")
+        return started
+
+    return start
+
+
+@pytest.fixture
+def open_notebook(tmp_path, cleanup):
+    """With a server, the notebook has its token and is connected to it, or to `url`."""
+    numbers = itertools.count()
+
+    def open_(server=None, kernel="python3", url=None, folder=None, **env):
+        if server:
+            env = {"KCORAL_TOKEN": server.token, "KCORAL_URL": url or server.url, **env}
+        notebook = cleanup(Notebook(folder or tmp_path / f"nötebook {next(numbers)}", kernel, **env))
+        if kernel == "python3":
+            notebook.run("%load_ext kcoral_jupyter")
+        if server:
+            notebook.banner = notebook.run("%kcoral_connect").notices
+        return notebook
+
+    return open_
+
+
+@pytest.fixture
+def notebook(server, open_notebook):
+    return open_notebook(server)
+
+
+@pytest.fixture
+def stock(tmp_path, cleanup):
+    return cleanup(Notebook(tmp_path / "stock"))

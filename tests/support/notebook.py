@@ -1,0 +1,144 @@
+"""A real Jupyter kernel, spoken to as a front end would."""
+
+import os
+import queue
+import re
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jupyter_client.manager import KernelManager
+
+BIN = Path(sys.executable).parent
+PATIENCE = 90
+
+
+@dataclass
+class Cell:
+    """What a reader sees under one cell."""
+
+    id: str
+    status: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    shown: list = field(default_factory=list)
+    notices: str = ""
+    error: str = ""
+    traceback: str = ""
+    messages: list = field(default_factory=list, repr=False)
+    reply: dict = field(default_factory=dict, repr=False)
+    is_idle: bool = False
+
+    @property
+    def result(self):
+        return self.shown[-1]["text/plain"]
+
+    def of_kind(self, kind):
+        return [message for message in self.messages if message["msg_type"] == kind]
+
+    def record(self, message):
+        self.messages.append(message)
+        kind, content = message["msg_type"], message["content"]
+        if kind == "stream":
+            setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
+        elif kind == "error":
+            self.error = content["ename"]
+            self.traceback = re.sub(r"\x1b\[[\d;]*m", "", "\n".join(content["traceback"]))
+        elif kind == "status":
+            self.is_idle = content["execution_state"] == "idle"
+        elif "kcoral" in content.get("metadata", {}):
+            self.notices += content["data"]["text/plain"] + "\n"
+        elif kind in ("display_data", "update_display_data", "execute_result"):
+            self.shown.append(content["data"])
+
+
+class Notebook:
+    def __init__(self, folder, kernel="python3", python=None, **env):
+        self.folder, self.magic = Path(folder), "%%kcoral\n" * (kernel == "python3")
+        self.folder.mkdir(exist_ok=True)
+        state = self.folder.with_name(f"{self.folder.name}-state")
+        own = {
+            "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+            "KCORAL_HOME": str(state / "kcoral"),
+            "IPYTHONDIR": str(state / "ipython"),
+        }
+        self.manager = KernelManager(kernel_name=kernel, transport="tcp")
+        if python:
+            self.manager.kernel_spec.argv[0] = str(python)
+        self.log = state.with_suffix(".log")
+        with open(self.log, "w") as log:
+            self.manager.start_kernel(
+                cwd=str(folder), env={**os.environ, **own, **env}, stdout=log, stderr=subprocess.STDOUT
+            )
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(PATIENCE)
+        self.cells = {}
+
+    @property
+    def pid(self):
+        return self.manager.provisioner.pid
+
+    def close(self):
+        if self.manager.has_kernel:
+            self.client.stop_channels()
+            self.manager.shutdown_kernel(now=not self.manager.is_alive())
+
+    def kill(self):
+        """As VS Code does: only the kernel's own process, and with no warning."""
+        self.manager.provisioner.process.kill()
+        self.manager.provisioner.process.wait()
+
+    def start(self, code, **options):
+        options.setdefault("allow_stdin", False)
+        return self.track(self.client.execute(code, **options))
+
+    def track(self, msg_id):
+        return self.cells.setdefault(msg_id, Cell(msg_id))
+
+    def wait_until(self, condition, patience=PATIENCE):
+        deadline = time.monotonic() + patience
+        while not condition():
+            try:
+                message = self.client.get_iopub_msg(timeout=0.1)
+            except queue.Empty:
+                assert time.monotonic() < deadline, (list(self.cells.values())[-1:], self.log.read_text())
+            else:
+                self.track(message["parent_header"].get("msg_id")).record(message)
+
+    def finish(self, cell):
+        self.wait_until(lambda: cell.is_idle)
+        while not cell.reply:
+            reply = self.client.get_shell_msg(timeout=PATIENCE)
+            answered = self.track(reply["parent_header"]["msg_id"])
+            answered.reply, answered.status = reply["content"], reply["content"]["status"]
+        return cell
+
+    def attempt(self, code, **options):
+        return self.finish(self.start(code, **options))
+
+    def run(self, code):
+        cell = self.attempt(code)
+        assert cell.status == "ok", f"{cell.traceback}\n{cell.stderr}"
+        return cell
+
+    def remote(self, code):
+        return self.run(self.magic + code)
+
+    def fails(self, code, error):
+        cell = self.attempt(code)
+        assert (cell.status, cell.error, cell.reply.get("ename")) == ("error", error, error), cell
+        assert len(cell.of_kind("error")) == 1, cell
+        return cell
+
+    def start_remote(self, code, until, **options):
+        """Start a remote cell, and return it once it has printed `until`."""
+        cell = self.start(self.magic + code, **options)
+        self.wait_until(lambda: until in cell.stdout or cell.is_idle)
+        assert until in cell.stdout, cell
+        return cell
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
