@@ -1,12 +1,16 @@
 import contextlib
+import functools
 import itertools
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
-from tests.support.notebook import Notebook
-from tests.support.server import Server
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.notebook import Notebook  # noqa: E402
+from tests.support.server import Server  # noqa: E402
 
 
 def pytest_configure():
@@ -54,7 +58,9 @@ def open_notebook(tmp_path, cleanup):
     def open_(server=None, kernel="python3", url=None, folder=None, **env):
         if server:
             env = {"KCORAL_TOKEN": server.token, "KCORAL_URL": url or server.url, **env}
-        notebook = cleanup(Notebook(folder or tmp_path / f"nötebook {next(numbers)}", kernel, **env))
+        notebook = cleanup(
+            Notebook(folder or tmp_path / f"nötebook {next(numbers)}", kernel, **env)
+        )
         if kernel == "python3":
             notebook.run("%load_ext kcoral_jupyter")
         if server:
@@ -72,3 +78,19 @@ def notebook(server, open_notebook):
 @pytest.fixture
 def stock(tmp_path, cleanup):
     return cleanup(Notebook(tmp_path / "stock"))
+
+
+@pytest.fixture(params=["python3", "kcoral"])
+def kernel(request):
+    """A stock kernel with the magics, and then the proxy kernel."""
+    return request.param
+
+
+@pytest.fixture
+def gpu_server(tmp_path, start_server):
+    """Starts a server that sees two simulated cards. Its workers can import `simulated_device`."""
+    support, extra = Path(__file__).with_name("support"), tmp_path / "extra"
+    extra.mkdir()
+    for source, name in (("fake_nvml", "pynvml"), ("simulated_device",) * 2, ("wrapped_device",) * 2):
+        shutil.copy(support / f"{source}.py", extra / f"{name}.py")
+    return functools.partial(start_server, PYTHONPATH=str(extra))

@@ -22,12 +22,15 @@ from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure
 
 
 class Values:
-    """The notebook's variables. This base is for the proxy kernel, where the worker has them all."""
+    """The notebook's variables. These defaults are for one that keeps none of its own."""
 
     travel = False
 
     def meet(self, peer: Environment, same_folder: bool, session: str) -> None:
         pass
+
+    def for_join(self) -> list[Enclosure]:
+        return []
 
     def for_cell(self, code: str, inputs: Sequence[str]) -> list[Enclosure]:
         return []
@@ -35,7 +38,7 @@ class Values:
     def answer(self, enclosed: Reader) -> list[Enclosure]:
         return []
 
-    def receive(self, enclosed: Reader, is_late: bool) -> None:
+    def receive(self, delivery: Delivery, is_late: bool) -> None:
         pass
 
     def holdings(self) -> list[Holding]:
@@ -46,7 +49,7 @@ class Values:
 
     def lose(self) -> str:
         """The worker is gone. Returns what that means for the user."""
-        return "All variables were lost."
+        return ""
 
 
 @dataclass
@@ -122,9 +125,9 @@ class Remote:
         session = self.session
         if not self.is_joined:
             ready, same_folder = session.await_worker(), session.route.same_folder
-            joined = session.call(
-                letters.Join(Environment.here(), same_folder, self._values.travel)
-            )
+            luggage = self._values.for_join()
+            join = letters.Join(Environment.here(), same_folder, self._values.travel, bool(luggage))
+            joined = session.call(join, *luggage)
             self._values.meet(ready.environment, same_folder, session.welcome.session)
             self.done(joined)
             self.is_joined = True
@@ -163,7 +166,7 @@ class Remote:
         assert isinstance(delivery.letter, letters.Done)
         self.mirror.written_there(delivery.letter)
         self._remark(delivery.letter.remarks)
-        self._values.receive(delivery.enclosed, is_late)
+        self._values.receive(delivery, is_late)
         self.is_behind = False
 
     def facts(self) -> status.Facts:

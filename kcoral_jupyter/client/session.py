@@ -45,7 +45,7 @@ class Session:
         self.ended: packets.Ended | None = None
         self.cell: Cell | None = None
         """Stays set if the notebook was given back before the cell had ended."""
-        self.timed_out = False
+        self.timed_out = self._is_alive = False
         self.has_workers_ear = False
         """Whether the worker is waiting on a `Command`, and so reads letters without being told."""
         self._frontend = frontend
@@ -79,6 +79,11 @@ class Session:
             self.route.close()
             raise
         raise AssertionError("A route must raise when it has no token left.")
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether there is a worker. Unlike `ready`, this does not wait for the driver to hear."""
+        return self._is_alive
 
     @property
     def is_down(self) -> bool:
@@ -241,7 +246,9 @@ class Session:
         """On the link's thread. What the running cell did not cause need not wait for the driver."""
         if not isinstance(body, packets.Jupyter | packets.Missed):
             self._inbox.put((body, payload))
+            self._is_alive |= isinstance(body, packets.Ready)
             if isinstance(body, packets.Died | packets.Ended):
+                self._is_alive = False
                 self._frontend.worker_lost()
             return
         message, cell = Message.parse(payload), self.cell

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import Any, Literal
 
 from kcoral_jupyter import wording
 
@@ -56,14 +56,18 @@ def boxed(html: str, colour: str) -> str:
     return f'<div style="{FONT};border-left:3px solid {colour};padding:2px 10px">{html}</div>'
 
 
-def grid(rows: Sequence[Sequence[str]], right: Sequence[int] = (), faint_row: bool = False) -> str:
+def grid(
+    rows: Sequence[Sequence[str]],
+    right: Sequence[int] = (),
+    labels: Literal["row", "column", None] = "column",
+) -> str:
     """Cells are HTML. This is not a `<table>`, which every front end would stripe its own way."""
-    cells = (
-        f'<span style="{"text-align:right;" * (column in right)}'
-        f'{"opacity:.65" * (not (line if faint_row else column))}">{cell}</span>'
-        for line, row in enumerate(rows)
-        for column, cell in enumerate(row)
-    )
+    cells = []
+    for line, row in enumerate(rows):
+        for column, cell in enumerate(row):
+            is_label = (labels, 0) in (("row", line), ("column", column))
+            style = "text-align:right;" * (column in right) + "opacity:.65" * is_label
+            cells.append(f'<span style="{style}">{cell}</span>')
     layout = f"display:grid;grid-template-columns:repeat({len(rows[0])},auto);justify-content:start"
     return f'<div style="{layout};column-gap:16px">{"".join(cells)}</div>'
 

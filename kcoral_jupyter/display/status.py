@@ -51,7 +51,8 @@ def banner(facts: Facts, names: list[list[str]] | None = None) -> Notice:
         if len(names) > _MOST_NAMES:
             table.append([f"and {len(names) - _MOST_NAMES:,} more", "", "", ""])
         text += f"\n\n{columns(table)}"
-        html += f'<div style="margin-top:8px">{grid([list(map(plain, r)) for r in table], [2], True)}</div>'
+        listing = grid([list(map(plain, row)) for row in table], right=[2], labels="row")
+        html += f'<div style="margin-top:8px">{listing}</div>'
     return Notice(text, boxed(html, TEAL))
 
 

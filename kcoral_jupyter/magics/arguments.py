@@ -35,9 +35,6 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}\n{self.format_usage().strip()}")
 
-    def manual(self) -> str:
-        return self.format_help()
-
 
 def _names(text: str) -> list[str]:
     names = [name.strip() for name in text.split(",") if name.strip()]
@@ -103,9 +100,7 @@ CONNECT.add_argument(
 CONNECT.add_argument(
     "--gpus", type=_count, metavar="N", help="how many GPUs; by default 1, if there is any"
 )
-CONNECT.add_argument(
-    "--name", type=_label, help="a name by which to rejoin the session"
-)
+CONNECT.add_argument("--name", type=_label, help="a name by which to rejoin the session")
 CONNECT.add_argument(
     "--attach",
     type=_label,

@@ -1,15 +1,11 @@
 """The magics themselves."""
 
-import functools
 from typing import Any
-
-from IPython.core.magic import Magics, magics_class, needs_local_scope, no_var_expand
-from traitlets import Bool
 
 from kcoral_jupyter import wording
 from kcoral_jupyter.client.remote import Options, Remote
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.magics import arguments, completion, remote_errors
+from kcoral_jupyter.magics import arguments, completion, registry, remote_errors
 from kcoral_jupyter.magics.local_cells import LocalCells
 from kcoral_jupyter.magics.screen import Screen
 from kcoral_jupyter.magics.variables import Variables
@@ -18,26 +14,16 @@ from kcoral_jupyter.namespace.reads import Reads
 from kcoral_jupyter.wire.jupyter import Message
 
 
-@magics_class
-class KCoral(Magics):  # type: ignore[misc]
-    """`%config KCoral.cards = False` switches the array cards off."""
-
-    cards = Bool(
-        True, help="Show a card for an array or tensor that is a remote cell's result."
-    ).tag(config=True)
-
-
 class Extension:
     def __init__(self, shell: Any) -> None:
         self._shell, self._screen = shell, Screen(shell)
-        self._config = KCoral(shell=shell)
         self._variables = Variables(shell, self._screen.notify)
         self._workbench = Workbench(self._screen, self._variables)
         self._local = LocalCells(shell, self._workbench, self._variables, self._screen)
         self._screen.relay_station.tell = self._tell
         self._matcher = completion.matcher(self._variables.side, self._screen.relay_station)
         shell.Completer.custom_matchers.append(self._matcher)
-        register(shell, self._cell, self._line, self._command)
+        self._config = registry.register(shell, self._cell, self._line, self._command)
 
     def close(self) -> None:
         if self._workbench.remote:
@@ -45,10 +31,7 @@ class Extension:
         self._local.close()
         self._variables.side.close()
         self._shell.Completer.custom_matchers.remove(self._matcher)
-        self._shell.configurables.remove(self._config)
-        for magics in self._shell.magics_manager.magics.values():
-            for name in ("kcoral", *arguments.COMMANDS):
-                magics.pop(name, None)
+        registry.unregister(self._shell, self._config)
 
     def _tell(self, channel: Any, message: Message) -> None:
         if remote := self._workbench.remote:
@@ -113,24 +96,6 @@ class Extension:
                 print(payload["data"]["text/plain"])
             elif payload["source"] != "ask_exit":
                 self._shell.payload_manager.write_payload(payload)
-
-
-def register(shell: Any, cell: Any, line: Any, command: Any) -> None:
-    """Register every magic with its help. The worker of a whole kernel has its own functions."""
-
-    def add(name: str, kind: str, function: Any, parser: arguments.Parser) -> None:
-        function.__doc__ = parser.manual()
-        shell.register_magic_function(function, kind, name)
-
-    add("kcoral", "cell", lambda line, body: cell(line, body), arguments.CELL)
-    add(
-        "kcoral",
-        "line",
-        no_var_expand(needs_local_scope(lambda text, local_ns: line(text, local_ns))),
-        arguments.CELL,
-    )
-    for name, parser in arguments.COMMANDS.items():
-        add(name, "line", functools.partial(command, name), parser)
 
 
 def load(shell: Any) -> None:

@@ -19,7 +19,7 @@ from kcoral_jupyter.wire import letters
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.letters import Holding
-from kcoral_jupyter.wire.post import Aborted, Enclosure
+from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure
 
 
 class Traffic:
@@ -81,7 +81,7 @@ class Variables(Values):
         self.side.replica.receive(enclosed)
         return [self._count(self.side.replica.answer())]
 
-    def receive(self, enclosed: Reader, is_late: bool) -> None:
+    def receive(self, delivery: Delivery, is_late: bool) -> None:
         replica, is_meeting = self.side.replica, self._is_meeting
         own = set(self._shell.user_ns) if is_meeting else set()
 
@@ -90,7 +90,7 @@ class Variables(Values):
                 return "mine" if name in self._changed_since else "theirs"
             return "mine" if is_late or results.is_result(name) else None
 
-        receipt = replica.receive(enclosed, winner)
+        receipt = replica.receive(delivery.enclosed, winner)
         self._is_meeting = False
         traffic = self._traffic
         traffic.down += receipt.size
@@ -195,7 +195,7 @@ class Variables(Values):
 
     def _prepare(self, remote: Remote, wanted: Reads) -> Any:
         def ask(parcel: Parcel) -> None:
-            self.receive(remote.call(letters.Sync(), parcel).enclosed, is_late=True)
+            self.receive(remote.call(letters.Sync(), parcel), is_late=True)
 
         return self.side.before_cell(wanted, ask)
 

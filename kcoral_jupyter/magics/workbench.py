@@ -59,10 +59,10 @@ class Workbench:
             )
         return self.current() or self._open(*self._target or (self._default(), self._hello()))
 
-    def close(self) -> None:
+    def close(self, keep: bool = False) -> None:
         if self.remote and os.getpid() == self._pid:
             remote, self.remote = self.remote, None
-            remote.session.close()
+            remote.session.close(keep)
 
     def _default(self) -> Address:
         return address.parse(self._default_url) if self._default_url else address.default()
@@ -140,7 +140,7 @@ class Workbench:
 
     def _restart(self, args: Namespace) -> None:
         remote = self.connected()
-        lost = self._part(remote, args.discard, "%kcoral_restart")
+        lost = self._part(remote, args.discard or not self._values.travel, "%kcoral_restart")
         with remote.driving():
             remote.session.kill_worker()
             remote.ensure_worker()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kcoral_jupyter.namespace.table import Binding, Entry, Slot, Standing, Table
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import culprits
+from kcoral_jupyter.values.kinds import CONTAINERS
 from kcoral_jupyter.values.memory import Memory
 from kcoral_jupyter.values.pickling import Packer, Pickled
 from kcoral_jupyter.values.site import Site
@@ -40,22 +41,50 @@ class Capture:
                 slot.hashes = self.hashes
 
 
+class _Numbers:
+    """Gives identity to what has it, and to what walks have found to want it."""
+
+    def __init__(self, table: Table) -> None:
+        self.has_containers = False
+        self.wanted: dict[int, object] = {}
+        self._table = table
+
+    def number(self, obj: object, *, insist: bool = False) -> int | None:
+        entry = self._table.by_address.get(id(obj))
+        if entry is None and (insist or id(obj) in self.wanted):
+            entry = self._table.add(obj, Standing.PRIVATE)
+            self.wanted[id(obj)] = obj  # A `__reduce__` may have made it just now.
+        return entry.key if entry else None
+
+
+class _NumbersAsBefore(_Numbers):
+    """Gives identity to just what had it in a slot's last pickle, whatever has gained it since."""
+
+    def __init__(self, table: Table, slot: Slot) -> None:
+        super().__init__(table)
+        targets = {ref: table.target(table.entries[ref]) for ref in slot.refs}
+        self._known = {id(target): ref for ref, target in targets.items()}
+        self.has_containers = any(type(target) in CONTAINERS for target in targets.values())
+
+    def number(self, obj: object, *, insist: bool = False) -> int | None:
+        return self._known.get(id(obj), -1 if insist else None)
+
+
 class Camera:
     """Takes captures for one operation, during which no user code runs.
 
     Whatever is captured must first have been covered by a walk that was passed to `learn`.
     """
 
-    def __init__(self, site: Site, table: Table) -> None:
-        self.has_containers = False
+    def __init__(self, site: Site, table: Table, numbers: _Numbers | None = None) -> None:
         self._site, self._table = site, table
-        self._wanted: dict[int, object] = {}
-        self._packer = Packer(site, self)
+        self._numbers = numbers or _Numbers(table)
+        self._packer = Packer(site, self._numbers)
         self._taken: dict[Slot, Capture] = {}
 
     def learn(self, walk: Walk) -> None:
-        self._wanted.update(walk.wanted)
-        self.has_containers |= walk.has_containers
+        self._numbers.wanted.update(walk.wanted)
+        self._numbers.has_containers |= walk.has_containers
 
     def look_over(self, slots: Iterable[Slot]) -> None:
         """Learn what these hold themselves, short of other known objects."""
@@ -63,13 +92,6 @@ class Camera:
         walk = Walk(self._site, self._table, through=frozenset())
         walk.from_entries(slot for slot in slots if isinstance(slot, Entry))
         self.learn(walk.from_names(slot.key for slot in slots if isinstance(slot, Binding)))
-
-    def number(self, obj: object, *, insist: bool = False) -> int | None:
-        entry = self._table.by_address.get(id(obj))
-        if entry is None and (insist or id(obj) in self._wanted):
-            entry = self._table.add(obj, Standing.PRIVATE)
-            self._wanted[id(obj)] = obj  # A `__reduce__` may have made it just now.
-        return entry.key if entry else None
 
     def capture(self, slot: Slot, limit: float = float("inf")) -> Capture:
         if slot not in self._taken:
@@ -89,8 +111,7 @@ class Camera:
         return has_private or self._differs(capture)
 
     def has_drifted(self, slot: Slot) -> bool:
-        """Whether something changed this side's copy while it was the other side's turn."""
-        if slot.digest is None or (isinstance(slot, Entry) and self._device(slot)):
+        if isinstance(slot, Entry) and self._device(slot):
             return False
         try:
             capture = self._take(slot)
@@ -145,3 +166,10 @@ class Camera:
         if len(pickles) > 1:
             digest, refs = hash((head, pickles[1].digest())), refs | pickles[1].refs
         return Capture(slot, pickles, tuple(refs), digest, head, memory)
+
+
+def has_drifted(site: Site, table: Table, slot: Slot) -> bool:
+    """Whether something changed this side's copy while it was the other side's turn."""
+    if slot.digest is None or not all(ref in table.entries for ref in slot.refs):
+        return False
+    return Camera(site, table, _NumbersAsBefore(table, slot)).has_drifted(slot)

@@ -42,7 +42,7 @@ def _explore(pending: list[Any]) -> tuple[dict[int, Any], dict[int, list[int]]]:
             children = gc.get_referents(obj)
             nodes[id(obj)], edges[id(obj)] = obj, list(map(id, children))
             if isinstance(obj, FunctionType):
-                children = [*(obj.__closure__ or ()), obj.__defaults__, obj.__dict__]
+                children = [obj.__closure__, obj.__defaults__, obj.__dict__]
             pending += children
     pending.clear()
     return nodes, edges

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kcoral_jupyter.errors import describe
-from kcoral_jupyter.namespace.capture import Camera, Unsendable
+from kcoral_jupyter.namespace.capture import Camera, Unsendable, has_drifted
 from kcoral_jupyter.namespace.parcel import Manifest, Record
 from kcoral_jupyter.namespace.table import Binding, Entry, Key, Slot, Standing, Table
 from kcoral_jupyter.values import memory, pickling
@@ -50,8 +50,8 @@ class Arrival:
     """Making one reads the whole parcel, and changes nothing that the user can reach."""
 
     def __init__(self, site: Site, table: Table, manifest: Manifest, reader: Reader) -> None:
-        self.replaced: list[tuple[int, Any, Any]] = []
-        """Number, old object and new, for each that could not be changed in place."""
+        self.replaced: set[int] = set()
+        """The objects that could not be changed in place."""
         self._site, self._table, self._manifest = site, table, manifest
         self._kinds = Kinds()
         self._objects: dict[int, Any] = {}
@@ -114,11 +114,9 @@ class Arrival:
         return found
 
     def _find_conflicts(self) -> None:
-        camera = Camera(self._site, self._table)
         entries = [e for key in self._arrived if (e := self._table.entries.get(key))]  # type: ignore[arg-type]
-        camera.look_over(entries)
         for entry in entries:
-            if entry.conflict or camera.has_drifted(entry):
+            if entry.conflict or has_drifted(self._site, self._table, entry):
                 entry.conflict, entry.digest = True, None
                 self._failed[entry.key] = ""
 
@@ -183,8 +181,8 @@ class Arrival:
         if entry and arrived.record.remade:
             new = self._make(number)
             if not self._kinds[type(obj)].transplant(obj, new):
-                table.retire(entry, _REPLACED)
-                self.replaced.append((number, obj, new))
+                table.retire(entry, new, _REPLACED)
+                self.replaced.add(number)
                 obj = self._objects[number] = new
                 entry = None
         if entry is None and id(obj) in table.by_address:

@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 
 from kcoral_jupyter import interrupts
 from kcoral_jupyter.namespace import incoming
-from kcoral_jupyter.namespace.capture import Camera
+from kcoral_jupyter.namespace.capture import Camera, has_drifted
 from kcoral_jupyter.namespace.names import Names
 from kcoral_jupyter.namespace.outgoing import Parcel, chunk_bytes
 from kcoral_jupyter.namespace.parcel import Manifest, Notice
@@ -248,7 +248,7 @@ class Replica:
             if (slot := table.slot(notice.key)) and slot.standing is Standing.STALE:
                 slot.problem = notice.problem
         done = arrival.apply(self.names.bind)
-        self._follow_replacements(arrival.replaced, set(done))
+        self._fetch_again_holders_of(arrival.replaced, set(done))
         incoming.take_baselines(self.site, table, done)
         size = sum(chunk_bytes(r) + sum(map(sum, r.sizes)) for r in manifest.records)
         changed = [table.slot(notice.key) for notice in manifest.changed]
@@ -282,9 +282,7 @@ class Replica:
             return
         both = both and winner(key) is None
         if notice.in_place and old and old.standing is Standing.SHARED and not both:
-            camera = Camera(self.site, table)
-            camera.look_over([old])
-            both = camera.has_drifted(old)
+            both = has_drifted(self.site, table, old)
         table.unannounced.pop(key, None)
         self.names.end(key)
         new = table.bindings[key] = Binding(key, Standing.STALE)
@@ -292,20 +290,13 @@ class Replica:
         if not both:
             self.names.unbind(key)
 
-    def _follow_replacements(self, replaced: list[tuple[int, Any, Any]], done: set[Slot]) -> None:
-        """Names go over to the new object, and shared objects that hold the old are fetched anew."""
-        while replaced:
-            number, old, new = replaced.pop()
-            for name, value in list(self.site.namespace.items()):
-                if value is old:
-                    self.names.bind(name, new)
-            for slot in [*self.table.entries.values(), *self.table.bindings.values()]:
-                is_rebound = isinstance(slot, Binding) and self.site.namespace.get(slot.key) is new
-                if number in slot.refs and slot not in done and not is_rebound:
-                    slot.digest = None
-                    if slot.standing is Standing.SHARED:
-                        slot.standing = Standing.STALE
-                        self.table.refused.add(slot.key)
+    def _fetch_again_holders_of(self, replaced: set[int], done: set[Slot]) -> None:
+        for slot in [*self.table.entries.values(), *self.table.bindings.values()] if replaced else ():
+            if slot not in done and not replaced.isdisjoint(slot.refs):
+                slot.digest = None
+                if slot.standing is Standing.SHARED:
+                    slot.standing = Standing.STALE
+                    self.table.refused.add(slot.key)
 
     # The rest
 

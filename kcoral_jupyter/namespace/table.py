@@ -114,10 +114,15 @@ class Table:
             self._pinned[number] = obj
         return entry
 
-    def retire(self, entry: Entry, problem: str) -> None:
-        """Free an entry's number for a replacement. What still reaches the old one is refused."""
+    def retire(self, entry: Entry, successor: object, problem: str) -> None:
+        """Put `successor` in an object's place in lists and dicts. Other ways to it are refused."""
         obj = self.target(entry)
         self._remove(entry)
+        for holder in gc.get_referrers(obj):
+            if type(holder) in (list, dict):
+                places = holder.items() if isinstance(holder, dict) else enumerate(holder)
+                for place in [place for place, each in places if each is obj]:
+                    holder[place] = successor
         self.next_number += 2
         self.add(obj, Standing.STALE, -self.next_number).problem = problem
 

@@ -13,7 +13,7 @@ from pathlib import PurePath
 from typing import Any
 
 from kcoral_jupyter.namespace import uses
-from kcoral_jupyter.namespace.table import Entry, Key, Standing, Table
+from kcoral_jupyter.namespace.table import Entry, Key, Slot, Standing, Table
 from kcoral_jupyter.namespace.uses import LONGEST_PATH, Uses
 from kcoral_jupyter.values.kind import ATOMS, Identity, Kind
 from kcoral_jupyter.values.kinds import CONTAINERS, Kinds
@@ -72,6 +72,7 @@ class Walk:
         self._defines, self._touches, self._limit = code, touches, limit
         self._seen: dict[int, Any] = {}
         self._weak: list[Any] = []
+        self._recorded: list[int] = []
         self._strong = True
 
     @property
@@ -80,7 +81,9 @@ class Walk:
 
     def from_names(self, names: Iterable[str], skip: Set[str] = frozenset()) -> "Walk":
         pending = set(names)
-        while (pending := (pending | self._implied()) - self.names) or self._weak:
+        while (pending := (pending | self._implied()) - self.names) or (
+            self._weak or self._recorded
+        ):
             self.names |= pending
             for name in sorted(pending - skip):
                 before = self.count
@@ -88,7 +91,7 @@ class Walk:
                 if self.count - before > _LONG:
                     self.long.add(name)
             if not pending:
-                self._follow_weak()
+                self._follow_weak() if self._weak else self._follow_recorded()
         return self
 
     def from_entries(self, entries: Iterable[Entry]) -> "Walk":
@@ -134,7 +137,8 @@ class Walk:
             # Identity costs nothing where a weak reference can keep it.
             is_free = cls.__weakrefoffset__ and cls not in CONTAINERS
             is_shared = bool(is_free) or _count_named(namespace, name) > _ONE_NAME
-            shared = self._hidden(binding.refs)
+            shared: list[Any] = []
+            self._note_refs(binding)
             self._spread(self._visit(namespace[name], is_shared, shared), shared)
 
     def _follow_weak(self) -> None:
@@ -144,6 +148,10 @@ class Walk:
         entries = filter(None, (self._table.by_address.get(id(each)) for each in targets))
         self._table.weakly_known.update(entry.key for entry in entries)
         self._strong = True
+
+    def _follow_recorded(self) -> None:
+        entries, self._recorded = map(self._table.entries.get, self._recorded), []
+        self._spread([], [self._table.target(e) for e in entries if e and e not in self.known])
 
     def _spread(self, level: list[Any], shared: list[Any]) -> None:
         """`level` must be the only list of ours that holds its objects."""
@@ -236,12 +244,10 @@ class Walk:
         found = kind.parts(obj, site)
         if self._touches or (kind.opaque and self._limit is not None):
             found += kind.touches(obj, site)
-        return found + self._hidden(entry.refs) if entry and entry.refs else found
+        self._note_refs(entry)
+        return found
 
-    def _hidden(self, refs: tuple[int, ...]) -> list[Any]:
-        """What an object's last pickle referred to. A C object may not show it to the collector."""
-        if self._defines is None:
-            return []
-        entries = filter(None, map(self._table.entries.get, refs))
-        weak = self._table.weakly_known
-        return [self._table.target(entry) for entry in entries if entry.key not in weak]
+    def _note_refs(self, slot: Slot | None) -> None:
+        """A C object may hide a part from the collector, but could not from its last pickle."""
+        if slot and self._defines is not None:
+            self._recorded += slot.refs

@@ -42,18 +42,17 @@ def describe(code: CodeType, module: str | None, site: Site) -> Blueprint:
     filename, peer = code.co_filename, site.peer.python_minor
     source = "" if module else "".join(linecache.getlines(filename))
     known = PYTHON, filename, code.co_name, module, source, site.cell_numbers.get(filename)
-    if peer == PYTHON:
-        return Blueprint(*known, _dump(code, filename))
-    if module:
-        return Blueprint(*known, None, signature=_signature(code))
+    compiled = _dump(code, filename) if peer in (PYTHON, "") else None  # "" is any Python.
+    if peer == PYTHON or module:
+        return Blueprint(*known, compiled, signature=_signature(code))
     flags = code.co_flags & _POSTPONED
     rivals = _on_line(source, filename, flags, code.co_name, code.co_firstlineno)
     ranks = [rank for rank, rival in enumerate(rivals) if len(rivals) == 1 or rival == code]
-    if not ranks:
+    if not ranks and not compiled:
         raise Immovable(
             f"code with no source, which cannot go from Python {PYTHON} to Python {peer}"
         )
-    return Blueprint(*known, None, (code.co_firstlineno, ranks[0], flags))
+    return Blueprint(*known, compiled, (code.co_firstlineno, ranks[0], flags) if ranks else None)
 
 
 def build(plan: Blueprint, site: Site) -> CodeType:

@@ -97,6 +97,11 @@ class Value(Kind):
     def reference(self, obj: Any, site: Site) -> Form | None:
         return None
 
+    def parts(self, obj: Any, site: Site) -> list[Any]:
+        found = gc.get_referents(obj)
+        named = instances.attributes(obj) if type(obj).__dictoffset__ else None
+        return [*(each for each in found if each is not named), *named.values()] if named else found
+
 
 class Scalar(Value):
     """Immutable through and through."""

@@ -65,6 +65,7 @@ _KINDS: dict[str, Kind | str] = {
     ),
     "builtins.memoryview": standard.Borrowed(),
     "numpy.ndarray": "arrays:Arrays",
+    "matplotlib.Figure": "figures:Figures",
     "torch.Tensor": "tensors:Tensors",
     "torch.Optimizer": "tensors:Optimizers",
     **_all("storages:Storages", "torch.UntypedStorage kcoral_jupyter.Block"),

@@ -1,5 +1,6 @@
 """Pickle one object at a time, with the objects that have identity replaced by their numbers."""
 
+import gc
 import io
 import pickle
 import sys
@@ -89,8 +90,10 @@ class Packer:
         """Whether `vars(obj)` has identity, as after `config = vars(args)`."""
         if self.register is None or not self.register.has_containers:
             return False
-        named = instances.attributes(obj)
-        return named is not None and self.register.number(named) is not None
+        # Asking for `__dict__` would create one, which changes how some objects pickle.
+        shared = [each for each in gc.get_referents(obj) if type(each) is dict]
+        shared = [each for each in shared if self.register.number(each)]
+        return any(each is instances.attributes(obj) for each in shared)
 
     def dump(self, value: Any, *, opaque: bool = False, limit: float = float("inf")) -> Pickled:
         pickled = Pickled(limit=limit)

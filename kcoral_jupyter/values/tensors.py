@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.values import arrays, instances, stand_ins, storages
@@ -39,6 +40,8 @@ class Tensors(Kind):
         return None
 
     def parts(self, obj: torch.Tensor, site: Site) -> list[Any]:
+        if is_lazy(obj):
+            return []
         owner = [storages.owner_of(obj, site)] if _is_dense(obj) else []
         if not site.peer_has_torch:
             return owner
@@ -46,6 +49,8 @@ class Tensors(Kind):
 
     def touches(self, obj: torch.Tensor, site: Site) -> list[Any]:
         """`backward()` writes to the leaves of the graph."""
+        if is_lazy(obj):
+            return []
         seen = site.scratch.setdefault(Tensors, set())
         found, nodes = [_grad(obj)], [obj.grad_fn]
         while nodes:
@@ -57,6 +62,8 @@ class Tensors(Kind):
         return found
 
     def form(self, obj: torch.Tensor, site: Site) -> Form:
+        if is_lazy(obj):
+            return Form(type(obj), (obj.requires_grad, None, obj.dtype))
         if not site.peer_has_torch:
             return _stand_in_form(obj, site)
         if not _is_dense(obj):
@@ -77,6 +84,10 @@ class Tensors(Kind):
         return 100
 
     def transplant(self, old: torch.Tensor, new: Any) -> bool:
+        if is_lazy(old) and not is_lazy(new):
+            old.data = new.data.to(old.device)
+            old.__class__ = type(new)
+            return True
         if not isinstance(new, torch.Tensor) or old.layout != new.layout:
             return False
         new = new.detach()
@@ -163,8 +174,6 @@ def _is_device_wrapper(tensor: torch.Tensor) -> bool:
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
-        return False
-    if torch.nn.parameter.is_lazy(tensor):
         return False
     return not _is_wrapper(tensor) or _is_device_wrapper(tensor)
 

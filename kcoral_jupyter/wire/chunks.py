@@ -54,6 +54,10 @@ class Reader:
             count -= len(piece)
             yield piece
 
+    def rest(self) -> Iterator[Buffer]:
+        yield self._rest
+        yield from self._chunks
+
     def read(self, count: int) -> Buffer:
         if count <= len(self._rest):
             piece, self._rest = self._rest[:count], self._rest[count:]

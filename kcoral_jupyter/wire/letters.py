@@ -1,7 +1,7 @@
 """What notebook and worker say to each other, beside Jupyter's own messages.
 
 Every exchange is one letter and one answer. The notebook opens with `Run`, `Sync`, `Pull`,
-`Push`, `Survey` or `Join`. While it serves a `Run`, the worker may open exchanges of its own with
+`Push`, `Pack`, `Survey` or `Join`. While it serves a `Run`, the worker may open exchanges of its own with
 `Sync`, `Name` or `Command`. A letter may enclose files and a parcel of values, in that order.
 """
 
@@ -32,6 +32,8 @@ class Join(_Letter, frozen=True):
     environment: Environment
     same_folder: bool
     with_values: bool
+    with_luggage: bool = False
+    """Whether this encloses what another worker gave in answer to `Pack`."""
 
 
 class Label(Struct, frozen=True):
@@ -63,6 +65,8 @@ class Done(_Letter, frozen=True):
     written: list[FileEntry] = []
     remarks: list[str] = []
     agreed: dict[str, str] | None = None
+    names: list[str] | None = None
+    """For a notebook that keeps no values: the worker's names, if they have changed."""
 
 
 class Sync(_Letter, frozen=True):
@@ -95,6 +99,10 @@ class Push(_Letter, frozen=True):
     too_large: list[str] = []
 
 
+class Pack(_Letter, frozen=True):
+    """Asks for all values in one piece, and is answered in kind."""
+
+
 class Survey(_Letter, frozen=True):
     """Answered by `Inventory`."""
 
@@ -125,7 +133,7 @@ class Failed(_Letter, frozen=True):
 
 
 Letter: TypeAlias = (
-    Join | Run | Done | Sync | Name | Pull | Push | Survey | Inventory | Command | Failed
+    Join | Run | Done | Sync | Name | Pull | Push | Pack | Survey | Inventory | Command | Failed
 )
 
 

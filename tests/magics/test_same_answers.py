@@ -2,7 +2,9 @@ import pytest
 
 from tests.support import scenarios
 
+FILES = "basics", "one_namespace", "language", "libraries", "folder"
 
-@pytest.mark.parametrize("steps", scenarios.read("basics", "one_namespace"))
+
+@pytest.mark.parametrize("steps", scenarios.read(*FILES))
 def test_same_answers(steps, stock, notebook):
     scenarios.compare(steps, stock, notebook)

@@ -12,7 +12,7 @@ from pathlib import Path
 from jupyter_client.manager import KernelManager
 
 BIN = Path(sys.executable).parent
-PATIENCE = 90
+PATIENCE = 60
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Cell:
 
 
 class Notebook:
-    def __init__(self, folder, kernel="python3", python=None, **env):
+    def __init__(self, folder, kernel="python3", python=None, options=None, **env):
         self.folder, self.magic = Path(folder), "%%kcoral\n" * (kernel == "python3")
         self.folder.mkdir(exist_ok=True)
         state = self.folder.with_name(f"{self.folder.name}-state")
@@ -64,13 +64,16 @@ class Notebook:
             "KCORAL_HOME": str(state / "kcoral"),
             "IPYTHONDIR": str(state / "ipython"),
         }
-        self.manager = KernelManager(kernel_name=kernel, transport="tcp")
+        self.manager = KernelManager(kernel_name=kernel, **options or {})
         if python:
             self.manager.kernel_spec.argv[0] = str(python)
         self.log = state.with_suffix(".log")
         with open(self.log, "w") as log:
             self.manager.start_kernel(
-                cwd=str(folder), env={**os.environ, **own, **env}, stdout=log, stderr=subprocess.STDOUT
+                cwd=str(folder),
+                env={**os.environ, **own, **env},
+                stdout=log,
+                stderr=subprocess.STDOUT,
             )
         self.client = self.manager.client()
         self.client.start_channels()
@@ -104,7 +107,10 @@ class Notebook:
             try:
                 message = self.client.get_iopub_msg(timeout=0.1)
             except queue.Empty:
-                assert time.monotonic() < deadline, (list(self.cells.values())[-1:], self.log.read_text())
+                assert time.monotonic() < deadline, (
+                    list(self.cells.values())[-1:],
+                    self.log.read_text(),
+                )
             else:
                 self.track(message["parent_header"].get("msg_id")).record(message)
 

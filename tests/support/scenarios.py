@@ -17,7 +17,9 @@ def read(*names):
         for block in re.split(r"^## ", text, flags=re.M)[1:]:
             title, *cells = re.split(r"^#> ", block, flags=re.M)
             steps = [cell.split("\n", 1) for cell in cells]
-            found.append(pytest.param([(head, code.strip()) for head, code in steps], id=title.strip()))
+            found.append(
+                pytest.param([(head, code.strip()) for head, code in steps], id=title.strip())
+            )
     return found
 
 

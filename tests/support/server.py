@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import time
 
@@ -13,6 +14,11 @@ from tests.support.notebook import BIN, PATIENCE
 def command(home, *args, cli=BIN / "kcoral-jupyter"):
     env = {**os.environ, "KCORAL_HOME": str(home)}
     return subprocess.run([cli, *args], env=env, capture_output=True, text=True, timeout=PATIENCE)
+
+
+def closed_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def eventually(condition, patience=PATIENCE):

@@ -37,6 +37,7 @@ class Desk:
         self.touched: list[Any] = []
         """Widgets' links that carried a message, and so may have run callbacks."""
         self._shell, self._with_values, self._deleted = shell, False, False
+        self._names: list[str] = []
         self._shelf = Path(launch.shelf) if launch.shelf else None
         record = self._shelf and self._shelf / "synced.json"
         self._workspace = Workspace(Path(launch.folder), record, line)
@@ -91,8 +92,17 @@ class Desk:
             budget = 0 if self.poisoned else BUDGET
             parcels.append(replica.hand_over(None, budget, lambda key: not results.is_result(key)))
         agreed = self._workspace.agreed()
-        done = letters.Done(self._workspace.written(), self.side.take_remarks(), agreed)
+        written, remarks = self._workspace.written(), self.side.take_remarks()
+        done = letters.Done(written, remarks, agreed, self._changed_names())
         self.line.reply(done, *parcels)
+
+    def _changed_names(self) -> list[str] | None:
+        if self._with_values:
+            return None
+        self.side.replica.names.notice()
+        names = [name for name in self.side.replica.table.bindings if not results.is_result(name)]
+        is_same, self._names = names == self._names, names
+        return None if is_same else names
 
     def _let_go(self, wanted: reads.Reads, *, keep_traceback: bool) -> None:
         """Old results and the last traceback hold tensors that the user cannot see."""
@@ -139,7 +149,7 @@ class Desk:
         reply, workspace = self.line.reply, self._workspace
         match letter:
             case letters.Join():
-                self._join(letter)
+                self._join(letter, enclosed)
             case letters.Sync(turn=False):
                 self._receive(enclosed)
                 reply(letters.Sync(), self.side.replica.answer())
@@ -149,6 +159,8 @@ class Desk:
                 if self._deleted:
                     self._let_go(reads.Reads(), keep_traceback=False)
                 self._hand_over()
+            case letters.Pack():
+                reply(letters.Pack(), saving.Packed(self.side))
             case letters.Survey():
                 reply(letters.Inventory(self.side.holdings()))
             case letters.Push():
@@ -160,11 +172,14 @@ class Desk:
                 reply(letters.Push(), bundle := workspace.bundle(paths))
                 workspace.mark_synced(bundle.entries)
 
-    def _join(self, join: letters.Join) -> None:
+    def _join(self, join: letters.Join, enclosed: Reader) -> None:
         self.line.has_client, self._with_values = True, join.with_values
         remarks = saving.outdated_remark(self.side.behind()[1])
         if self._shelf and (self._shelf / "values").exists():
             remarks += saving.restore(self.side, self._shelf / "values")
+        elif join.with_luggage:
+            remarks += saving.unpack(self.side, enclosed)[0]
+        self._names = []
         self.side.meet(join.environment, join.same_folder)
         self.side.site.remarks += remarks
         self._workspace.is_in_doubt = True

@@ -1,5 +1,6 @@
 """ipykernel, with the desk's work before and after each cell that a notebook sends."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.letters import Label
 from kcoral_jupyter.wire.packets import Ready
 from kcoral_jupyter.wire.post import Aborted
-from kcoral_server.worker import accelerator
+from kcoral_server.worker import accelerator, whole_kernel
 from kcoral_server.worker.desk import Desk
 from kcoral_server.worker.launch import PORTS, Launch
 from kcoral_server.worker.line import Line
@@ -32,12 +33,16 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
 
     def open_desk(self, launch: Launch, context: Any) -> None:
         line = Line(context, f"ipc://{launch.private}/kernel-{PORTS['post']}")
+        self._format = self.shell.displayhook.compute_format_data
+        self.shell.displayhook.compute_format_data = self._format_with_card
         self._show_error, self.shell._showtraceback = self.shell._showtraceback, self._on_error
         self.desk = Desk(self.shell, launch, line)
         self.shell.input_transformers_post.append(self._keep_line_numbers)
         self.shell_handlers["kcoral_request"] = self._attend
         self.shell_handlers["kcoral_save"] = self._save
         self.shell_handlers["comm_msg"] = self._on_comm_message
+        if launch.whole_kernel:
+            whole_kernel.install(self.shell, self.desk.command)
         line.emit(Ready(Environment.here(), os.getpid(), launch.folder))
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
@@ -47,6 +52,9 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
             return
         label = self._label = msgspec.convert(ours, Label)
         self.shell.execution_count = label.count
+        history = self.shell.history_manager
+        for inputs in (history.input_hist_raw, history.input_hist_parsed):  # So that `In[n]` fits.
+            inputs += [""] * (label.count - len(inputs))
         try:
             with self.desk.line.serve(label.exchange):
                 await super().execute_request(stream, ident, parent)
@@ -74,7 +82,11 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
     async def _run(self, code: str, *args: Any, **kwargs: Any) -> Reply:
         with interrupts.raising():
             reply: Reply = await super().do_execute(code, *args, **kwargs)
-        if reply["status"] == "ok" and not self.desk.poisoned and (late := accelerator.synchronize()):
+        if (
+            reply["status"] == "ok"
+            and not self.desk.poisoned
+            and (late := accelerator.synchronize())
+        ):
             return self._fail(late, "The GPU reported this when the cell's work had finished.")
         return reply
 
@@ -116,6 +128,17 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         while frame := frame.f_back:
             depth += frame.f_code.co_name == "run_cell_async"
         return depth <= 1
+
+    def _format_with_card(self, result: Any) -> Any:
+        data, metadata = self._format(result)
+        is_wanted = self.desk.run.cards and getattr(self.shell, "_kcoral", self.desk.run).cards
+        if is_wanted and list(data or ()) == ["text/plain"] and hasattr(type(result), "shape"):
+            from kcoral_jupyter.display import cards
+
+            with contextlib.suppress(Exception):  # A card is never worth failing a cell for.
+                if html := cards.card(result, data["text/plain"]):
+                    data["text/html"] = html
+        return data, metadata
 
     def _keep_line_numbers(self, lines: list[str]) -> list[str]:
         """In the notebook, the cell's first line is the magic."""

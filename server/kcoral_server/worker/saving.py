@@ -1,6 +1,7 @@
 """Save a namespace to a file, and restore it: a parcel whose receiver is a later worker."""
 
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from kcoral_jupyter.namespace.reads import Reads
 from kcoral_jupyter.namespace.side import Side
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.packets import Buffer
 
 
 class _Cover(Struct):
@@ -21,55 +23,74 @@ class _Cover(Struct):
     failure: str = ""
 
 
-def save(side: Side, path: Path) -> None:
-    outdated = side.behind()[1]
+class Packed:
+    """All values that can be pickled, for any Python that may come to read them."""
+
+    def __init__(self, side: Side) -> None:
+        outdated = side.behind()[1]
+        side.meet(Environment("", Environment.here().packages), same_folder=False)
+        side.settings.restart(leading=True)
+        self._parcel = side.replica.hand_over(Reads(names=_names(side)))
+        unsendable = self._parcel.manifest.unsendable
+        self._cover = _Cover(home.FORMAT, outdated, {str(n.key): n.problem for n in unsendable})
+        self.size = self._parcel.size
+
+    def pieces(self) -> Iterator[Buffer]:
+        yield framed(self._cover)
+        yield from self._parcel.pieces()
+
+
+def unpack(side: Side, reader: Reader) -> tuple[list[str], bool]:
+    """Returns remarks on what is missing, and whether all that was saved has been restored."""
     side.meet(Environment.here(), same_folder=False)
-    side.settings.restart(leading=True)
-    side.replica.names.notice()
-    names = {name for name in side.replica.table.bindings if not results.is_result(name)}
+    side.replica.table.next_number = 1  # The saved objects have the even ones.
+    side.site.keep_devices = True
+    try:
+        cover = reader.value(_Cover)
+        if cover.format > home.FORMAT:
+            raise KCoralError("a newer kcoral-jupyter saved them")
+        if cover.failure:
+            return [cover.failure], True
+        side.replica.receive(reader, lambda name: "theirs")
+    finally:
+        side.site.keep_devices = False
+    failed = side.replica.find_obstacles(_names(side))
+    remarks = outdated_remark(cover.outdated)
+    for name, obstacle in failed.items():
+        side.shell.user_ns.pop(name, None)
+        verb = "saved" if name in cover.unsaved else "restored"
+        remarks.append(f"Not {verb}: {name}{cover.unsaved.get(name, obstacle.problem)}.")
+    side.part()
+    return remarks, failed.keys() <= cover.unsaved.keys()
+
+
+def save(side: Side, path: Path) -> None:
     draft = path.with_suffix(".draft")
     try:
-        parcel = side.replica.hand_over(Reads(names=names))
-        unsaved = {n.key: n.problem for n in parcel.manifest.unsendable if isinstance(n.key, str)}
         with open(draft, "wb") as file:
-            file.write(framed(_Cover(home.FORMAT, outdated, unsaved)))
-            file.writelines(parcel.pieces())
+            file.writelines(Packed(side).pieces())
     except Exception as error:
-        failure = f"{wording.names(names)} could not be saved ({describe(error)})."
+        failure = f"{wording.names(_names(side))} could not be saved ({describe(error)})."
         draft.write_bytes(framed(_Cover(home.FORMAT, [], {}, failure)))
     draft.replace(path)
 
 
 def restore(side: Side, path: Path) -> list[str]:
-    """Returns remarks on what could not be restored."""
-    side.meet(Environment.here(), same_folder=False)
-    side.replica.table.next_number = 1  # The saved objects have the even ones.
-    side.site.keep_devices = True
+    """A file that was not restored whole is set aside, and not deleted."""
     try:
         with open(path, "rb") as file:
-            reader = Reader(iter(functools.partial(file.read, CHUNK), b""))
-            cover = reader.value(_Cover)
-            if cover.format > home.FORMAT:
-                raise KCoralError("a newer kcoral-jupyter saved them")
-            if not cover.failure:
-                side.replica.receive(reader, lambda name: "theirs")
+            remarks, is_whole = unpack(side, Reader(iter(functools.partial(file.read, CHUNK), b"")))
     except Exception as error:
-        return [f"The saved values could not be restored: {describe(error)}. They are in {path}."]
-    finally:
-        side.site.keep_devices = False
-    bindings = side.replica.table.bindings
-    failed = side.replica.find_obstacles(name for name in bindings if not results.is_result(name))
-    for name in failed:
-        side.shell.user_ns.pop(name, None)
-    remarks = [
-        f"Not saved: {name}{cover.unsaved[name]}." for name in failed if name in cover.unsaved
-    ]
-    broken = [each for name, each in failed.items() if name not in cover.unsaved]
-    remarks += [f"Not restored: {each.name}{each.problem}." for each in broken]
-    remarks += outdated_remark(cover.outdated) + [cover.failure] * bool(cover.failure)
-    path.replace(path.with_suffix(".restored")) if broken else path.unlink()
-    side.part()
-    return remarks
+        remarks, is_whole = [f"The saved values could not be restored: {describe(error)}."], False
+    if is_whole:
+        path.unlink()
+        return remarks
+    return [*remarks, f"What was saved is kept in {path.replace(path.with_suffix('.kept'))}."]
+
+
+def _names(side: Side) -> set[str]:
+    side.replica.names.notice()
+    return {name for name in side.replica.table.bindings if not results.is_result(name)}
 
 
 def outdated_remark(names: list[str]) -> list[str]:

@@ -1,0 +1,10 @@
+import argparse
+from pathlib import Path
+
+from kcoral_jupyter.kernel.proxy import Proxy
+
+parser = argparse.ArgumentParser("python -m kcoral_jupyter.kernel")
+parser.add_argument("-f", type=Path, required=True, help="the connection file")
+parser.add_argument("--url", default="")
+args, _ = parser.parse_known_args()  # Front ends add options that are meant for ipykernel.
+Proxy(args.f, args.url).run()
