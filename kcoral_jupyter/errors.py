@@ -6,7 +6,7 @@ class KCoralError(Exception):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, whose frames would all be ours."""
-        return [f"\x1b[31m{type(self).__name__}\x1b[39m: {self}"]
+        return [headline(type(self).__name__, str(self))]
 
 
 class UsageError(KCoralError):
@@ -35,6 +35,11 @@ class WorkerDied(KCoralError):
 
 class SessionEnded(WorkerDied):
     """The server no longer has the session."""
+
+
+def headline(name: str, text: str) -> str:
+    """The last line of a traceback, as IPython colours it."""
+    return f"\x1b[31m{name}\x1b[39m: {text}"
 
 
 def describe(error: BaseException) -> str:

@@ -91,6 +91,10 @@ def gpu_server(tmp_path, start_server):
     """Starts a server that sees two simulated cards. Its workers can import `simulated_device`."""
     support, extra = Path(__file__).with_name("support"), tmp_path / "extra"
     extra.mkdir()
-    for source, name in (("fake_nvml", "pynvml"), ("simulated_device",) * 2, ("wrapped_device",) * 2):
+    for source, name in (
+        ("fake_nvml", "pynvml"),
+        ("simulated_device",) * 2,
+        ("wrapped_device",) * 2,
+    ):
         shutil.copy(support / f"{source}.py", extra / f"{name}.py")
     return functools.partial(start_server, PYTHONPATH=str(extra))

@@ -12,7 +12,7 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from kcoral_jupyter.client.routes import Absent, Route
+from kcoral_jupyter.client.routes import NoServer, Route
 from kcoral_jupyter.errors import ConnectError, KCoralError, ProtocolError, TokenError
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.keys import Token
@@ -102,7 +102,7 @@ class Link:
                 try:
                     self._connect(context, self._route.endpoint())
                 except KCoralError as error:
-                    is_absent = isinstance(error, Absent)
+                    is_absent = isinstance(error, NoServer)
                     if not self._hello.resume:
                         self._opened.put(error)
                         return

@@ -30,6 +30,11 @@ class Mirror:
         self._call, self._notify, self._same_folder = call, notify, same_folder
         self._listed: list[str] | None = None
 
+    def restart(self) -> list[str]:
+        """For a new worker, which will say what it has. Returns the listing."""
+        self.ledger, self._listed = Ledger(self.folder), None
+        return self.listing() or []
+
     def listing(self) -> list[str] | None:
         """The top of the folder, if the worker has not seen it as it is."""
         listing = [] if self._same_folder else self.ledger.listing()
@@ -72,10 +77,10 @@ class Mirror:
                 self.ledger.to_fetch(naming.candidates(texts, cwd), modules).entries, force=False
             )
 
-    def fetch_edited_modules(self) -> None:
-        """`%autoreload` looks at them before any local cell could name them."""
+    def fetch_outdated(self, suffix: str = "") -> None:
+        """Update the local copies that the worker has changed, though no cell names them."""
         known, written = self.ledger.agreed, self.ledger.written.values()
-        edited = [each for each in written if each.path.endswith(".py") and each.path in known]
+        edited = [each for each in written if each.path.endswith(suffix) and each.path in known]
         self._pull(
             [each for each in edited if not self.ledger.is_edited_here(each.path)], force=False
         )

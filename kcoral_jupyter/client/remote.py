@@ -90,9 +90,12 @@ class Remote:
         except WorkerDied as error:
             if not self.is_joined:
                 raise
-            raise type(error)(
-                "\n".join(filter(None, [str(error), self.part(), self._next_step()]))
-            ) from None
+            lost, ended = self.part(), self.session.ended
+            if ended and ended.saved:
+                raise type(error)(f"{error} It was saved, and will be rejoined.") from None
+            then = f"The next remote cell gets a new {'session' if ended else 'worker'}."
+            lines = [str(error), lost, f"Nothing was run again. {then}"]
+            raise type(error)("\n".join(filter(None, lines))) from None
         finally:
             self._depth -= 1
 
@@ -106,16 +109,12 @@ class Remote:
         was_joined, self.is_joined, self.is_behind = self.is_joined, False, False
         return self._values.lose() if was_joined else ""
 
-    def _next_step(self) -> str:
-        ended = self.session.ended
-        if ended and ended.saved:
-            return "It was saved, and the next cell rejoins it."
-        return f"Nothing was run again. The next remote cell gets a new {'session' if ended else 'worker'}."
-
-    def check(self) -> None:
+    def check(self, wait: bool = False) -> None:
         """Tell the user if the worker died while no cell was running."""
         try:
             with self.driving():
+                if wait:
+                    self.session.await_link()
                 self.session.poll()
         except WorkerDied as error:
             self._frontend.notify(notices.warning(str(error)))
@@ -126,8 +125,14 @@ class Remote:
         if not self.is_joined:
             ready, same_folder = session.await_worker(), session.route.same_folder
             luggage = self._values.for_join()
-            join = letters.Join(Environment.here(), same_folder, self._values.travel, bool(luggage))
-            joined = session.call(join, *luggage)
+            join = letters.Join(
+                Environment.here(),
+                same_folder,
+                self._values.travel,
+                self.mirror.restart(),
+                bool(luggage),
+            )
+            joined = session.call(join, *luggage, serve=self._serve)
             self._values.meet(ready.environment, same_folder, session.welcome.session)
             self.done(joined)
             self.is_joined = True
@@ -142,7 +147,7 @@ class Remote:
         with self.driving():
             if self._depth == 1:
                 self.ensure_worker()
-            return self.session.call(letter, *enclosures)
+            return self.session.call(letter, *enclosures, serve=self._serve)
 
     def run(self, request: Message, options: Options) -> Message:
         """Run an `execute_request`, and return the reply."""
@@ -157,7 +162,7 @@ class Remote:
             self.session.start_cell(request, label, options.timeout, run, modules, *parcels)
             reply = self.session.finish_cell(self._serve)
             self.ensure_worker()
-            self.mirror.fetch_edited_modules()
+            self.mirror.fetch_outdated(".py")  # `%autoreload` looks before a cell names them.
         if self.session.timed_out and reply.content["status"] == "error":
             self._remark([f"The cell was interrupted by its --timeout of {options.timeout:g} s."])
         return reply

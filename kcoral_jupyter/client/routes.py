@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -20,7 +21,7 @@ from kcoral_jupyter.wire.keys import Token
 _PATIENCE = 3
 
 
-class Absent(ConnectError):
+class NoServer(ConnectError):
     """The machine answers, and says that no server is there."""
 
 
@@ -60,6 +61,8 @@ class Direct(Route):
         """ZeroMQ would retry in silence, so a plain socket goes first to learn the reason."""
         with self._open() as probe:
             host, port, *_ = probe.getpeername()
+            if problem := self._stranger(probe):
+                raise problem
         return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
     def tokens(self, frontend: Frontend) -> Iterator[Token | None]:
@@ -93,15 +96,16 @@ class Direct(Route):
             home.store(self._remembered, {"url": str(self.address), "token": token.reveal()})
 
     def diagnose(self) -> ConnectError | None:
-        answer = b""
         with self._open() as probe:
-            try:  # ZeroMQ greets whoever connects, and an HTTP server waits to be asked.
-                probe.settimeout(0.7)
-                answer = probe.recv(16)
-            except OSError:
-                with contextlib.suppress(OSError):
-                    probe.sendall(b"HEAD / HTTP/1.0\r\n\r\n")
-                    answer = probe.recv(16)
+            return self._stranger(probe)
+
+    def _stranger(self, probe: socket.socket) -> ConnectError | None:
+        """ZeroMQ greets whoever connects, and an HTTP server waits to be asked."""
+        answer = b""
+        with contextlib.suppress(OSError):
+            if not select.select([probe], [], [], 1)[0]:
+                probe.sendall(b"HEAD / HTTP/1.0\r\n\r\n")
+            answer = probe.recv(16)
         if answer.startswith(b"\xff"):
             return None
         what = "An HTTP server answers" if answer.startswith(b"HTTP") else "Something else answers"
@@ -115,7 +119,7 @@ class Direct(Route):
         try:
             return socket.create_connection((host, url.port or 0), _PATIENCE)
         except ConnectionRefusedError:
-            raise Absent(
+            raise NoServer(
                 f"Cannot reach {url}: nothing is listening on that port. Start `kcoral-jupyter "
                 "server` there, with `--host 0.0.0.0` if it is another machine."
             ) from None
@@ -160,7 +164,7 @@ class Embedded(Route):
 
     def endpoint(self) -> str:
         if self._process.poll() is not None:
-            raise Absent("The embedded server has stopped.")
+            raise NoServer("The embedded server has stopped.")
         return f"ipc://{self._socket}"
 
     def close(self) -> None:

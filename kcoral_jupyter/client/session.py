@@ -16,14 +16,14 @@ from kcoral_jupyter.client import crashes
 from kcoral_jupyter.client.frontend import Frontend, LiveLine, Pacer, ProgressBar
 from kcoral_jupyter.client.link import Link, Rebuffed
 from kcoral_jupyter.client.routes import Route
-from kcoral_jupyter.client.stopping import Action, Stopper
+from kcoral_jupyter.client.stopping import SILENT_FOR, Action, Stopper
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, SessionEnded, TokenError, UsageError, WorkerDied
 from kcoral_jupyter.wire import letters, packets
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.letters import Letter
 from kcoral_jupyter.wire.packets import Body, Channel, Frames, Hello
-from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure, Post
+from kcoral_jupyter.wire.post import Aborted, Cancelled, Delivery, Enclosure, Post
 
 _DOWN = 5.0
 
@@ -46,6 +46,9 @@ class Session:
         self.cell: Cell | None = None
         """Stays set if the notebook was given back before the cell had ended."""
         self.timed_out = self._is_alive = False
+        self.last_begun = self.following = ""
+        self.followed_error: Message | None = None
+        """Among the missed output, the error of the cell that this session is `following`."""
         self.has_workers_ear = False
         """Whether the worker is waiting on a `Command`, and so reads letters without being told."""
         self._frontend = frontend
@@ -88,6 +91,11 @@ class Session:
     @property
     def is_down(self) -> bool:
         return self.link.silence > _DOWN
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether the link may be down. That is enough not to start waiting on it."""
+        return self.link.silence > SILENT_FOR
 
     @property
     def is_mid_exchange(self) -> bool:
@@ -134,6 +142,10 @@ class Session:
         if self.ended:
             raise SessionEnded(self.ended.reason)
 
+    def await_link(self) -> None:
+        while self.is_quiet:
+            self._wait()
+
     def await_worker(self) -> packets.Ready:
         if not self.ready and not self._is_starting:
             self._is_starting = True
@@ -158,15 +170,23 @@ class Session:
             self._wait()
         return self._load
 
-    def call(self, letter: Letter, *enclosures: Enclosure) -> Delivery:
-        """Open an exchange, and return the worker's answer."""
+    def call(
+        self,
+        letter: Letter,
+        *enclosures: Enclosure,
+        serve: Callable[[Delivery], None] | None = None,
+    ) -> Delivery:
+        """Open an exchange, and return the answer. `serve` gets what the worker asks meanwhile."""
         exchange = self._exchange = next(self._exchanges)
         if not self.has_workers_ear:
             self.tell("shell", Message.new("kcoral_request", {"exchange": exchange}))
         with self._cancelling():
-            self._post.send(exchange, letter, *enclosures)
+            with contextlib.suppress(Cancelled):  # The answer says why.
+                self._post.send(exchange, letter, *enclosures)
             while not (delivery := self._receive()) or delivery.exchange != exchange:
-                pass
+                if delivery and serve and delivery.exchange < 0:
+                    serve(delivery)
+                    self._exchange = exchange
         if isinstance(delivery.letter, letters.Failed):
             raise CannotMove(delivery.letter.reason)
         return delivery
@@ -257,7 +277,7 @@ class Session:
         is_early = not self.ready and not message.parent
         if isinstance(body, packets.Missed) or is_early or (cell and message.parent_id == cell.id):
             self._inbox.put((body, message))
-        else:
+        elif not message.metadata.get("raised_there"):
             self._frontend.relay(body.channel, message)
 
     def _wait(self) -> None:
@@ -327,7 +347,10 @@ class Session:
     def _on_message(self, body: Body, message: Message) -> None:
         cell = self.cell
         if isinstance(body, packets.Missed):
-            self._show(message)
+            if message.kind == "error" and message.parent_id == self.following:
+                self.followed_error = message
+            else:
+                self._show(message)
         elif not cell:
             self._early_output.append(message.content.get("text", ""))
         elif message.kind == "execute_reply":
@@ -337,7 +360,9 @@ class Session:
             self._answer_input(message)
         elif message.is_idle:
             cell.awaited.discard("idle")
-        elif message.kind not in ("status", "execute_input"):
+        elif message.kind == "execute_input":
+            self.last_begun = cell.id
+        elif message.kind != "status" and not message.metadata.get("raised_there"):
             self._show(message)
 
     def _show(self, message: Message) -> None:

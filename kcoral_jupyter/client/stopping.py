@@ -11,7 +11,7 @@ If the server is silent after a press, the notebook is given back without it.
 import enum
 import math
 
-_OFFER_AFTER, _KILL_AFTER, _TIMEOUT_GRACE, _SILENT_FOR = 2.0, 1.0, 3.0, 1.5
+_OFFER_AFTER, _KILL_AFTER, _TIMEOUT_GRACE, SILENT_FOR = 2.0, 1.0, 3.0, 1.5
 
 
 class Action(enum.Enum):
@@ -41,7 +41,7 @@ class Stopper:
             else:
                 self._offer_at = min(self._offer_at, now + _OFFER_AFTER)
             return Action.INTERRUPT
-        if self.was_pressed and (not is_running or silence > _SILENT_FOR):
+        if self.was_pressed and (not is_running or silence > SILENT_FOR):
             return Action.GIVE_UP
         if now >= self._deadline:
             self.timed_out, self._deadline = True, math.inf

@@ -12,6 +12,7 @@ from kcoral_jupyter.kernel.luggage import Luggage
 from kcoral_jupyter.kernel.sockets import Request
 from kcoral_jupyter.magics import arguments
 from kcoral_jupyter.magics.workbench import Workbench
+from kcoral_jupyter.wire import jupyter
 from kcoral_jupyter.wire.jupyter import Message
 
 _OK: dict[str, Any] = {"status": "ok", "payload": [], "user_expressions": {}}
@@ -76,7 +77,8 @@ class Cells:
         if line is not None:
             options.timeout = arguments.CELL.read(self._expanded(line, count)).timeout
         request = Message(message.header, {}, dict(message.metadata), content, message.buffers)
-        return self.connected().run(request, options).content
+        self.connected()
+        return self.workbench.run(request, options)
 
     def _expanded(self, line: str, count: int) -> str:
         """IPython fills in `{name}` and `$name` in a magic's line. The names are the worker's."""
@@ -92,6 +94,6 @@ class Cells:
     def _fail(self, request: Request, error: BaseException) -> dict[str, Any]:
         name = type(error).__name__
         text = str(error) if isinstance(error, KCoralError | KeyboardInterrupt) else describe(error)
-        content = {"ename": name, "evalue": text, "traceback": [f"\x1b[31m{name}\x1b[39m: {text}"]}
+        content = jupyter.error(name, text).content
         self._front.publish("error", content, request)
         return _OK | content | {"status": "error"}

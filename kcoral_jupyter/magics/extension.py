@@ -3,7 +3,7 @@
 from typing import Any
 
 from kcoral_jupyter import wording
-from kcoral_jupyter.client.remote import Options, Remote
+from kcoral_jupyter.client.remote import Options
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.magics import arguments, completion, registry, remote_errors
 from kcoral_jupyter.magics.local_cells import LocalCells
@@ -43,12 +43,12 @@ class Extension:
 
     def _cell(self, line: str, cell: str) -> None:
         args = arguments.CELL.read(line)
-        remote = self._workbench.connected()
+        self._workbench.connected()
         self._variables.check_defined(args.input, "-i")
-        self._run(remote, cell, Options(self._count(), True, args.input, args.timeout))
+        self._run(cell, Options(self._count(), True, args.input, args.timeout))
         if args.output:
             self._variables.check_defined(args.output, "-o")
-            self._fetch(remote, args.output)
+            self._fetch(args.output)
 
     def _line(self, line: str, local_ns: dict[str, Any]) -> Any:
         if not line.strip():
@@ -60,30 +60,32 @@ class Extension:
                 f"%kcoral sees the notebook's variables, and not a function's {wording.names(own)}. "
                 "Call the function in a %%kcoral cell instead."
             )
-        remote, options = self._workbench.connected(), Options(self._count())
+        options = Options(self._count())
         if not any(line in each.remote_values for each in self._local.running()):
-            self._run(remote, line, options)
+            self._run(line, options)
             return None
-        self._run(remote, f"_kcoral_value = {line}", options)
-        self._fetch(remote, ["_kcoral_value"])
+        self._run(f"_kcoral_value = {line}", options)
+        self._fetch(["_kcoral_value"])
         return self._shell.user_ns.pop("_kcoral_value")
 
-    def _fetch(self, remote: Remote, names: list[str]) -> None:
-        self._variables.before_cell(remote, Reads(names=set(names), needs=set(names)))
+    def _fetch(self, names: list[str]) -> None:
+        self._variables.before_cell(
+            self._workbench.connected(), Reads(names=set(names), needs=set(names))
+        )
         self._variables.report()
 
     def _count(self) -> int:
         running = self._shell.displayhook.exec_result
         return int(running.execution_count if running else self._shell.execution_count)
 
-    def _run(self, remote: Remote, code: str, options: Options) -> None:
+    def _run(self, code: str, options: Options) -> None:
         content = {"code": code, "allow_stdin": self._screen.can_ask, "stop_on_error": False}
         request = Message.new("execute_request", content)
         if self._screen.kernel:  # Late output and `Output` widgets go by the front end's id.
             header = self._shell.get_parent()["header"]
             request.header |= {key: header[key] for key in ("msg_id", "session") if key in header}
         options.cards = self._config.cards
-        reply = remote.run(request, options).content
+        reply = self._workbench.run(request, options)
         self._variables.report()
         self._pass_on(reply.get("payload", ()))
         self._local.resume()

@@ -3,7 +3,6 @@
 import ast
 from typing import Any
 
-from kcoral_jupyter.client.remote import Remote
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.magics import remote_errors
@@ -75,19 +74,20 @@ class LocalCells:
             or wanted.lists_names
             or wanted.deletes
         )
-        if is_inert or not (remote := self._joined()):
+        if is_inert or not (remote := self._workbench.current()):
             return
+        if not remote.is_joined:
+            if not wanted.texts or remote.session.route.same_folder or remote.session.is_quiet:
+                return
+            with remote.driving():  # A new worker can tell which files the dead one wrote.
+                remote.ensure_worker()
         relay = self._screen.relay_station
-        if relay.callbacks_ran and not remote.is_behind and not remote.session.is_down:
+        if relay.callbacks_ran and not remote.is_behind and not remote.session.is_quiet:
             relay.callbacks_ran = False
             with remote.driving():
                 self._variables.exchange(remote)
         self._variables.before_cell(remote, wanted)
         self._variables.report()
-
-    def _joined(self) -> Remote | None:
-        remote = self._workbench.current()
-        return remote if remote and remote.is_joined else None
 
     def _enter(self, info: Any) -> None:
         self._depth += 1

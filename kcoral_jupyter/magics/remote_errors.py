@@ -5,7 +5,7 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from kcoral_jupyter.errors import KCoralError, describe
+from kcoral_jupyter.errors import KCoralError, describe, headline
 
 # IPython shows these in ways of its own, which would ignore the worker's traceback.
 _SPECIAL = (SyntaxError, getattr(builtins, "BaseExceptionGroup", SyntaxError))
@@ -30,7 +30,7 @@ def refusal(error: BaseException) -> BaseException:
 
 
 def _imitation(name: str, base: Any, text: str, lines: list[str]) -> BaseException:
-    lines = lines or [f"\x1b[31m{name}\x1b[39m: {text}"]
+    lines = lines or [headline(name, text)]
     body = {
         "__init__": BaseException.__init__,
         "__str__": lambda self: text,

@@ -98,8 +98,6 @@ class Variables(Values):
         traffic.stayed |= {k: v for k, v in receipt.stayed.items() if not results.is_result(k)}
         if is_meeting:
             self._report_meeting({*receipt.arrived, *receipt.stayed}, own)
-        if receipt.deleted:
-            self.side.results.forget_outdated()
         if receipt.conflicts:
             obstacles = replica.find_obstacles(replica.table.bindings).values()
             names = wording.names(each.name for each in obstacles if each.conflict)
@@ -157,20 +155,18 @@ class Variables(Values):
     # For local cells
 
     def before_cell(self, remote: Remote, wanted: Reads) -> None:
-        if remote.is_behind and remote.session.is_down:
+        if remote.is_behind and remote.session.is_quiet:
             self._refuse_if_shared(wanted)
         with remote.driving():
-            if remote.is_behind and not remote.session.is_down:
+            if remote.is_behind and not remote.session.is_quiet:
                 remote.ensure_worker()
             remote.mirror.fetch_named(self._prepare(remote, wanted).texts)
 
     def after_cell(self, remote: Remote) -> None:
         """Tell the worker at once of what it can free, rather than with the next cell."""
         replica = self.side.replica
-        if replica.names.has_deletions():
-            self.side.results.forget_outdated()
         is_worthwhile = replica.settle() >= BUDGET or replica.table.frees_peer
-        if is_worthwhile and not (remote.is_behind or remote.session.link.silence > 1.5):
+        if is_worthwhile and not (remote.is_behind or remote.session.is_quiet):
             with remote.driving():
                 self.exchange(remote)
 

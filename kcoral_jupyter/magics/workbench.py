@@ -4,16 +4,25 @@ import atexit
 import dataclasses
 import os
 from argparse import Namespace
+from typing import Any
 
 from kcoral_jupyter import wording
 from kcoral_jupyter.client import address, routes, ssh
 from kcoral_jupyter.client.address import Address
 from kcoral_jupyter.client.frontend import Frontend
-from kcoral_jupyter.client.remote import Remote, Values
+from kcoral_jupyter.client.remote import Options, Remote, Values
 from kcoral_jupyter.display import notices, status
-from kcoral_jupyter.errors import ConnectError, KCoralError, UsageError, WorkerDied, describe
+from kcoral_jupyter.errors import (
+    ConnectError,
+    KCoralError,
+    SessionEnded,
+    UsageError,
+    WorkerDied,
+    describe,
+)
 from kcoral_jupyter.magics import arguments
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Hello
 
 _ROUTES = {"local": routes.Embedded, "tcp": routes.Direct, "ssh": ssh.Tunnel}
@@ -41,10 +50,10 @@ class Workbench:
         else:
             getattr(self, name.removeprefix("kcoral"))(arguments.COMMANDS[name].read(line))
 
-    def current(self) -> Remote | None:
+    def current(self, wait: bool = False) -> Remote | None:
         """The session, if one is open. Any news of its end is shown."""
         if remote := self.remote:
-            remote.check()
+            remote.check(wait)
             if ended := remote.session.ended:
                 self.close()
                 if ended.saved:
@@ -57,7 +66,24 @@ class Workbench:
                 "This cell did not run, because the last %kcoral_connect failed. Run that again "
                 f"first.\nThe reason was: {self._failure}"
             )
-        return self.current() or self._open(*self._target or (self._default(), self._hello()))
+        return self.current(wait=True) or self._open(
+            *self._target or (self._default(), self._hello())
+        )
+
+    def run(self, request: Message, options: Options) -> dict[str, Any]:
+        """Returns the reply. A cell that ended while the laptop slept is followed to its end."""
+        remote = self.connected()
+        try:
+            return remote.run(request, options).content
+        except SessionEnded:
+            ended = remote.session.ended
+            if not (ended and ended.saved and remote.session.last_begun == request.id):
+                raise
+        self.close()
+        error = self._rejoin(remote, following=request.id).session.followed_error
+        if error and not self._values.travel:
+            self._frontend.show(error)
+        return {"status": "error", **error.content} if error else {"status": "ok"}
 
     def close(self, keep: bool = False) -> None:
         if self.remote and os.getpid() == self._pid:
@@ -87,8 +113,9 @@ class Workbench:
             self._leave(old, discard=False)  # It may hold the slot or the name that is asked for.
         self._open(url, hello)
 
-    def _open(self, url: Address, hello: Hello) -> Remote:
+    def _open(self, url: Address, hello: Hello, following: str = "") -> Remote:
         new = Remote(_ROUTES[url.scheme](url), hello, self._frontend, self._values, self.command)
+        new.session.following = following
         try:
             if self.remote:
                 self._leave(self.remote, discard=False)
@@ -103,11 +130,12 @@ class Workbench:
         self.remote, self._target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
         return new
 
-    def _rejoin(self, old: Remote) -> None:
+    def _rejoin(self, old: Remote, following: str = "") -> Remote:
         hello = self._hello(old.hello.gpus, attach=old.session.welcome.session)
         self._failure = f"the saved session {hello.attach} could not be rejoined"
-        self._open(old.session.route.address, hello)
+        remote = self._open(old.session.route.address, hello, following)
         self._failure = ""
+        return remote
 
     def _show_banner(self, remote: Remote) -> None:
         with remote.driving():
@@ -167,6 +195,8 @@ class Workbench:
         if remote.is_joined and not discard:
             try:
                 self._values.rescue(remote)
+                if not remote.session.is_down:
+                    remote.mirror.fetch_outdated()
             except WorkerDied as error:
                 return str(error)
             except (KCoralError, MemoryError) as error:

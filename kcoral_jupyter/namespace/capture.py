@@ -37,6 +37,7 @@ class Capture:
         slot.problem, slot.conflict = "", False
         if isinstance(slot, Entry):
             slot.head = self.head
+            slot.size = self.memory.nbytes if self.memory else self.size or slot.size
             if self.hashes is not None:
                 slot.hashes = self.hashes
 

@@ -61,6 +61,11 @@ class Arrival:
             record.key: _Arrived(record, [_read_pickle(reader, sizes) for sizes in record.sizes])
             for record in manifest.records
         }
+        # A part that is here may lose its old owner before a record gives it to the new one.
+        for ref in {
+            ref for record in manifest.records for ref in record.refs
+        } & table.entries.keys():
+            self._lookup(ref)
         for arrived in self._arrived.values():
             if arrived.record.nbytes is not None:
                 self._read_memory(arrived, reader)
@@ -190,6 +195,8 @@ class Arrival:
         entry = entry or table.add(obj, Standing.STALE, number)
         if arrived.record.nbytes is not None:
             self._patch(entry, obj, arrived)
+        else:
+            entry.hashes = None
         if len(arrived.pickles) > 1:
             fill, state = self._load(number, 1)
             fill(obj, state)
@@ -231,7 +238,12 @@ def take_baselines(site: Site, table: Table, slots: list[Slot]) -> None:
     camera.look_over(slots)
     for slot in slots:
         try:
-            camera.capture(slot).commit()
+            capture = camera.capture(slot)
         except Unsendable:
             slot.digest = None
+            continue
+        capture.commit()
+        if capture.memory and isinstance(slot, Entry) and slot.hashes is None:
+            # It came as a copy, so there it is laid out otherwise, and cannot take a patch.
+            slot.hashes, slot.head = list(capture.memory.hashes()), None
     camera.tidy()

@@ -47,10 +47,6 @@ class Names:
         self._snapshot = current
         return changed
 
-    def has_deletions(self) -> bool:
-        """Whether a name has gone since `notice`."""
-        return not (self._snapshot.keys() | self._released.keys()) <= self._namespace.keys()
-
     def release(self, names: Iterable[str]) -> None:
         """Let go of values that the cell may replace, so that they are freed when it does."""
         for name in names:

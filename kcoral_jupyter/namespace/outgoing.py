@@ -98,7 +98,7 @@ class Parcel:
                 chunk = capture.memory.chunk(index)
                 hashes[index] = memory.digest(chunk)
                 yield chunk
-            capture.memory = None
+            capture.slot.size, capture.memory = capture.memory.nbytes, None
 
     def delivered(self, refused: set[Key]) -> None:
         table = self._table

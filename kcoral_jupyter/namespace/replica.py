@@ -65,12 +65,15 @@ class Replica:
     def __init__(
         self,
         site: Site,
-        first_number: int,
+        is_worker: bool,
         travels: Callable[[str, Any], bool] = lambda name, value: not name.startswith("__"),
         settings: Settings | None = None,
     ) -> None:
         self.site, self.settings = site, settings
-        self.table = Table(first_number)
+        self.table = Table(first_number=1 + is_worker)
+        self.on_lingering: Callable[[set[Entry]], None] = lambda entries: None
+        """Called with what has outlived a `del` here, and so holds memory on the other side."""
+        self._is_worker = is_worker
         self.names = Names(site.namespace, self.table, travels)
         self.obstacles: dict[str, Obstacle] = {}
         """Names that the running cell might read, but cannot."""
@@ -223,17 +226,30 @@ class Replica:
         if self.settings:
             self.settings.apply(manifest.settings)
         with interrupts.held_back():
-            weak = {n: self.table.target(self.table.entries[n]) for n in self.table.weakly_known}
+            exposed = self._exposed(manifest)
             receipt = self._apply(manifest, arrival, winner)
-            weak |= {n: self.table.target(self.table.entries[n]) for n in self.table.weakly_known}
+            exposed |= self.table.targets(self.table.weakly_known)
             del arrival
             for number in manifest.dropped:
                 self.table.mark_private(number)
-            self.table.foster(weak)
+            self.table.foster(exposed, only_weakly_known=not self._is_worker)
             self._ack, self._wanted = manifest.serial, manifest.wanted
             self.site.scratch.clear()
             self._sweep(always=bool(manifest.records or manifest.dropped))
         return receipt
+
+    def _exposed(self, manifest: Manifest) -> dict[int, Any]:
+        """What a parcel may leave with no owner here, though it has one on the other side.
+
+        A weak reference to it must stay alive. On the worker, a GPU tensor must stay on the GPU
+        after a local `best = model; del model`. Only the worker keeps all such objects, since two
+        sides that each kept one for the other would never let go.
+        """
+        keys = [*manifest.deleted, *(notice.key for notice in manifest.changed)]
+        owners = filter(None, map(self.table.slot, keys if self._is_worker else ()))
+        return self.table.targets(
+            {ref for slot in owners for ref in slot.refs} | self.table.weakly_known
+        )
 
     def _apply(self, manifest: Manifest, arrival: incoming.Arrival, winner: Winner) -> Receipt:
         table = self.table
@@ -291,7 +307,9 @@ class Replica:
             self.names.unbind(key)
 
     def _fetch_again_holders_of(self, replaced: set[int], done: set[Slot]) -> None:
-        for slot in [*self.table.entries.values(), *self.table.bindings.values()] if replaced else ():
+        for slot in (
+            [*self.table.entries.values(), *self.table.bindings.values()] if replaced else ()
+        ):
             if slot not in done and not replaced.isdisjoint(slot.refs):
                 slot.digest = None
                 if slot.standing is Standing.SHARED:
@@ -314,10 +332,15 @@ class Replica:
         if always or any(binding.kind not in _ATOM_NAMES for binding in loosened):
             entries = self.table.closure(ref for binding in loosened for ref in binding.refs)
             self.table.sweep(entries)
-            gone = [b for b in loosened if b.key not in self.table.bindings]
-            entries = self.table.closure(ref for binding in gone for ref in binding.refs)
-            if sum(e.size for e in entries if e.standing is Standing.STALE) > BUDGET:
-                gc.collect()  # Until our copy dies, the other side holds its own.
+            gone = [ref for b in loosened if b.key not in self.table.bindings for ref in b.refs]
+            if not self._is_worker and self._lingering(gone):
+                self.on_lingering(self._lingering(gone))
+                if sum(entry.size for entry in self._lingering(gone)) > BUDGET:
+                    gc.collect()
+                self.table.sweep()
+
+    def _lingering(self, numbers: list[int]) -> set[Entry]:
+        return {entry for entry in self.table.closure(numbers) if entry.weighs_on_peer}
 
     def _reach(self, reads: Reads) -> Walk:
         """Large values are walked once a turn: after that, only prepared things get into them."""

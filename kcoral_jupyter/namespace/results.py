@@ -12,6 +12,7 @@ from typing import Any
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.namespace.reads import Reads
 from kcoral_jupyter.namespace.replica import BUDGET, Replica
+from kcoral_jupyter.namespace.table import Entry
 from kcoral_jupyter.namespace.walk import Walk
 
 _NUMBERED = re.compile(r"_\d+")
@@ -88,9 +89,9 @@ class Results:
 
         self._forget(lambda name: name not in reads.names and is_heavy(name))
 
-    def forget_outdated(self) -> None:
-        """In the notebook: an old copy in `Out` would make the worker hold its newer one."""
-        self._forget(lambda name: bool(self._walk(name).stale))
+    def forget_holding(self, entries: set[Entry]) -> None:
+        """In the notebook: a copy in `Out` of what was deleted would make the worker hold its own."""
+        self._forget(lambda name: not entries.isdisjoint(self._walk(name).known))
 
     def _walk(self, name: str) -> Walk:
         replica = self._replica

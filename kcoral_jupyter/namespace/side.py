@@ -66,8 +66,9 @@ class Side:
 
     def _begin(self) -> None:
         travels = functools.partial(results.travels, self.shell)
-        self.replica = Replica(self.site, 1 + self.is_worker, travels, self.settings)
+        self.replica = Replica(self.site, self.is_worker, travels, self.settings)
         self.results = results.Results(self.shell, self.replica)
+        self.replica.on_lingering = self.results.forget_holding
         self.settings.on_reload = self.replica.forget_digests
 
     def before_cell(self, reads: Reads, ask: Callable[[Parcel], object]) -> Uses:

@@ -67,6 +67,12 @@ class Entry(Slot):
         self.head: int | None = None
         self.hashes: list[int] | None = None
 
+    @property
+    def weighs_on_peer(self) -> bool:
+        """Whether the other side may hold memory only because this copy is alive."""
+        is_large = self.standing is not Standing.PRIVATE and self.size > 1 << 16
+        return is_large or self.standing is Standing.STALE
+
 
 def _counts(objects: dict[int, Any]) -> list[int]:
     return list(map(sys.getrefcount, objects.values()))
@@ -93,7 +99,7 @@ class Table:
         """Whether the other side holds an object only for a copy that has died here."""
         self.weakly_known: set[int] = set()
         self.fostered: dict[int, Any] = {}
-        """Targets of weak references, whose real owners are on the other side."""
+        """Objects whose only owners are on the other side, for now."""
         self._pinned: dict[int, Any] = {}  # Lists, dicts and others that take no weak reference.
         self.next_number = first_number
 
@@ -139,14 +145,18 @@ class Table:
         for table in (self.held, self.fostered, self.unannounced):
             table.pop(number, None)
 
-    def foster(self, candidates: dict[int, Any]) -> None:
-        """Keep what only weak references lead to, for as long as the other side has it."""
+    def targets(self, numbers: Iterable[int]) -> dict[int, Any]:
+        return {n: self.target(entry) for n in list(numbers) if (entry := self.entries.get(n))}
+
+    def foster(self, candidates: dict[int, Any], only_weakly_known: bool) -> None:
+        """Of these, keep what has no owner left here, for as long as the other side has it."""
         candidates.update(self.fostered)
         self.fostered.clear()
         for number, count in zip(list(candidates), _counts(candidates), strict=True):
             entry = self.entries.get(number)
-            is_orphan = count <= _ALONE and weakref.getweakrefcount(candidates[number]) > 1
-            if is_orphan and entry and entry.standing is not Standing.PRIVATE:
+            is_orphan = count <= _ALONE + (number in self._pinned)
+            is_needed = not only_weakly_known or weakref.getweakrefcount(candidates[number]) > 1
+            if is_orphan and is_needed and entry and entry.standing is not Standing.PRIVATE:
                 self.fostered[number] = candidates[number]
         candidates.clear()
 
@@ -188,7 +198,7 @@ class Table:
         if self.by_address.get(entry.address) is entry:
             del self.by_address[entry.address]
         self.dropped.add(entry.key)
-        self.frees_peer |= entry.standing is Standing.STALE
+        self.frees_peer |= entry.weighs_on_peer
         self.weakly_known.discard(entry.key)
         entry.ref = None
         self._pinned.pop(entry.key, None)

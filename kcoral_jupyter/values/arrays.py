@@ -67,7 +67,7 @@ class Arrays(Kind):
         """An array can be reshaped in place, but not pointed at other memory."""
         if type(old) is not type(new) or old.dtype != new.dtype or old.size != new.size:
             return False
-        if new.base is not None and address(old) != address(new):
+        if (old.base is not None or new.base is not None) and address(old) != address(new):
             return False
         if old.shape != new.shape and old.flags.c_contiguous:
             np.ndarray.resize(old, new.shape, refcheck=False)

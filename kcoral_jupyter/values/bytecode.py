@@ -14,7 +14,7 @@ import marshal
 import platform
 from collections.abc import Iterator
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kcoral_jupyter.values.kind import Immovable
 from kcoral_jupyter.values.site import Site
@@ -34,7 +34,8 @@ class Blueprint(NamedTuple):
     bytecode: bytes | None
     place: tuple[int, int, int] | None = None
     """First line, rank among code of that name on that line, and `__future__` flags."""
-    signature: tuple[tuple[str, ...], ...] = ()
+    path: tuple[str, ...] = ()
+    """In a library, the names of the definitions that lead to it, and then its free variables."""
 
 
 def describe(code: CodeType, module: str | None, site: Site) -> Blueprint:
@@ -43,8 +44,11 @@ def describe(code: CodeType, module: str | None, site: Site) -> Blueprint:
     source = "" if module else "".join(linecache.getlines(filename))
     known = PYTHON, filename, code.co_name, module, source, site.cell_numbers.get(filename)
     compiled = _dump(code, filename) if peer in (PYTHON, "") else None  # "" is any Python.
-    if peer == PYTHON or module:
-        return Blueprint(*known, compiled, signature=_signature(code))
+    if peer == PYTHON:
+        return Blueprint(*known, compiled)
+    if module:
+        paths = (path for path, candidate in _in_module(module) if candidate == code)
+        return Blueprint(*known, compiled, path=next(paths, ()))
     flags = code.co_flags & _POSTPONED
     rivals = _on_line(source, filename, flags, code.co_name, code.co_firstlineno)
     ranks = [rank for rank, rival in enumerate(rivals) if len(rivals) == 1 or rival == code]
@@ -69,11 +73,7 @@ def build(plan: Blueprint, site: Site) -> CodeType:
         if plan.place:
             line, rank, flags = plan.place
             return _on_line(plan.source, plan.filename, flags, plan.name, line)[rank]
-        (code,) = (
-            candidate
-            for candidate in _in_module(plan.module or "")
-            if candidate.co_name == plan.name and _signature(candidate) == plan.signature
-        )
+        (code,) = (each for path, each in _in_module(plan.module or "") if path == plan.path)
     except (SyntaxError, LookupError, ValueError, AttributeError) as error:
         detail = f" ({error.msg})" if isinstance(error, SyntaxError) else ""
         raise Immovable(
@@ -100,10 +100,6 @@ def _dump(code: CodeType, filename: str) -> bytes:
     return marshal.dumps(code, 2)
 
 
-def _signature(code: CodeType) -> tuple[tuple[str, ...], ...]:
-    return code.co_varnames[: code.co_argcount], code.co_freevars
-
-
 def _on_line(source: str, filename: str, flags: int, name: str, line: int) -> list[CodeType]:
     codes = _in_cell(source, filename, flags)
     return [code for code in codes if (code.co_name, code.co_firstlineno) == (name, line)]
@@ -118,5 +114,11 @@ def _in_cell(source: str, filename: str, flags: int) -> list[CodeType]:
     return [inner for code in compiled for inner in nested(code)]
 
 
-def _in_module(name: str) -> Iterator[CodeType]:
-    return nested(importlib.import_module(name).__loader__.get_code(name))  # type: ignore[union-attr]
+@functools.lru_cache(maxsize=16)
+def _in_module(name: str) -> list[tuple[tuple[str, ...], CodeType]]:
+    loader: Any = importlib.import_module(name).__loader__
+    found: list[Any] = [((), loader.get_code(name))] if hasattr(loader, "get_code") else []
+    for path, code in found:
+        inner = (each for each in code.co_consts if isinstance(each, CodeType)) if code else ()
+        found += (((*path, each.co_name), each) for each in inner)
+    return [((*path, *code.co_freevars), code) for path, code in found if code]

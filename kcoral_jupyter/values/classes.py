@@ -35,6 +35,8 @@ _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare
 
 class Class(Definition):
     def reference(self, obj: type, site: Site) -> Form | None:
+        if obj is enum.EnumMeta:  # Its newer name is unknown to Python 3.10.
+            return Form(library.resolve, ("enum", "EnumMeta"))
         if found := super().reference(obj, site):
             return found
         if type(obj) is type and obj in _BUILTIN:

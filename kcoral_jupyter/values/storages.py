@@ -214,15 +214,12 @@ def _owning_arrays(namespace: dict[str, Any]) -> list[tuple[int, int, Any]]:
 
 
 def _make_storage(site: Site, nbytes: int, device: str) -> Any:
-    where = device if device and site.keep_devices and _exists(device) else "cpu"
-    storage = torch.empty(nbytes, dtype=torch.uint8, device=where).untyped_storage()
+    if device and site.keep_devices:
+        try:
+            return torch.empty(nbytes, dtype=torch.uint8, device=device).untyped_storage()
+        except (RuntimeError, AssertionError):
+            site.remarks.append(f"{device} is absent or full, so tensors from it are on the CPU.")
+    storage = torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
     if device and not site.keep_devices:
         site.apart[id(storage)] = storage
     return storage
-
-
-def _exists(device: str) -> bool:
-    wanted, present = torch.device(device), torch.accelerator.current_accelerator()
-    if present is None or present.type != wanted.type:
-        return False
-    return (wanted.index or 0) < torch.accelerator.device_count()

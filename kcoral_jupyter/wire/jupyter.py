@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.errors import ProtocolError, headline
 from kcoral_jupyter.wire.packets import Buffer, Frames
 
 DELIMITER = b"<IDS|MSG>"
@@ -62,6 +62,12 @@ class Message:
     @property
     def is_idle(self) -> bool:
         return self.kind == "status" and self.content.get("execution_state") == "idle"
+
+
+def error(name: str, text: str) -> Message:
+    """An error that has no frames to show."""
+    content = {"ename": name, "evalue": text, "traceback": [headline(name, text)]}
+    return Message.new("error", content)
 
 
 def parse_part(frame: Buffer) -> dict[str, Any]:

@@ -32,6 +32,7 @@ class Join(_Letter, frozen=True):
     environment: Environment
     same_folder: bool
     with_values: bool
+    listing: list[str]
     with_luggage: bool = False
     """Whether this encloses what another worker gave in answer to `Pack`."""
 

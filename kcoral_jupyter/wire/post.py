@@ -27,6 +27,10 @@ class Aborted(KCoralError):
     """A letter was given up halfway, at the wish of either end."""
 
 
+class Cancelled(Aborted):
+    """A letter's sender was told to stop."""
+
+
 class Delivery(NamedTuple):
     exchange: int
     letter: Letter
@@ -56,6 +60,8 @@ class Post:
 
     def send(self, exchange: int, letter: Letter, *enclosures: Enclosure) -> None:
         """Send a letter. The first chunk always goes, and on any error the rest is aborted."""
+        if self.is_mid_letter and self.receiving:  # Its sender may be waiting for credit.
+            self._emit(Cancel(self.receiving), ())
         total = sum(enclosure.size for enclosure in enclosures)
         pieces = itertools.chain(
             [framed(Envelope(letter, total))], *(enclosure.pieces() for enclosure in enclosures)
@@ -71,7 +77,7 @@ class Post:
                 while following is not None and self._credit <= 0:
                     self.on_progress("Sending", done - WINDOW, total)
                     if self.cancelled == exchange:
-                        raise Aborted("The transfer was cancelled.")
+                        raise Cancelled("The transfer was cancelled.")
                     self._wait()
                 chunk = following
         except BaseException as error:

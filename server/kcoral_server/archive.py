@@ -44,6 +44,10 @@ class Shelf:
     def values(self) -> Path:
         return self.path / "values"
 
+    @property
+    def was_saved(self) -> bool:
+        return self.values.exists() or (self.path / "output.json").exists()
+
     def answers_to(self, owner: str, word: str) -> bool:
         return owner == self.owner and word.casefold() in (self.id, self.name.casefold())
 
@@ -58,7 +62,8 @@ class Shelf:
             return
         self._record(0)
         messages = [[str(part, "utf-8", "replace") for part in each[:4]] for each in missed]
-        home.store(self.path / "output.json", {"messages": messages})
+        if messages:
+            home.store(self.path / "output.json", {"messages": messages})
 
     def take_missed(self) -> list[Frames]:
         fields = home.load(self.path / "output.json", "messages") or {"messages": []}

@@ -3,7 +3,7 @@
 import errno
 import time
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import zmq
 from zmq.utils import z85
@@ -25,10 +25,20 @@ class Host(Protocol):
 
 
 @dataclass
-class _Connection:
+class RateLimit:
+    most: int = MOST_PACKETS_A_SECOND
+    _second: int = 0
+    _count: int = 0
+
+    def allows(self, now: float) -> bool:
+        self._count = self._count + 1 if int(now) == self._second else 1
+        self._second = int(now)
+        return self._count <= self.most
+
+
+class _Connection(NamedTuple):
     session: Session
-    second: int = 0
-    count: int = 0
+    rate: RateLimit
 
 
 class Gate:
@@ -90,10 +100,7 @@ class Gate:
                 self._refuse(route, error)
 
     def _pass_on(self, connection: _Connection, packet: Packet, payload: Frames) -> None:
-        second = int(time.monotonic())
-        connection.count = connection.count + 1 if second == connection.second else 1
-        connection.second = second
-        if connection.count > MOST_PACKETS_A_SECOND:
+        if not connection.rate.allows(time.monotonic()):
             raise ProtocolError(f"The client sent over {MOST_PACKETS_A_SECOND:,} packets a second.")
         if connection.session.holder.is_revoked:
             connection.session.tick()
@@ -110,7 +117,7 @@ class Gate:
             self._send(route, Packet(session))
             return
         self.part(session)
-        self._connections[route] = _Connection(session)
+        self._connections[route] = _Connection(session, RateLimit())
         session.transmit = lambda packet, payload: self._send(route, packet, payload)
         session.resume(packet)
         session.say(self._host.welcome(session))

@@ -96,7 +96,7 @@ class Server:
         if any(each.shelf.answers_to(holder.name, session_id) for each in self.sessions):
             return packets.Ended("Another notebook has attached to this session.")
         for shelf in archive.ended():
-            if shelf.answers_to(holder.name, session_id) and shelf.values.exists():
+            if shelf.answers_to(holder.name, session_id) and shelf.was_saved:
                 return SAVED
         return packets.Ended("The session is gone: the server has ended it, or was restarted.")
 

@@ -95,7 +95,7 @@ class Session:
         messages = self._sequence.unacked()
         while self._backlog:
             messages.append(self._backlog.pop())
-        return list(filter(None, (_as_output(*message) for message in messages)))
+        return [payload for body, payload in messages if _kind(body, payload) in jupyter.OUTPUTS]
 
     def on_packet(self, packet: Packet, payload: Frames) -> None:
         self._heard = time.monotonic()
@@ -177,8 +177,8 @@ class Session:
             self._ready = body
         if not self._catching_up:
             self._backlog.add(body, payload, kind in jupyter.OUTPUTS or kind == "comm_msg")
-        elif output := _as_output(body, payload):
-            self._backlog.add(packets.Missed(), output, is_output=True)
+        elif kind in jupyter.OUTPUTS:
+            self._backlog.add(packets.Missed(), payload, is_output=True)
         self._awaits_input |= kind == "input_request"
         if kind == "status":
             self._note_status(jupyter.Message.parse(payload), bytes(payload[1]))
@@ -203,10 +203,12 @@ class Session:
         self._active, self._catching_up, self._awaits_input = time.monotonic(), False, False
         if self.state is State.OPEN:
             self.log("worker ended", reason=reason)
-            if self._active - self._heard > _AWAY:  # For whoever attaches later.
-                self._backlog.add_text(
-                    "stderr", self._text_parent, f"\nThe worker {reason}.\n{stack}"
-                )
+            died = jupyter.error("WorkerDied", f"The worker {reason}.")
+            died.parent, died.metadata = (
+                jupyter.parse_part(self._text_parent),
+                {"raised_there": True},
+            )
+            self._backlog.add(Jupyter("iopub"), died.frames(), is_output=True)
             self._backlog.add(packets.Died(reason, stack), ())
             self.flush()
         else:
@@ -261,16 +263,6 @@ class Session:
             self.log("could not keep the session's folder", error=str(error))
         self.say(self.farewell)
         self._on_end(self)
-
-
-def _as_output(body: Body, payload: Frames) -> Frames | None:
-    """What a message would have shown. The error of a `%%kcoral` cell is only in its reply."""
-    kind = _kind(body, payload)
-    if kind == "execute_reply":
-        reply = jupyter.Message.parse(payload)
-        if reply.content.get("status") == "error" and reply.metadata.get("raised_there"):
-            return jupyter.Message.new("error", reply.content, reply.parent).frames()
-    return payload if kind in jupyter.OUTPUTS else None
 
 
 def _kind(body: Body, payload: Frames) -> str:

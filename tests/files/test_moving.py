@@ -16,10 +16,15 @@ def test_only_what_is_named_and_inside_moves(server, open_notebook, kernel, tmp_
         (folder / name).write_text("x")
     (folder / "link.txt").symlink_to(tmp_path / "outside.txt")
     (folder / "disguise.txt").symlink_to(folder / ".env")
-    cell = notebook.remote(f"names = 'named.txt', '.env', 'data', '../outside.txt', 'link.txt', 'disguise.txt', '.', '', {str(folder / 'other.txt')!r}")
+    cell = notebook.remote(
+        f"names = 'named.txt', '.env', 'data', '../outside.txt', 'link.txt', 'disguise.txt', '.', '', {str(folder / 'other.txt')!r}"
+    )
     assert "Sent data/a.txt and named.txt" in cell.notices
     assert listing(notebook) == "['data/a.txt', 'named.txt']"
-    assert "ran on the worker" in notebook.fails(notebook.magic + "open('.env')", "FileNotFoundError").traceback
+    assert (
+        "ran on the worker"
+        in notebook.fails(notebook.magic + "open('.env')", "FileNotFoundError").traceback
+    )
 
 
 def test_by_hand(server, open_notebook, kernel):
@@ -35,7 +40,12 @@ def test_by_hand(server, open_notebook, kernel):
     assert "Written on the worker: runs/1/log" in wrote.notices and not (folder / "runs").exists()
     notebook.run("%kcoral_fetch runs")
     assert (folder / "runs/1/log").read_text() == "done"
-    for code, error in (("%kcoral_send ../x", "UsageError"), ("%kcoral_send /etc/passwd", "UsageError"), ("%kcoral_fetch ../../x", "UsageError"), ("%kcoral_fetch nothing", "CannotMove")):
+    for code, error in (
+        ("%kcoral_send ../x", "UsageError"),
+        ("%kcoral_send /etc/passwd", "UsageError"),
+        ("%kcoral_fetch ../../x", "UsageError"),
+        ("%kcoral_fetch nothing", "CannotMove"),
+    ):
         assert code.split()[1] in notebook.fails(code, error).traceback
     notebook.remote("os.symlink('/etc/passwd', 'way out')")
     assert "outside" in notebook.fails("%kcoral_fetch 'way out'", "CannotMove").traceback
@@ -46,7 +56,12 @@ def test_when_both_copies_changed_neither_is_touched(notebook):
     path.write_text("first")
     notebook.remote("open('w.txt', 'w').write('theirs');")
     path.write_text("mine")
-    for code in ("open('w.txt')", "%%kcoral\nopen('w.txt')", "%kcoral_fetch w.txt", "%kcoral_send w.txt"):
+    for code in (
+        "open('w.txt')",
+        "%%kcoral\nopen('w.txt')",
+        "%kcoral_fetch w.txt",
+        "%kcoral_send w.txt",
+    ):
         assert "w.txt" in notebook.fails(code, "CannotMove").traceback
     assert path.read_text() == "mine"
     notebook.run("%kcoral_fetch --force w.txt")
@@ -63,9 +78,15 @@ def test_a_file_that_the_worker_never_had_is_not_replaced(notebook):
 def test_past_the_limit_the_user_is_told(notebook):
     with open(notebook.folder / "huge.bin", "wb") as file:
         file.truncate(ledger.MOST_BYTES + 1)
-    assert "%kcoral_send huge.bin" in notebook.fails("%%kcoral\nopen('huge.bin')", "FileNotFoundError").traceback
+    assert (
+        "%kcoral_send huge.bin"
+        in notebook.fails("%%kcoral\nopen('huge.bin')", "FileNotFoundError").traceback
+    )
     notebook.remote(f"open('made.bin', 'wb').truncate({ledger.MOST_BYTES + 1});")
-    assert "%kcoral_fetch made.bin" in notebook.fails("open('made.bin')", "FileNotFoundError").traceback
+    assert (
+        "%kcoral_fetch made.bin"
+        in notebook.fails("open('made.bin')", "FileNotFoundError").traceback
+    )
     notebook.run("%kcoral_send huge.bin")
     notebook.remote("open('huge.bin').close()")
     with open(notebook.folder / "huge.bin", "r+b") as file:
@@ -73,7 +94,10 @@ def test_past_the_limit_the_user_is_told(notebook):
     assert "out of date" in notebook.fails("%%kcoral\nopen('huge.bin')", "CannotMove").traceback
 
 
-@pytest.mark.parametrize("ending", ["%kcoral_restart", "%%kcoral\nopen('w.txt', 'w').write('newer'); import os; os._exit(1)"])
+@pytest.mark.parametrize(
+    "ending",
+    ["%kcoral_restart", "%%kcoral\nopen('w.txt', 'w').write('newer'); import os; os._exit(1)"],
+)
 def test_files_outlive_a_worker(notebook, ending):
     notebook.remote("open('w.txt', 'w').write('old');")
     notebook.run("open('w.txt').read()")

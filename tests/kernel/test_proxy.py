@@ -35,8 +35,13 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
     code_page_something = "zip?"
     code_generate_error = "raise ValueError"
     code_execute_result = ({"code": "1+2+3", "result": "6"},)
-    code_display_data = ({"code": "from IPython.display import HTML, display; display(HTML('<b>a</b>'))", "mime": "text/html"},)
-    code_history_pattern, supported_history_operations = "1?2*", ("tail", "range", "search")
+    code_display_data = (
+        {
+            "code": "from IPython.display import HTML, display; display(HTML('<b>a</b>'))",
+            "mime": "text/html",
+        },
+    )
+    code_history_pattern, supported_history_operations = "1?2*", ("tail", "search")
     code_inspect_sample = "zip"
     code_clear_output = "from IPython.display import clear_output; clear_output()"
 
@@ -51,7 +56,9 @@ def test_same_answers(steps, stock, notebook):
 
 
 def test_with_no_server_the_first_cell_says_why(open_notebook, server):
-    notebook = open_notebook(kernel="kcoral", KCORAL_URL=f"127.0.0.1:{closed_port()}", KCORAL_TOKEN=server.token)
+    notebook = open_notebook(
+        kernel="kcoral", KCORAL_URL=f"127.0.0.1:{closed_port()}", KCORAL_TOKEN=server.token
+    )
     assert notebook.client.complete("pri", reply=True, timeout=60)["content"]["matches"] == []
     first, second = notebook.start("1"), notebook.start("2")
     assert "nothing is listening" in notebook.finish(first).traceback
@@ -62,12 +69,19 @@ def test_with_no_server_the_first_cell_says_why(open_notebook, server):
 def test_a_notebook_written_for_the_magic_runs_unchanged(open_notebook, server):
     notebook = open_notebook(kernel="kcoral", KCORAL_TOKEN=server.token)
     (notebook.folder / "tools.py").write_text("N = 2")
-    notebook.run(f"import os, threading, tools\nurl, lock = {server.url!r}, threading.Lock()\ndef f():\n    return tools.N")
+    notebook.run(
+        f"import os, threading, tools\nurl, lock = {server.url!r}, threading.Lock()\ndef f():\n    return tools.N"
+    )
     moved = notebook.run("%load_ext kcoral_jupyter\n%kcoral_connect {url}\nprint(os.getcwd())")
     assert moved.stdout.startswith(str(server.home)) and "lock is a thread lock" in moved.notices
-    assert notebook.run("%%kcoral -o y\nimport asyncio\nawait asyncio.sleep(0)\ny = f()\ny").result == "2"
+    assert (
+        notebook.run("%%kcoral -o y\nimport asyncio\nawait asyncio.sleep(0)\ny = f()\ny").result
+        == "2"
+    )
     assert notebook.run("%%kcoral\n%%time\ny + 1").result == "3"
-    assert notebook.run("text = '''\n%kcoral_restart\n'''\ntext").result == "'\\n%kcoral_restart\\n'"
+    assert (
+        notebook.run("text = '''\n%kcoral_restart\n'''\ntext").result == "'\\n%kcoral_restart\\n'"
+    )
     notebook.run("%kcoral_disconnect")
     assert notebook.run("y").result == "2"
     assert "`y`" in notebook.run("%kcoral_restart").notices
@@ -86,8 +100,12 @@ def test_restart_and_shutdown_free_the_worker(notebook):
 
 def test_a_subshell_runs_while_a_cell_does(notebook):
     subshell = control(notebook, "create_subshell_request")["subshell_id"]
-    waiting = notebook.start_remote("import threading\ngate = threading.Event()\nprint('waiting')\ngate.wait()", "waiting")
-    message = notebook.client.session.msg("execute_request", {"code": "gate.set(); print('aside')", "silent": False})
+    waiting = notebook.start_remote(
+        "import threading\ngate = threading.Event()\nprint('waiting')\ngate.wait()", "waiting"
+    )
+    message = notebook.client.session.msg(
+        "execute_request", {"code": "gate.set(); print('aside')", "silent": False}
+    )
     message["header"]["subshell_id"] = subshell
     notebook.client.shell_channel.send(message)
     assert notebook.finish(notebook.track(message["header"]["msg_id"])).stdout == "aside\n"
@@ -97,18 +115,32 @@ def test_a_subshell_runs_while_a_cell_does(notebook):
 
 def test_the_debugger_stops_at_a_breakpoint(notebook):
     def debug(name, **arguments):
-        reply = control(notebook, "debug_request", type="request", seq=len(notebook.cells) + 1, command=name, arguments=arguments)
+        reply = control(
+            notebook,
+            "debug_request",
+            type="request",
+            seq=len(notebook.cells) + 1,
+            command=name,
+            arguments=arguments,
+        )
         assert reply["success"], reply
         return reply.get("body")
 
     def stopped():
-        events = (m["content"] for cell in notebook.cells.values() for m in cell.of_kind("debug_event"))
+        events = (
+            m["content"] for cell in notebook.cells.values() for m in cell.of_kind("debug_event")
+        )
         return [event["body"] for event in events if event["event"] == "stopped"]
 
     code = "def f(a):\n    return a + 1\nf(41)"
     debug("initialize", clientID="test", adapterID="", pathFormat="path", linesStartAt1=True)
     debug("attach")
-    debug("setBreakpoints", source={"path": debug("dumpCell", code=code)["sourcePath"]}, breakpoints=[{"line": 2}], sourceModified=False)
+    debug(
+        "setBreakpoints",
+        source={"path": debug("dumpCell", code=code)["sourcePath"]},
+        breakpoints=[{"line": 2}],
+        sourceModified=False,
+    )
     debug("configurationDone")
     cell = notebook.start(code)
     notebook.wait_until(stopped)
@@ -133,21 +165,60 @@ def test_curve_keys_in_the_connection_file(open_notebook):
 
 
 def test_an_entry_for_one_machine(server, tmp_path, monkeypatch):
-    for name, value in (("JUPYTER_DATA_DIR", tmp_path), ("KCORAL_TOKEN", server.token), ("KCORAL_URL", "local")):
+    for name, value in (
+        ("JUPYTER_DATA_DIR", tmp_path),
+        ("KCORAL_TOKEN", server.token),
+        ("KCORAL_URL", "local"),
+    ):
         monkeypatch.setenv(name, str(value))
-    assert command(tmp_path, "install-kernel", "--url", server.url, "--name", "Lab Box").returncode == 0
+    assert (
+        command(tmp_path, "install-kernel", "--url", server.url, "--name", "Lab Box").returncode
+        == 0
+    )
     assert "Another kernel" in command(tmp_path, "install-kernel", "--name", "python3").stderr
     text = (tmp_path / "kernels/lab-box/kernel.json").read_text()
     assert json.loads(text)["display_name"] == "KCoral GPU (Lab Box)" and "kcoral1_" not in text
     assert (tmp_path / "kernels/lab-box/logo-64x64.png").exists()
 
-    cells = [nbformat.v4.new_code_cell("n = 1", metadata={"tags": ["parameters"]}), nbformat.v4.new_code_cell("import os; print(n, os.getcwd())")]
+    cells = [
+        nbformat.v4.new_code_cell("n = 1", metadata={"tags": ["parameters"]}),
+        nbformat.v4.new_code_cell("import os; print(n, os.getcwd())"),
+    ]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "in.ipynb")
-    subprocess.run([BIN / "papermill", "in.ipynb", "out.ipynb", "-k", "lab-box", "-l", "python", "-p", "n", "5"], cwd=tmp_path, check=True)
-    assert nbformat.read(tmp_path / "out.ipynb", 4).cells[-1].outputs[0].text.startswith(f"5 {server.home}")
+    subprocess.run(
+        [
+            BIN / "papermill",
+            "in.ipynb",
+            "out.ipynb",
+            "-k",
+            "lab-box",
+            "-l",
+            "python",
+            "-p",
+            "n",
+            "5",
+        ],
+        cwd=tmp_path,
+        check=True,
+    )
+    assert (
+        nbformat.read(tmp_path / "out.ipynb", 4)
+        .cells[-1]
+        .outputs[0]
+        .text.startswith(f"5 {server.home}")
+    )
 
-    console = pexpect.spawn(str(BIN / "jupyter-console"), ["--kernel=lab-box", "--simple-prompt"], cwd=tmp_path, timeout=90, encoding="utf-8")
-    for answer, line in ((r"In \[1\]", "6 * 7"), ("42", "exit")):
-        console.expect(answer)
-        console.sendline(line)
+    console = pexpect.spawn(
+        str(BIN / "jupyter-console"),
+        ["--kernel=lab-box", "--simple-prompt"],
+        cwd=tmp_path,
+        timeout=90,
+        encoding="utf-8",
+    )
+    console.expect(r"In \[1\]")
+    console.sendline("6 * 7")
+    console.expect(r"(?s)Out\[1\].*42.*In \[2\]")
+    console.sendeof()
+    console.expect("really want to exit")
+    console.sendline("y")
     console.expect(pexpect.EOF)

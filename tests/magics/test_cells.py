@@ -35,7 +35,10 @@ def test_an_error_shows_the_users_lines_and_stops_run_all(notebook):
     notebook.finish(failing), notebook.finish(queued)
     assert (failing.error, queued.status) == ("ZeroDivisionError", "aborted")
     assert len(failing.of_kind("error")) == 1
-    assert f"In[{failing.reply['execution_count']}], line {2 + bool(notebook.magic)}" in failing.traceback
+    assert (
+        f"In[{failing.reply['execution_count']}], line {2 + bool(notebook.magic)}"
+        in failing.traceback
+    )
     assert "return 1 / n" in failing.traceback
     assert "kcoral_" not in failing.traceback and "interactiveshell" not in failing.traceback
     assert notebook.run("x").result == "0"
@@ -63,7 +66,16 @@ def test_misuse_fails_the_cell(notebook):
 
 
 def test_every_magic_has_help(notebook):
-    for name in ("%%kcoral", "%kcoral", "%kcoral_connect", "%kcoral_status", "%kcoral_restart", "%kcoral_disconnect", "%kcoral_send", "%kcoral_fetch"):
+    for name in (
+        "%%kcoral",
+        "%kcoral",
+        "%kcoral_connect",
+        "%kcoral_status",
+        "%kcoral_restart",
+        "%kcoral_disconnect",
+        "%kcoral_send",
+        "%kcoral_fetch",
+    ):
         (page,) = notebook.run(f"{name}?").reply["payload"]
         assert f"{name}" in page["data"]["text/plain"].partition("usage:")[2]
 
@@ -74,15 +86,22 @@ def test_a_package_missing_on_the_worker(notebook):
 
 
 def test_the_line_magic(notebook):
-    notebook.run("import numpy as np\nn = 1\nfor _i_ in range(3):\n    %kcoral n *= 2\nassert n == 8")
+    notebook.run(
+        "import numpy as np\nn = 1\nfor _i_ in range(3):\n    %kcoral n *= 2\nassert n == 8"
+    )
     assert notebook.run("%kcoral {n: 'braces'}").result == "{8: 'braces'}"
     assert notebook.run("v = %kcoral np.ones(500_000) * n\nfloat(v.sum())").result == "4000000.0"
 
 
 def test_input_and_getpass(notebook):
-    cell = notebook.start(notebook.magic + "import getpass\ninput('a? ') + getpass.getpass('b? ')", allow_stdin=True)
+    cell = notebook.start(
+        notebook.magic + "import getpass\ninput('a? ') + getpass.getpass('b? ')", allow_stdin=True
+    )
     for prompt, password, typed in (("a? ", False, "é"), ("b? ", True, "2")):
-        assert notebook.client.get_stdin_msg(timeout=60)["content"] == {"prompt": prompt, "password": password}
+        assert notebook.client.get_stdin_msg(timeout=60)["content"] == {
+            "prompt": prompt,
+            "password": password,
+        }
         notebook.client.input(typed)
     assert notebook.finish(cell).result == "'é2'"
     notebook.fails(notebook.magic + "input()", "StdinNotImplementedError")
@@ -120,14 +139,20 @@ def test_a_late_thread_prints_under_its_own_cell(notebook):
 
 
 def test_displays_are_cleared_and_updated(notebook):
-    cell = notebook.remote("from IPython.display import *\nh = display(1, display_id='x')\nclear_output(wait=True)\nh.update(2)")
-    kinds = [m["msg_type"] for m in cell.messages if m["msg_type"] not in ("status", "execute_input")]
+    cell = notebook.remote(
+        "from IPython.display import *\nh = display(1, display_id='x')\nclear_output(wait=True)\nh.update(2)"
+    )
+    kinds = [
+        m["msg_type"] for m in cell.messages if m["msg_type"] not in ("status", "execute_input")
+    ]
     assert kinds == ["display_data", "clear_output", "update_display_data"]
     assert cell.of_kind("update_display_data")[0]["content"]["transient"] == {"display_id": "x"}
 
 
 def test_tqdm_is_one_bar_in_each_form(notebook):
-    text = notebook.remote("import tqdm\nfor _i_ in tqdm.tqdm(range(3), mininterval=0): pass").stderr
+    text = notebook.remote(
+        "import tqdm\nfor _i_ in tqdm.tqdm(range(3), mininterval=0): pass"
+    ).stderr
     assert text.count("\n") == 1 and text.count("\r") > 3 and "3/3" in text
     for module in ("notebook", "auto"):
         cell = notebook.remote(f"from tqdm.{module} import tqdm\nfor _i_ in tqdm(range(3)): pass")
@@ -142,13 +167,18 @@ def test_widgets_work_both_ways(notebook):
         "slider.observe(moved, 'value')\nslider"
     )
     model = cell.shown[0]["application/vnd.jupyter.widget-view+json"]["model_id"]
-    content = {"comm_id": model, "data": {"method": "update", "state": {"value": 7}, "buffer_paths": []}}
+    content = {
+        "comm_id": model,
+        "data": {"method": "update", "state": {"value": 7}, "buffer_paths": []},
+    }
     message = notebook.client.session.msg("comm_msg", content)
     notebook.client.shell_channel.send(message)
     moved = notebook.track(message["header"]["msg_id"])
     notebook.wait_until(lambda: moved.is_idle)
     assert moved.stdout == "at 7\n"
-    assert moved.id in str([m["content"] for m in moved.of_kind("comm_msg")])  # `Output` captures it.
+    assert moved.id in str(
+        [m["content"] for m in moved.of_kind("comm_msg")]
+    )  # `Output` captures it.
     assert notebook.run("moves").result == "[7]"
     image = notebook.remote("picture = w.Image(value=b'\\0\\1\\2')")
     assert [bytes(b) for m in image.of_kind("comm_open") for b in m["buffers"]] == [b"\0\1\2"]
@@ -158,7 +188,9 @@ def test_the_workers_names_complete(notebook):
     notebook.remote("import numpy\nenormous = numpy.ones(1_000_000)")
     for code, wanted in (("enorm", "enormous"), ("enormous.resha", "reshape")):
         reply = notebook.client.complete(notebook.magic + code, reply=True, timeout=60)["content"]
-        assert (notebook.magic + code)[: reply["cursor_start"]].rpartition("\n")[2] + reply["matches"][0] in (wanted, f"enormous.{wanted}")
+        assert (notebook.magic + code)[: reply["cursor_start"]].rpartition("\n")[2] + reply[
+            "matches"
+        ][0] in (wanted, f"enormous.{wanted}")
     assert "worker" in notebook.run("%kcoral_status").notices.partition("enormous")[2]
 
 
@@ -168,7 +200,10 @@ def test_pip_is_the_workers(notebook):
 
 def test_a_large_array_has_a_card_and_does_not_travel(notebook):
     cell = notebook.remote("import numpy as np\nnp.arange(4e6).reshape(2000, 2000)")
-    assert cell.result.startswith("array([[0.") and "2,000 \N{MULTIPLICATION SIGN} 2,000" in cell.shown[0]["text/html"]
+    assert (
+        cell.result.startswith("array([[0.")
+        and "2,000 \N{MULTIPLICATION SIGN} 2,000" in cell.shown[0]["text/html"]
+    )
     assert "Fetched" not in cell.notices
     assert list(notebook.remote("np.arange(5)").shown[0]) == ["text/plain"]
     notebook.run("%config KCoral.cards = False")

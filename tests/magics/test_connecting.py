@@ -11,22 +11,29 @@ def test_after_a_failed_connect_no_cell_runs_anywhere(server, open_notebook, ker
     notebook = open_notebook(server, kernel)
     notebook.remote("import numpy\nkept = numpy.ones(1_000_000)")
     for url, error, cause in (
-        (f"127.0.0.1:{closed_port()}", "ConnectError", "nothing is listening"),
+        (f"127.0.0.1:{closed_port()}", "NoServer", "nothing is listening"),
         ("tcp://:8000", "UsageError", "host is missing"),
         (server.token, "UsageError", "does not belong in a notebook"),
     ):
         failed = notebook.fails(f"%kcoral_connect {url}", error)
         assert cause in failed.traceback and server.token not in failed.traceback
-        assert "%kcoral_connect failed" in notebook.fails(notebook.magic + "1", "ConnectError").traceback
+        assert (
+            "%kcoral_connect failed"
+            in notebook.fails(notebook.magic + "1", "ConnectError").traceback
+        )
     notebook.run(f"%kcoral_connect ' HTTP://127.0.0.1:{server.port}/ '  # as people type it")
     assert notebook.remote("len(kept)").result == "1000000"
 
 
 def test_an_http_server_is_named(open_notebook, server):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler) as web:
+    with http.server.ThreadingHTTPServer(
+        ("127.0.0.1", 0), http.server.BaseHTTPRequestHandler
+    ) as web:
         threading.Thread(target=web.serve_forever, daemon=True).start()
         notebook = open_notebook(KCORAL_TOKEN=server.token)
-        failed = notebook.fails(f"%kcoral_connect http://127.0.0.1:{web.server_port}", "ConnectError")
+        failed = notebook.fails(
+            f"%kcoral_connect http://127.0.0.1:{web.server_port}", "ConnectError"
+        )
         web.shutdown()
     assert "An HTTP server answers" in failed.traceback
 
@@ -36,11 +43,21 @@ def test_tokens_that_are_refused(server, open_notebook, tmp_path):
     revoked = server.new_token(f"revoked in {tmp_path.name}")
     command(server.home, "token", "revoke", f"REVOKED in {tmp_path.name}")
     notebook = open_notebook()
-    for token, cause in (("", "A token is needed"), ("nonsense", "not a valid token"), (server.token[:-5], "cut short"), (foreign, "wrong or revoked"), (revoked, "wrong or revoked")):
+    for token, cause in (
+        ("", "A token is needed"),
+        ("nonsense", "not a valid token"),
+        (server.token[:-5], "cut short"),
+        (foreign, "wrong or revoked"),
+        (revoked, "wrong or revoked"),
+    ):
         notebook.run(f"import os; os.environ['KCORAL_TOKEN'] = {token!r}")
         failed = notebook.fails(f"%kcoral_connect {server.url}", "TokenError")
-        assert cause in failed.traceback and (len(token) < 20 or token[8:40] not in failed.traceback)
-    notebook.run(f"os.environ['KCORAL_TOKEN'] = {chr(0xFEFF) + repr(server.token.upper()) + chr(13) + chr(10)!r}")
+        assert cause in failed.traceback and (
+            len(token) < 20 or token[8:40] not in failed.traceback
+        )
+    notebook.run(
+        f"os.environ['KCORAL_TOKEN'] = {chr(0xFEFF) + repr(server.token.upper()) + chr(13) + chr(10)!r}"
+    )
     assert "Connected" in notebook.run(f"%kcoral_connect {server.url}").notices
 
 
@@ -78,7 +95,9 @@ def test_a_worker_does_not_see_the_token(server, open_notebook):
 def test_restart_and_disconnect_fetch_or_name(notebook):
     where = "import os\nprint(os.getpid())"
     for magic in ("%kcoral_restart", "%kcoral_disconnect"):
-        pid = notebook.remote(f"{where}\nimport numpy, threading\nbig, lock = numpy.ones(1_000_000), threading.Lock()").stdout
+        pid = notebook.remote(
+            f"{where}\nimport numpy, threading\nbig, lock = numpy.ones(1_000_000), threading.Lock()"
+        ).stdout
         said = notebook.run(magic).notices
         assert "Fetched `big`" in said and "Lost with it: `lock`" in said
         eventually(lambda pid=pid: is_gone(int(pid)))
@@ -95,7 +114,14 @@ def test_the_extension_can_be_reloaded(notebook):
 
 
 def test_plain_ipython(tmp_path):
-    shell = pexpect.spawn(str(BIN / "ipython"), ["--simple-prompt", "--colors=nocolor"], cwd=tmp_path, timeout=90, encoding="utf-8", env={"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"})
+    shell = pexpect.spawn(
+        str(BIN / "ipython"),
+        ["--simple-prompt", "--colors=nocolor"],
+        cwd=tmp_path,
+        timeout=90,
+        encoding="utf-8",
+        env={"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"},
+    )
     for line, answer in (
         ("%load_ext kcoral_jupyter", r"In \[2\]"),
         ("x = 20", r"In \[3\]"),

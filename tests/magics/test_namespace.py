@@ -39,18 +39,24 @@ def test_a_slow_transfer_shows_its_progress(server, open_notebook, cleanup, kern
     link = cleanup(SlowLink(server.port, bytes_per_second=10e6))
     notebook = open_notebook(server, kernel, url=link.url)
     (notebook.folder / "big.bin").write_bytes(bytes(30 * MIB))
-    assert re.search(r"Sending \[#+ +\] .* of 30.0 MiB, .* MiB/s", notebook.run("%kcoral_send big.bin").notices)
+    assert re.search(
+        r"Sending \[#+ +\] .* of 30.0 MiB, .* MiB/s", notebook.run("%kcoral_send big.bin").notices
+    )
 
 
 def test_the_flags_add_to_what_is_found(notebook):
     notebook.run("import sys, numpy as np\nhidden = 5")
-    cell = notebook.run("%%kcoral -i hidden -o big\nbig = np.ones(1_000_000) * getattr(__import__('__main__'), 'hidden')")
+    cell = notebook.run(
+        "%%kcoral -i hidden -o big\nbig = np.ones(1_000_000) * getattr(__import__('__main__'), 'hidden')"
+    )
     assert "Fetched `big`" in cell.notices
     assert "`nope`" in notebook.fails("%%kcoral -i nope\n1", "UsageError").traceback
 
 
 def test_what_cannot_move_is_named_with_its_path(notebook):
-    make = "import threading, types\n{} = {{'writer': types.SimpleNamespace(lock=threading.Lock())}}"
+    make = (
+        "import threading, types\n{} = {{'writer': types.SimpleNamespace(lock=threading.Lock())}}"
+    )
     notebook.run(make.format("cfg") + "\ndef use():\n    return cfg")
     culprit = 'Cannot send `cfg`: cfg["writer"].lock is a thread lock. Create it in a %%kcoral cell'
     refused = notebook.fails("%%kcoral\nprint('ran')\ncfg", "CannotMove")
@@ -64,7 +70,9 @@ def test_what_cannot_move_is_named_with_its_path(notebook):
 
 
 def test_an_old_copy_never_shows_when_the_new_cannot_come(notebook):
-    notebook.run("import threading, types\nbox = types.SimpleNamespace(n=1)\nalias = [box]\ndef look():\n    return box.n")
+    notebook.run(
+        "import threading, types\nbox = types.SimpleNamespace(n=1)\nalias = [box]\ndef look():\n    return box.n"
+    )
     notebook.remote("box.n, box.lock = 2, threading.Lock()")
     assert "box.lock is a thread lock" in notebook.fails("box.n", "CannotMove").traceback
     assert ".lock is a thread lock" in notebook.fails("alias", "CannotMove").traceback
@@ -75,7 +83,9 @@ def test_an_old_copy_never_shows_when_the_new_cannot_come(notebook):
 
 def test_a_value_whose_package_the_worker_lacks(notebook, tmp_path):
     (tmp_path / "laptop_only.py").write_text("class Thing: pass")
-    notebook.run(f"import sys; sys.path.append({str(tmp_path)!r})\nimport laptop_only\nthing = laptop_only.Thing()")
+    notebook.run(
+        f"import sys; sys.path.append({str(tmp_path)!r})\nimport laptop_only\nthing = laptop_only.Thing()"
+    )
     refused = notebook.fails("%%kcoral\nthing", "CannotMove")
     assert "`thing`" in refused.traceback and "%pip install laptop_only" in refused.traceback
 
@@ -85,7 +95,9 @@ def test_backward_across_the_sides_says_so(notebook, size):
     notebook.remote(f"import torch\nw = torch.ones({size}, requires_grad=True)\nthere = w * 2")
     assert "graphs do not cross" in notebook.fails("there.sum().backward()", "CannotMove").traceback
     notebook.run("here = (w * 3).sum()")
-    assert "graphs do not cross" in notebook.fails("%%kcoral\nhere.backward()", "CannotMove").traceback
+    assert (
+        "graphs do not cross" in notebook.fails("%%kcoral\nhere.backward()", "CannotMove").traceback
+    )
 
 
 @pytest.mark.parametrize("value", ["[0]", "numpy.zeros(1_000_000)"])
@@ -97,7 +109,9 @@ def test_a_change_on_both_sides_at_once(notebook, value, tmp_path):
         f"    it[0] = 1\n    os.remove({flag})\n"
         "threading.Thread(target=meddle, args=[shared]).start()"
     )
-    notebook.remote(f"open({flag}, 'w').close()\nwhile os.path.exists({flag}): time.sleep(0.01)\nshared[0] = 2")
+    notebook.remote(
+        f"open({flag}, 'w').close()\nwhile os.path.exists({flag}): time.sleep(0.01)\nshared[0] = 2"
+    )
     assert "`shared` changed on both sides" in notebook.fails("shared[0]", "CannotMove").traceback
     assert notebook.run("int(shared[0])").result == "2"
 

@@ -18,7 +18,9 @@ def test_tokens(tmp_path):
     assert "Zoë B" in command(tmp_path, "token", "list").stdout
     for path in (tmp_path / "server").rglob("*"):
         assert path.stat().st_mode & 0o077 == 0
-        assert path.is_dir() or (json.loads(path.read_text())["format"] == 1 and token.strip() not in path.read_text())
+        assert path.is_dir() or (
+            json.loads(path.read_text())["format"] == 1 and token.strip() not in path.read_text()
+        )
     assert command(tmp_path, "token", "revoke", "Zoë B").returncode == 0
     assert "Zoë B" not in command(tmp_path, "token", "list").stdout
     assert "no token named" in command(tmp_path, "token", "revoke", "Zoë B").stderr
@@ -55,7 +57,9 @@ def test_each_session_has_its_own_worker_folder_and_gpu(gpu_server, open_noteboo
 def test_ctrl_c_leaves_no_process(start_server, open_notebook):
     server = start_server()
     notebook = open_notebook(server)
-    notebook.remote("import subprocess\nsubprocess.Popen(['sleep', '600'], start_new_session=True);")
+    notebook.remote(
+        "import subprocess\nsubprocess.Popen(['sleep', '600'], start_new_session=True);"
+    )
     family = server.descendants()
     server.process.send_signal(signal.SIGINT)
     assert server.process.wait(60) == 0 and len(family) == 3

@@ -68,13 +68,13 @@ class Notebook:
         if python:
             self.manager.kernel_spec.argv[0] = str(python)
         self.log = state.with_suffix(".log")
-        with open(self.log, "w") as log:
-            self.manager.start_kernel(
-                cwd=str(folder),
-                env={**os.environ, **own, **env},
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+        self._log = log = open(self.log, "w")  # noqa: SIM115
+        self.manager.start_kernel(
+            cwd=str(folder),
+            env={**os.environ, **own, **env},
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
@@ -88,6 +88,7 @@ class Notebook:
         if self.manager.has_kernel:
             self.client.stop_channels()
             self.manager.shutdown_kernel(now=not self.manager.is_alive())
+        self._log.close()
 
     def kill(self):
         """As VS Code does: only the kernel's own process, and with no warning."""

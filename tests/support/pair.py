@@ -28,8 +28,8 @@ def execute(code, namespace):
 
 class Pair:
     def __init__(self, budget=BUDGET, notebook=HERE):
-        self.notebook = Replica(Site({"__name__": "__main__"}, HERE), 1)
-        self.worker = Replica(Site({"__name__": "__main__"}, notebook), 2)
+        self.notebook = Replica(Site({"__name__": "__main__"}, HERE), is_worker=False)
+        self.worker = Replica(Site({"__name__": "__main__"}, notebook), is_worker=True)
         self.budget = budget
         self.up = self.down = 0
 

@@ -19,7 +19,7 @@ allocated = {}
 class Backend(backend_registration._DummyBackendModule):
     """Set `pending` for an error that the next wait reports, and `sticky` for one that stays."""
 
-    pending, sticky, seeds = None, False, []  # noqa: RUF012
+    pending, sticky, seeds = None, False, []
 
     def synchronize(self, device=None):
         message, Backend.pending = Backend.pending, Backend.pending if Backend.sticky else None
@@ -35,7 +35,9 @@ DEVICE = torch.device("sim:0")
 
 
 def _point(tensor, storage, offset, shape, strides):
-    return aten.set_.source_Storage_storage_offset.redispatch(CPU, tensor, storage, offset, shape, strides)
+    return aten.set_.source_Storage_storage_offset.redispatch(
+        CPU, tensor, storage, offset, shape, strides
+    )
 
 
 def _place(storage, like):
@@ -47,7 +49,9 @@ def _place(storage, like):
 
 def _adopt(host):
     memory = host.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), DEVICE, memory.nbytes())
+    storage = torch._C._construct_storage_from_data_pointer(
+        memory.data_ptr(), DEVICE, memory.nbytes()
+    )
     allocated[id(memory)] = memory
     weakref.finalize(storage, allocated.pop, id(memory), None)
     return _place(storage, host)
@@ -59,7 +63,9 @@ def _on_host(tensor):
         return torch.empty(tensor.shape, dtype=tensor.dtype)
     raw = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
     memory = torch.frombuffer(raw, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=tensor.dtype).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch.empty(0, dtype=tensor.dtype).set_(
+        memory, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def _fallback(op, *args, **kwargs):
@@ -99,7 +105,19 @@ _everything.fallback(_fallback, DEVICE_KEY)
 _aten.impl("_copy_from", _copy_from, DEVICE_KEY)
 _aten.impl("set_.source_Storage_storage_offset", _point, DEVICE_KEY)
 # Their default kernels would allocate an output first, or resize one.
-for _name in ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "addmm", "mm", "sum.dim_IntList", "arange.start_step", "abs", "masked_select", "index.Tensor"):
+for _name in (
+    "add.Tensor",
+    "sub.Tensor",
+    "mul.Tensor",
+    "div.Tensor",
+    "addmm",
+    "mm",
+    "sum.dim_IntList",
+    "arange.start_step",
+    "abs",
+    "masked_select",
+    "index.Tensor",
+):
     _packet, _, _overload = _name.partition(".")
     _op = getattr(getattr(aten, _packet), _overload or "default")
     _aten.impl(_name, lambda *args, _op=_op, **kwargs: _fallback(_op, *args, **kwargs), DEVICE_KEY)

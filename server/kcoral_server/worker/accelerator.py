@@ -1,6 +1,5 @@
 """Faults of the device, charged to the cell that caused them. Nothing here starts CUDA."""
 
-import gc
 import sys
 from typing import Any
 
@@ -55,7 +54,6 @@ def largest(holdings: list[Holding]) -> str:
 
 def give_back_memory() -> None:
     """Let other sessions on the same GPU have what torch has cached."""
-    if backend := _backend():
-        gc.collect()
-        if hasattr(backend, "empty_cache") and synchronize() is None:
-            backend.empty_cache()
+    backend = _backend()
+    if hasattr(backend, "empty_cache") and synchronize() is None:
+        backend.empty_cache()

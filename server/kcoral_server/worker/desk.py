@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import re
 import socket
@@ -115,6 +116,7 @@ class Desk:
             for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                 vars(sys).pop(name, None)
             shell.InteractiveTB.tb = None
+            gc.collect()  # A traceback and its frames are a cycle.
             accelerator.give_back_memory()
 
     def _explain_missing_file(self, error: FileNotFoundError) -> str:
@@ -174,6 +176,7 @@ class Desk:
 
     def _join(self, join: letters.Join, enclosed: Reader) -> None:
         self.line.has_client, self._with_values = True, join.with_values
+        self._workspace.listing = set(join.listing)
         remarks = saving.outdated_remark(self.side.behind()[1])
         if self._shelf and (self._shelf / "values").exists():
             remarks += saving.restore(self.side, self._shelf / "values")

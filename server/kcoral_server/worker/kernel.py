@@ -8,9 +8,10 @@ from typing import Any
 
 import msgspec
 from ipykernel.ipkernel import IPythonKernel
+from IPython.core.debugger import Pdb
 
 from kcoral_jupyter import interrupts
-from kcoral_jupyter.errors import KCoralError, describe
+from kcoral_jupyter.errors import describe, headline
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.letters import Label
 from kcoral_jupyter.wire.packets import Ready
@@ -33,6 +34,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
 
     def open_desk(self, launch: Launch, context: Any) -> None:
         line = Line(context, f"ipc://{launch.private}/kernel-{PORTS['post']}")
+        self._debuggers_hook, sys.breakpointhook = sys.breakpointhook, self._breakpoint
         self._format = self.shell.displayhook.compute_format_data
         self.shell.displayhook.compute_format_data = self._format_with_card
         self._show_error, self.shell._showtraceback = self.shell._showtraceback, self._on_error
@@ -61,10 +63,6 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         finally:
             self._label = _NO_LABEL
 
-    def finish_metadata(self, parent: Any, metadata: Any, reply_content: Any) -> Any:
-        finished = super().finish_metadata(parent, metadata, reply_content)
-        return finished | {"raised_there": True} if self._label.raised_there else finished
-
     async def do_execute(self, code: str, *args: Any, **kwargs: Any) -> Reply:
         if "kcoral" not in self.get_parent("shell")["metadata"]:
             reply: Reply = await super().do_execute(code, *args, **kwargs)
@@ -92,10 +90,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
 
     def _fail(self, error: BaseException, *notes: str) -> Reply:
         """Fail a cell with an error that has no frame of the user's."""
-        if isinstance(error, KCoralError):
-            lines = error._render_traceback_()
-        else:
-            lines = [f"\x1b[31m{type(error).__name__}\x1b[39m: {error}", *notes]
+        lines = [headline(type(error).__name__, str(error)), *notes]
         self._on_error(type(error), error, lines)
         return {
             "status": "error",
@@ -117,7 +112,11 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         running = self.shell.displayhook.exec_result
         is_fatal = running is None or error in (running.error_in_exec, running.error_before_exec)
         if is_fatal and self._label.raised_there and self._is_outermost():
-            self.shell._last_traceback = lines  # The notebook raises it, and so shows it.
+            # The notebook shows it by raising it. This is for one that attaches later.
+            content = {"ename": kind.__name__, "evalue": str(error), "traceback": lines}
+            parent, metadata = self.get_parent("shell"), {"raised_there": True}
+            self.session.send(self.iopub_socket, "error", content, parent, metadata=metadata)
+            self.shell._last_traceback = lines
         else:
             self._show_error(kind, error, lines)
 
@@ -128,6 +127,15 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         while frame := frame.f_back:
             depth += frame.f_code.co_name == "run_cell_async"
         return depth <= 1
+
+    def _breakpoint(self, *args: Any, **kwargs: Any) -> None:
+        """ipykernel leaves this to the visual debugger, which does nothing unless it is on."""
+        if getattr(getattr(self, "debugger", None), "is_started", False):
+            self._debuggers_hook(*args, **kwargs)
+        elif not self._allow_stdin:
+            self.raw_input()  # Raises, and says why.
+        else:
+            Pdb().set_trace(sys._getframe(1))
 
     def _format_with_card(self, result: Any) -> Any:
         data, metadata = self._format(result)

@@ -1,0 +1,32 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo lab test lint
+
+demo: .venv/has-demo
+	mkdir -p build
+	"$(BIN)/papermill" --log-output --no-progress-bar --cwd notebooks notebooks/quickstart.ipynb build/quickstart.ipynb
+	@echo "The executed notebook, with its plot, is build/quickstart.ipynb"
+
+lab: .venv/has-demo
+	"$(BIN)/jupyter" lab notebooks/quickstart.ipynb
+
+test: .venv/has-dev build/pythons/made
+	"$(BIN)/pytest" -n 3
+
+lint: .venv/has-dev
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+
+.venv/has-%: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet $(TORCH)
+	"$(BIN)/python" -m pip install --quiet --editable ".[server,$*]"
+	touch $@
+
+build/pythons/made: pyproject.toml tests/support/other_pythons.sh
+	bash tests/support/other_pythons.sh $(@D)
+	touch $@
