@@ -43,7 +43,8 @@ def main() -> None:
                 statistics.median(column) * 1000 for column in zip(*pairs, strict=True)
             )
             print(
-                f"  {'local' if where == 'run' else where:6} {without:.2f} ms without them, {within:.2f} ms with"
+                f"  {'local' if where == 'run' else where:6} {without:.2f} ms without them, "
+                f"{within:.2f} ms with"
             )
         laden.close()
 
@@ -52,7 +53,8 @@ def main() -> None:
             took = first_send(empty, DICTS.format(count), "rows")
             plain = statistics.median(seconds(empty.run, PLAIN) for _ in range(5))
             print(
-                f"  {count:9,} dicts {took * 1000:7.0f} ms, {took / plain:.1f} times a pickle round trip"
+                f"  {count:9,} dicts {took * 1000:7.0f} ms, {took / plain:.1f} times a pickle "
+                "round trip"
             )
         empty.run("import numpy as np; del rows")
         for count in (2_000, 20_000):

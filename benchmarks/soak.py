@@ -91,7 +91,8 @@ def main(seed: int) -> None:
                 job.result()
             marks.append(footprint(bench.server.process.pid))
             print(
-                f"{(start + CELLS // 5) * NOTEBOOKS:5} cells: server at {marks[-1][0]:.0f} MiB, {marks[-1][1]} descriptors"
+                f"{(start + CELLS // 5) * NOTEBOOKS:5} cells: server at {marks[-1][0]:.0f} MiB, "
+                f"{marks[-1][1]} descriptors"
             )
         family = psutil.Process().children(recursive=True)
     eventually(lambda: all(is_gone(process.pid) for process in family))

@@ -16,8 +16,14 @@ from tests.support.server import closed_port, eventually
 
 expect.set_options(timeout=90_000)
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-CARD = "import torch\naxis = torch.linspace(-4, 4, 512)\ntorch.sinc(torch.hypot(axis[:, None], axis[None]))"
-PLOT = "import matplotlib.pyplot as plt\nplt.figure(figsize=(7, 1.6)); plt.plot(axis, torch.sinc(axis));"
+CARD = (
+    "import torch\naxis = torch.linspace(-4, 4, 512)\n"
+    "torch.sinc(torch.hypot(axis[:, None], axis[None]))"
+)
+PLOT = (
+    "import matplotlib.pyplot as plt\n"
+    "plt.figure(figsize=(7, 1.6)); plt.plot(axis, torch.sinc(axis));"
+)
 SLIDER = (
     "import os, ipywidgets\n@ipywidgets.interact(n=(0, 9))\n"
     "def where(n=4):\n    print(n, 'in', os.getcwd().split('/')[-3])"

@@ -80,7 +80,8 @@ def test_across_versions(installed, here, there, start_server, open_notebook):
         "    def name(self):\n        return [super(Config, self).name() for _ in self.tags]\n"
         "@contextlib.contextmanager\ndef entered():\n    yield 'in'\n"
         "first, second = (lambda: 1), (lambda: 2)\n"
-        "data = [np.arange(3.0)[::-1], np.float32(1.5), np.array(['é']), pathlib.Path('a/b'), datetime.date(2024, 2, 29)]\n"
+        "data = [np.arange(3.0)[::-1], np.float32(1.5), np.array(['é']), pathlib.Path('a/b'), "
+        "datetime.date(2024, 2, 29)]\n"
         "exec('def hidden(): pass')"
     )
     show = "print(made, made[0].name(), first(), second(), *data, [type(d).__name__ for d in data])"
@@ -107,7 +108,8 @@ def test_without_torch_tensors_arrive_as_arrays(installed, gpu_server, open_note
     made = notebook.remote(
         "import torch, simulated_device\nw = torch.ones(2, 3, requires_grad=True)\n"
         "half = torch.tensor([1.5, 2.5], dtype=torch.bfloat16)\n"
-        "nested = {'row': w.detach()[1], 'gpu': [torch.arange(3).to('sim')], 'sparse': torch.eye(2).to_sparse()}\n"
+        "nested = {'row': w.detach()[1], 'gpu': [torch.arange(3).to('sim')], 'sparse': "
+        "torch.eye(2).to_sparse()}\n"
         "model = torch.nn.Linear(1, 1)"
     )
     shown = notebook.run(
@@ -117,7 +119,8 @@ def test_without_torch_tensors_arrive_as_arrays(installed, gpu_server, open_note
     assert "bfloat16" in made.notices + shown.notices
     notebook.run("nested['row'][0] = 7; half[0] = 3; nested['gpu'][0] += 1; nested['new'] = w")
     assert notebook.remote("print(w[1], half, nested['gpu'], nested['new'] is w)").stdout == (
-        "tensor([7., 1., 1.], grad_fn=<SelectBackward0>) tensor([3.0000, 2.5000], dtype=torch.bfloat16) "
+        "tensor([7., 1., 1.], grad_fn=<SelectBackward0>) tensor([3.0000, 2.5000], "
+        "dtype=torch.bfloat16) "
         "[tensor([1, 2, 3], device='sim:0')] True\n"
     )
     assert "needs the package `torch`" in notebook.fails("model", "CannotMove").traceback

@@ -39,7 +39,8 @@ def test_a_cell_runs_on_while_the_link_is_down(linked, fault, gate, tmp_path):
     notebook, link = linked
     runs = tmp_path / "runs"
     cell = notebook.start_remote(
-        f"print('begun')\n{gate.code}for i in range(3000): print(i)\nprint('x', file=open({str(runs)!r}, 'a'))\ni",
+        f"print('begun')\n{gate.code}for i in range(3000): print(i)\n"
+        f"print('x', file=open({str(runs)!r}, 'a'))\ni",
         "begun",
     )
     getattr(link, fault)()
@@ -125,7 +126,8 @@ def test_training_left_overnight_is_there_in_the_morning(gpu_server, open_notebo
     cell = night.start_remote(
         "import os, threading, torch, simulated_device\nprint(os.getpid())\n"
         f"{gate.code}weights, lock = torch.ones(2).to('sim'), threading.Lock()\nalias = [weights]\n"
-        "def double():\n    return (weights + weights).tolist()\nopen('log', 'w').write('saved')\nprint('trained')",
+        "def double():\n    return (weights + weights).tolist()\n"
+        "open('log', 'w').write('saved')\nprint('trained')",
         "\n",
     )
     night.kill()
@@ -217,7 +219,10 @@ def test_a_death_between_cells_names_what_is_outdated(server, open_notebook):
     assert notebook.remote("float(x.sum())").result == "0.0"
 
 
-STUBBORN = "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint('deaf')\ntime.sleep(600)"
+STUBBORN = (
+    "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint('deaf')\n"
+    "time.sleep(600)"
+)
 
 
 def test_only_a_second_interrupt_kills(notebook):
@@ -302,7 +307,8 @@ def test_a_flood_towards_nobody_is_cut(start_server, open_notebook, cleanup, gat
     link = cleanup(SlowLink(server.port))
     notebook, done = open_notebook(server, url=link.url), tmp_path / "done"
     cell = notebook.start_remote(
-        f"print('begun')\n{gate.code}for i in range(4000): print('x' * 100_000)\nprint('end')\nopen({str(done)!r}, 'w');",
+        f"print('begun')\n{gate.code}for i in range(4000): print('x' * 100_000)\nprint('end')\n"
+        f"open({str(done)!r}, 'w');",
         "begun",
     )
     link.cut()

@@ -74,7 +74,7 @@ class ProgressBar:
 
 
 class Pacer:
-    """jupyter_server mutes a kernel that averages 1,000 messages or 1 MB of text a second over 3 s."""
+    """jupyter_server mutes a kernel that averages 1,000 messages or 1 MB a second over 3 s."""
 
     def __init__(self) -> None:
         self._applies = "JPY_SESSION_NAME" in os.environ

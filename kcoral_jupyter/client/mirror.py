@@ -89,7 +89,10 @@ class Mirror:
         return [e.path for e in self.ledger.written.values() if e.size is not None and not e.folder]
 
     def explain_missing(self, error: FileNotFoundError) -> str:
-        hint = f"This cell ran in the notebook: it looked on {socket.gethostname()}, from {os.getcwd()}."
+        hint = (
+            f"This cell ran in the notebook: it looked on {socket.gethostname()}, from "
+            f"{os.getcwd()}."
+        )
         path = self.folder.relative(error.filename) if isinstance(error.filename, str) else None
         if path in self.ledger.written:
             return f"{hint} The worker has it: run `%kcoral_fetch {ledger.quoted(path)}`."

@@ -263,7 +263,7 @@ class Session:
         return post
 
     def _deliver(self, body: Body, payload: Frames) -> None:
-        """On the link's thread. What the running cell did not cause need not wait for the driver."""
+        """On the link's thread. What the running cell did not cause does not wait for it."""
         if not isinstance(body, packets.Jupyter | packets.Missed):
             self._inbox.put((body, payload))
             self._is_alive |= isinstance(body, packets.Ready)

@@ -30,7 +30,8 @@ def card(value: Any, text: str) -> str | None:
         wording.size(summary.nbytes),
     ]
     chips = "".join(
-        f'<span style="background:{FAINT};border-radius:4px;padding:1px 7px;margin-left:6px">{plain(fact)}</span>'
+        f'<span style="background:{FAINT};border-radius:4px;padding:1px 7px;'
+        f'margin-left:6px">{plain(fact)}</span>'
         for fact in facts
     )
     return (

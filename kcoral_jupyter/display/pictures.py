@@ -18,7 +18,7 @@ _NOT_FINITE = (255, 0, 255)
 
 def image(plane: Array) -> str:
     """Three colours show as they are. One value shows as a heat map, centred on 0 if signed."""
-    is_finite = np.isfinite(plane)
+    is_finite: Any = np.isfinite(plane)
     finite = plane[is_finite] if is_finite.any() else np.zeros(1)
     low, high = float(finite.min()), float(finite.max())
     if plane.ndim == 3 and low >= 0 and high <= 255:

@@ -120,6 +120,7 @@ def _plane(array: Any) -> tuple[Array | None, str]:
     shape = array.shape
     if len(shape) < 2:
         return None, ""
+    order: tuple[int, ...]
     is_image = len(shape) > 2
     if is_image and shape[-1] in (1, 3, 4) and min(shape[-3:-1]) >= 8:
         index, order = (0,) * (len(shape) - 3), (0, 1, 2)

@@ -36,7 +36,7 @@ class Folder:
         raise CannotMove(f"{path} is outside the folder {self.root}, so it cannot move.")
 
     def may_move(self, path: str) -> bool:
-        """Whether `path` may travel unasked: it is inside, and neither hidden nor a link to that."""
+        """Whether `path` may travel unasked: it is inside, and not hidden, even by a link."""
         try:
             real = self.locate(path).relative_to(self.root).as_posix()
         except (CannotMove, OSError, ValueError):

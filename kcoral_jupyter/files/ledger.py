@@ -49,7 +49,7 @@ class Ledger:
                 self.agreed[entry.path] = entry.digest
 
     def listing(self) -> list[str]:
-        """The top of the folder, from which a worker can tell which strings are worth asking about."""
+        """The top of the folder, by which a worker tells which strings to ask about."""
         known = {path.partition("/")[0] for path in self.agreed}
         return sorted(known.union(self.folder.children()))
 
@@ -180,7 +180,8 @@ class Ledger:
 def both_changed(paths: list[str]) -> CannotMove:
     path = quoted(paths[0])
     return CannotMove(
-        f"{wording.listed(paths)} changed both here and on the worker, so neither copy was touched. "
+        f"{wording.listed(paths)} changed both here and on the worker, so neither copy was "
+        "touched. "
         f"Keep yours with `%kcoral_send --force {path}`, or the worker's with "
         f"`%kcoral_fetch --force {path}`."
     )

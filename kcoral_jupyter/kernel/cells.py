@@ -71,7 +71,7 @@ class Cells:
         return reply
 
     def _run_code(self, message: Message, count: int, **changes: Any) -> dict[str, Any]:
-        content = message.content | changes | {"stop_on_error": False}
+        content: dict[str, Any] = message.content | changes | {"stop_on_error": False}
         line = steps.magic_line(content["code"])
         options = Options(count, below_magic=line is not None)
         if line is not None:

@@ -57,7 +57,8 @@ class Extension:
             own := self._variables.read(line).needs & set(local_ns)
         ):
             raise UsageError(
-                f"%kcoral sees the notebook's variables, and not a function's {wording.names(own)}. "
+                "%kcoral sees the notebook's variables, and not a function's "
+                f"{wording.names(own)}. "
                 "Call the function in a %%kcoral cell instead."
             )
         options = Options(self._count())

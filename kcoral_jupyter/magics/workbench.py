@@ -159,7 +159,10 @@ class Workbench:
             self._frontend.notify(notices.quiet(f"Not connected. {then}"))
         elif remote.session.is_down:
             silence = f"{remote.session.link.silence:.0f} s"
-            text = f"The link to {remote.session.route.address} has been down for {silence}. Reconnecting…"
+            text = (
+                f"The link to {remote.session.route.address} has been down for {silence}. "
+                "Reconnecting…"
+            )
             self._frontend.notify(notices.warning(text))
         else:
             with remote.driving():

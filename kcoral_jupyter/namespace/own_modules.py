@@ -17,7 +17,7 @@ _LIMIT = 64 << 10
 
 
 class _DataOnly:
-    """A register that refuses the notebook's functions and classes, which a copy would duplicate."""
+    """A register that refuses the notebook's functions and classes, which must not be copied."""
 
     has_containers = False
 

@@ -90,7 +90,7 @@ class Results:
         self._forget(lambda name: name not in reads.names and is_heavy(name))
 
     def forget_holding(self, entries: set[Entry]) -> None:
-        """In the notebook: a copy in `Out` of what was deleted would make the worker hold its own."""
+        """In the notebook: a deleted object in `Out` would make the worker hold its copy."""
         self._forget(lambda name: not entries.isdisjoint(self._walk(name).known))
 
     def _walk(self, name: str) -> Walk:

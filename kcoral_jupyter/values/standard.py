@@ -74,7 +74,7 @@ class Weak(Scalar):
     plain = False
 
     def form(self, obj: "weakref.ref[Any]", site: Site) -> Form:
-        if obj.__callback__:
+        if obj.__callback__ is not None:
             raise Immovable("a weak reference with a callback")
         return Form(_make_weak, (obj(),))
 

@@ -1,8 +1,8 @@
 """What notebook and worker say to each other, beside Jupyter's own messages.
 
 Every exchange is one letter and one answer. The notebook opens with `Run`, `Sync`, `Pull`,
-`Push`, `Pack`, `Survey` or `Join`. While it serves a `Run`, the worker may open exchanges of its own with
-`Sync`, `Name` or `Command`. A letter may enclose files and a parcel of values, in that order.
+`Push`, `Pack`, `Survey` or `Join`. While it serves one, the worker may open exchanges of its own
+with `Sync`, `Name` or `Command`. A letter may enclose files and a parcel of values, in that order.
 """
 
 from typing import TypeAlias
@@ -38,7 +38,7 @@ class Join(_Letter, frozen=True):
 
 
 class Label(Struct, frozen=True):
-    """What marks an `execute_request` as one that a `Run` goes with, under `kcoral` in its metadata."""
+    """Under `kcoral` in the metadata of an `execute_request` that a `Run` goes with."""
 
     exchange: int
     count: int

@@ -86,7 +86,7 @@ class Credit(_Body, frozen=True):
 
 
 class Cancel(_Body, frozen=True):
-    """Give up an exchange. The server sends 0, for any, when the notebook has been away too long."""
+    """Give up an exchange. The server sends 0, for any, when the notebook is long gone."""
 
     exchange: int
 

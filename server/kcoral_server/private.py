@@ -64,7 +64,7 @@ def for_ssh(link: str) -> None:
 
 
 def _wait_for_hang_up(place: Path) -> None:
-    """On a terminal, ssh passes on no end of file when the notebook dies, so it must keep talking."""
+    """On a terminal, ssh passes on no end of file, so a live notebook must keep talking."""
     while select.select([0], [], [], _SILENCE)[0] and os.read(0, 4096):
         if not _is_listening(place / "socket"):
             return

@@ -24,7 +24,8 @@ def ssh_env(tmp_path):
         )
     (tmp_path / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {tmp_path}/host\nPidFile none\nStrictModes no\n"
-        f"AuthorizedKeysFile {tmp_path}/user.pub\nSetEnv KCORAL_HOME={tmp_path}/far PATH={BIN}:/usr/bin:/bin\n"
+        f"AuthorizedKeysFile {tmp_path}/user.pub\n"
+        f"SetEnv KCORAL_HOME={tmp_path}/far PATH={BIN}:/usr/bin:/bin\n"
     )
     (tmp_path / "known").write_text(f"known {(tmp_path / 'host.pub').read_text()}")
     (tmp_path / "config").write_text(
@@ -50,7 +51,8 @@ def test_a_tunnel_is_opened_and_opened_again(ssh_env, open_notebook, kernel, tmp
     notebook = open_notebook(kernel=kernel, **ssh_env)
     assert "ssh://GpuBox" in notebook.run("%kcoral_connect ssh://GpuBox").notices
     cell = notebook.start_remote(
-        f"import os, time\nprint(os.getpid())\nwhile not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.01)\nprint(os.getcwd())",
+        "import os, time\nprint(os.getpid())\n"
+        f"while not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.01)\nprint(os.getcwd())",
         "\n",
     )
     (tunnel,) = psutil.Process(notebook.pid).children()

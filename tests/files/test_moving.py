@@ -4,7 +4,10 @@ from kcoral_jupyter.files import ledger
 
 
 def listing(notebook):
-    code = "import os\nprint(sorted(os.path.join(d, f)[2:] for d, _, fs in os.walk(os.curdir) for f in fs))"
+    code = (
+        "import os\n"
+        "print(sorted(os.path.join(d, f)[2:] for d, _, fs in os.walk(os.curdir) for f in fs))"
+    )
     return notebook.remote(code).stdout.strip()
 
 
@@ -17,7 +20,8 @@ def test_only_what_is_named_and_inside_moves(server, open_notebook, kernel, tmp_
     (folder / "link.txt").symlink_to(tmp_path / "outside.txt")
     (folder / "disguise.txt").symlink_to(folder / ".env")
     cell = notebook.remote(
-        f"names = 'named.txt', '.env', 'data', '../outside.txt', 'link.txt', 'disguise.txt', '.', '', {str(folder / 'other.txt')!r}"
+        "names = 'named.txt', '.env', 'data', '../outside.txt', 'link.txt', 'disguise.txt', "
+        f"'.', '', {str(folder / 'other.txt')!r}"
     )
     assert "Sent data/a.txt and named.txt" in cell.notices
     assert listing(notebook) == "['data/a.txt', 'named.txt']"

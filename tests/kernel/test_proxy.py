@@ -70,7 +70,8 @@ def test_a_notebook_written_for_the_magic_runs_unchanged(open_notebook, server):
     notebook = open_notebook(kernel="kcoral", KCORAL_TOKEN=server.token)
     (notebook.folder / "tools.py").write_text("N = 2")
     notebook.run(
-        f"import os, threading, tools\nurl, lock = {server.url!r}, threading.Lock()\ndef f():\n    return tools.N"
+        f"import os, threading, tools\nurl, lock = {server.url!r}, threading.Lock()\ndef f():\n"
+        "    return tools.N"
     )
     moved = notebook.run("%load_ext kcoral_jupyter\n%kcoral_connect {url}\nprint(os.getcwd())")
     assert moved.stdout.startswith(str(server.home)) and "lock is a thread lock" in moved.notices

@@ -14,7 +14,8 @@ def test_output_of_every_origin_keeps_its_order(notebook):
     cell = notebook.remote(
         "import ctypes, os, sys\nfrom IPython.display import display\n"
         "for i in range(20):\n"
-        "    print('py', end=''); ctypes.CDLL(None).printf(b'c'); print('err', end='', file=sys.stderr)\n"
+        "    print('py', end=''); ctypes.CDLL(None).printf(b'c'); print('err', end='', "
+        "file=sys.stderr)\n"
         "    os.write(2, b'fd'); display(i); os.system('printf child')\n"
         "'result'"
     )
@@ -140,7 +141,8 @@ def test_a_late_thread_prints_under_its_own_cell(notebook):
 
 def test_displays_are_cleared_and_updated(notebook):
     cell = notebook.remote(
-        "from IPython.display import *\nh = display(1, display_id='x')\nclear_output(wait=True)\nh.update(2)"
+        "from IPython.display import *\nh = display(1, display_id='x')\n"
+        "clear_output(wait=True)\nh.update(2)"
     )
     kinds = [
         m["msg_type"] for m in cell.messages if m["msg_type"] not in ("status", "execute_input")
@@ -163,7 +165,8 @@ def test_tqdm_is_one_bar_in_each_form(notebook):
 def test_widgets_work_both_ways(notebook):
     cell = notebook.remote(
         "import ipywidgets as w\nslider, out, moves = w.IntSlider(), w.Output(), []\n"
-        "def moved(change):\n    moves.append(change.new)\n    with out:\n        print('at', change.new)\n"
+        "def moved(change):\n    moves.append(change.new)\n    with out:\n"
+        "        print('at', change.new)\n"
         "slider.observe(moved, 'value')\nslider"
     )
     model = cell.shown[0]["application/vnd.jupyter.widget-view+json"]["model_id"]

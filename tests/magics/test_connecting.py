@@ -56,7 +56,8 @@ def test_tokens_that_are_refused(server, open_notebook, tmp_path):
             len(token) < 20 or token[8:40] not in failed.traceback
         )
     notebook.run(
-        f"os.environ['KCORAL_TOKEN'] = {chr(0xFEFF) + repr(server.token.upper()) + chr(13) + chr(10)!r}"
+        "os.environ['KCORAL_TOKEN'] = "
+        f"{chr(0xFEFF) + repr(server.token.upper()) + chr(13) + chr(10)!r}"
     )
     assert "Connected" in notebook.run(f"%kcoral_connect {server.url}").notices
 

@@ -100,11 +100,15 @@ def test_a_seed_reaches_the_gpu_each_time_it_is_set(gpu_server, open_notebook):
 def test_device_faults(gpu_server, open_notebook, kernel):
     notebook = open_notebook(gpu_server(), kernel)
     notebook.remote(
-        "import torch\nfrom simulated_device import Backend, allocated\nlarge, small = torch.ones(1 << 20).to('sim'), torch.ones(9).to('sim')"
+        "import torch\nfrom simulated_device import Backend, allocated\n"
+        "large, small = torch.ones(1 << 20).to('sim'), torch.ones(9).to('sim')"
     )
     failed = notebook.fails(
         notebook.magic
-        + "def train():\n    batch = large + 1\n    raise torch.OutOfMemoryError('out of memory')\ntrain()",
+        + (
+            "def train():\n    batch = large + 1\n"
+            "    raise torch.OutOfMemoryError('out of memory')\ntrain()"
+        ),
         "OutOfMemoryError",
     )
     assert "The largest on the GPU: `large` (4.0 MiB) and `small`" in failed.traceback

@@ -47,7 +47,8 @@ def test_a_slow_transfer_shows_its_progress(server, open_notebook, cleanup, kern
 def test_the_flags_add_to_what_is_found(notebook):
     notebook.run("import sys, numpy as np\nhidden = 5")
     cell = notebook.run(
-        "%%kcoral -i hidden -o big\nbig = np.ones(1_000_000) * getattr(__import__('__main__'), 'hidden')"
+        "%%kcoral -i hidden -o big\n"
+        "big = np.ones(1_000_000) * getattr(__import__('__main__'), 'hidden')"
     )
     assert "Fetched `big`" in cell.notices
     assert "`nope`" in notebook.fails("%%kcoral -i nope\n1", "UsageError").traceback
@@ -71,7 +72,8 @@ def test_what_cannot_move_is_named_with_its_path(notebook):
 
 def test_an_old_copy_never_shows_when_the_new_cannot_come(notebook):
     notebook.run(
-        "import threading, types\nbox = types.SimpleNamespace(n=1)\nalias = [box]\ndef look():\n    return box.n"
+        "import threading, types\nbox = types.SimpleNamespace(n=1)\nalias = [box]\ndef look():\n"
+        "    return box.n"
     )
     notebook.remote("box.n, box.lock = 2, threading.Lock()")
     assert "box.lock is a thread lock" in notebook.fails("box.n", "CannotMove").traceback
@@ -84,7 +86,8 @@ def test_an_old_copy_never_shows_when_the_new_cannot_come(notebook):
 def test_a_value_whose_package_the_worker_lacks(notebook, tmp_path):
     (tmp_path / "laptop_only.py").write_text("class Thing: pass")
     notebook.run(
-        f"import sys; sys.path.append({str(tmp_path)!r})\nimport laptop_only\nthing = laptop_only.Thing()"
+        f"import sys; sys.path.append({str(tmp_path)!r})\nimport laptop_only\n"
+        "thing = laptop_only.Thing()"
     )
     refused = notebook.fails("%%kcoral\nthing", "CannotMove")
     assert "`thing`" in refused.traceback and "%pip install laptop_only" in refused.traceback
