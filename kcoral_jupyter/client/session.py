@@ -38,6 +38,23 @@ class Cell:
     awaited: set[str] = field(default_factory=lambda: {"reply", "idle", "done"})
 
 
+@dataclass
+class Trail:
+    """What a session that rejoins must know of the one before, to pick up where that left off."""
+
+    cell: str = ""
+    """The last cell that began, until its fate is known."""
+    error: Message | None = None
+    seen: deque[str] = field(default_factory=lambda: deque(maxlen=10_000))
+    """The server counts as missed what arrived here but was not yet acknowledged."""
+
+    def is_news(self, missed: Message) -> bool:
+        if missed.kind == "error" and missed.parent_id == self.cell:
+            self.error = missed
+            return False
+        return missed.id not in self.seen
+
+
 class Session:
     def __init__(self, route: Route, hello: Hello, frontend: Frontend) -> None:
         self.route = route
@@ -46,9 +63,7 @@ class Session:
         self.cell: Cell | None = None
         """Stays set if the notebook was given back before the cell had ended."""
         self.timed_out = self._is_alive = False
-        self.last_begun = self.following = ""
-        self.followed_error: Message | None = None
-        """Among the missed output, the error of the cell that this session is `following`."""
+        self.trail = Trail()
         self.has_workers_ear = False
         """Whether the worker is waiting on a `Command`, and so reads letters without being told."""
         self._frontend = frontend
@@ -228,6 +243,7 @@ class Session:
                 self._progress.finish()
         self.cell, self.timed_out = None, self._stopper.timed_out
         self._stopper = Stopper()
+        self.trail.cell, self.trail.error = "", None
         assert cell.reply
         return cell.reply
 
@@ -274,6 +290,8 @@ class Session:
         message, cell = Message.parse(payload), self.cell
         if message.parent.get("msg_type", "").startswith("kcoral_"):
             return
+        if isinstance(body, packets.Jupyter):
+            self.trail.seen.append(message.id)
         is_early = not self.ready and not message.parent
         if isinstance(body, packets.Missed) or is_early or (cell and message.parent_id == cell.id):
             self._inbox.put((body, message))
@@ -347,9 +365,7 @@ class Session:
     def _on_message(self, body: Body, message: Message) -> None:
         cell = self.cell
         if isinstance(body, packets.Missed):
-            if message.kind == "error" and message.parent_id == self.following:
-                self.followed_error = message
-            else:
+            if self.trail.is_news(message):
                 self._show(message)
         elif not cell:
             self._early_output.append(message.content.get("text", ""))
@@ -361,7 +377,7 @@ class Session:
         elif message.is_idle:
             cell.awaited.discard("idle")
         elif message.kind == "execute_input":
-            self.last_begun = cell.id
+            self.trail.cell = cell.id
         elif message.kind != "status" and not message.metadata.get("raised_there"):
             self._show(message)
 

@@ -16,6 +16,7 @@ FONT = "font:12px/1.55 var(--jp-ui-font-family,system-ui,sans-serif)"
 class Notice:
     text: str
     html: str
+    is_banner: bool = False
 
     def content(self, display_id: str | None = None) -> dict[str, Any]:
         """The content of a `display_data` message."""

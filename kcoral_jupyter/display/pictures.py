@@ -46,7 +46,7 @@ def histogram(sample: Array) -> str:
     if not finite.size or finite.min() == finite.max():
         return ""
     share = (finite / 2 - finite.min() / 2) / (finite.max() / 2 - finite.min() / 2)
-    counts = np.histogram(share, 28, (0, 1))[0]
+    counts = np.histogram(share, 24, (0, 1))[0]
     bars = "".join(
         f'<span style="width:4px;height:{height}px;background:{TEAL}"></span>'
         for height in np.ceil(counts / counts.max() * _HEIGHT).astype(int)

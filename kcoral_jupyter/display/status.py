@@ -53,7 +53,7 @@ def banner(facts: Facts, names: list[list[str]] | None = None) -> Notice:
         text += f"\n\n{columns(table)}"
         listing = grid([list(map(plain, row)) for row in table], right=[2], labels="row")
         html += f'<div style="margin-top:8px">{listing}</div>'
-    return Notice(text, boxed(html, TEAL))
+    return Notice(text, boxed(html, TEAL), is_banner=True)
 
 
 def name_rows(here: list[Holding], there: list[Holding]) -> list[list[str]]:

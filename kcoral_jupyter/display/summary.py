@@ -62,7 +62,7 @@ def summarise(value: Any) -> Summary | None:
         str(array.dtype).removeprefix("torch."),
         device,
         count * array.itemsize,
-        _on_host(top[:4, :6] if top.ndim == 2 else top[None, :6]),
+        _on_host(top[:4, :4] if top.ndim == 2 else top[None, :4]),
         *_plane(array),
         _on_host(_thinned(array, 1 << 17)).ravel().astype(np.float64),
         is_sampled,

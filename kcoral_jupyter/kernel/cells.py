@@ -60,7 +60,6 @@ class Cells:
         reply, found = _OK, steps.split(message.content["code"])
         for index, step in enumerate(found, 1):
             if isinstance(step, steps.Command):
-                self._front.release_notices()
                 self.workbench.command(step.name, self._expanded(step.line, count))
             else:
                 reply = self._run_code(

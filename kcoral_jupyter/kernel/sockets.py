@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from kcoral_jupyter.wire.jupyter import DELIMITER, Message
+from kcoral_jupyter.wire.jupyter import DELIMITER, SESSION, Message
 from kcoral_jupyter.wire.packets import Frames
 
 _TYPES = {
@@ -47,6 +47,8 @@ class Sockets:
 
     def send(self, channel: str, route: list[bytes], message: Message) -> None:
         """Safe from any thread."""
+        # JupyterLab takes a change of session for a restart, and drops what it was handling.
+        message.header["session"] = SESSION
         frames = message.frames()
         self._put((channel, [*route, DELIMITER, self._sign(frames), *frames]))
 

@@ -11,6 +11,7 @@ from kcoral_jupyter.client import address, routes, ssh
 from kcoral_jupyter.client.address import Address
 from kcoral_jupyter.client.frontend import Frontend
 from kcoral_jupyter.client.remote import Options, Remote, Values
+from kcoral_jupyter.client.session import Trail
 from kcoral_jupyter.display import notices, status
 from kcoral_jupyter.errors import (
     ConnectError,
@@ -56,8 +57,8 @@ class Workbench:
             remote.check(wait)
             if ended := remote.session.ended:
                 self.close()
-                if ended.saved:
-                    self._rejoin(remote)
+                if ended.saved and (error := self._rejoin(remote).error):
+                    self._frontend.show(error)
         return self.remote
 
     def connected(self) -> Remote:
@@ -77,10 +78,10 @@ class Workbench:
             return remote.run(request, options).content
         except SessionEnded:
             ended = remote.session.ended
-            if not (ended and ended.saved and remote.session.last_begun == request.id):
+            if not (ended and ended.saved and remote.session.trail.cell == request.id):
                 raise
         self.close()
-        error = self._rejoin(remote, following=request.id).session.followed_error
+        error = self._rejoin(remote).error
         if error and not self._values.travel:
             self._frontend.show(error)
         return {"status": "error", **error.content} if error else {"status": "ok"}
@@ -113,9 +114,9 @@ class Workbench:
             self._leave(old, discard=False)  # It may hold the slot or the name that is asked for.
         self._open(url, hello)
 
-    def _open(self, url: Address, hello: Hello, following: str = "") -> Remote:
+    def _open(self, url: Address, hello: Hello, trail: Trail | None = None) -> Remote:
         new = Remote(_ROUTES[url.scheme](url), hello, self._frontend, self._values, self.command)
-        new.session.following = following
+        new.session.trail = trail or new.session.trail
         try:
             if self.remote:
                 self._leave(self.remote, discard=False)
@@ -130,12 +131,12 @@ class Workbench:
         self.remote, self._target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
         return new
 
-    def _rejoin(self, old: Remote, following: str = "") -> Remote:
+    def _rejoin(self, old: Remote) -> Trail:
         hello = self._hello(old.hello.gpus, attach=old.session.welcome.session)
         self._failure = f"the saved session {hello.attach} could not be rejoined"
-        remote = self._open(old.session.route.address, hello, following)
+        self._open(old.session.route.address, hello, old.session.trail)
         self._failure = ""
-        return remote
+        return old.session.trail
 
     def _show_banner(self, remote: Remote) -> None:
         with remote.driving():

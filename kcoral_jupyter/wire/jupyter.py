@@ -13,7 +13,7 @@ DELIMITER = b"<IDS|MSG>"
 OUTPUTS = frozenset(
     {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output"}
 )
-_SESSION = uuid.uuid4().hex
+SESSION = uuid.uuid4().hex
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Message:
         header = {
             "msg_id": uuid.uuid4().hex,
             "msg_type": kind,
-            "session": _SESSION,
+            "session": SESSION,
             "username": "kcoral",
             "date": datetime.datetime.now(datetime.timezone.utc).isoformat(),
             "version": "5.4",

@@ -159,6 +159,11 @@ def test_requests_in_flight_are_answered_when_the_worker_dies(notebook):
     assert notebook.finish(cell).error == "WorkerDied" and notebook.finish(asked).status == "ok"
 
 
+def test_every_message_has_one_session(notebook):
+    cell = notebook.run("print(1); display(2); 3")
+    assert len({message["header"]["session"] for message in cell.messages}) == 1
+
+
 def test_curve_keys_in_the_connection_file(open_notebook):
     notebook = open_notebook(kernel="kcoral", options={"transport_encryption": "required"})
     assert notebook.manager.get_connection_info()["curve_secretkey"]
