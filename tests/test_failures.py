@@ -165,8 +165,9 @@ def test_a_cell_that_ended_while_the_laptop_slept(
     server = start_server("--grace", "1s")
     link = cleanup(SlowLink(server.port))
     notebook = open_notebook(server, kernel, url=link.url)
+    notebook.run("x = 3")
     cell = notebook.start_remote(
-        f"print('begun')\n{gate.code}x = 5\nprint('ended')\n{last}", "begun"
+        f"print('begun')\n{gate.code}x += 2\nprint('ended')\n{last}", "begun"
     )
     link.cut()
     gate.open()
@@ -175,6 +176,33 @@ def test_a_cell_that_ended_while_the_laptop_slept(
     assert (notebook.finish(cell).error, cell.status == "ok") == (error, not error)
     assert cell.stdout == "begun\nended\n" and len(cell.of_kind("error")) == bool(error)
     assert notebook.run("x").result == "5"
+
+
+def test_no_cell_runs_until_a_saved_session_is_rejoined(start_server, open_notebook, cleanup):
+    server = start_server("--grace", "1s", "--num-workers", "1", "--device", "cpu")
+    link = cleanup(SlowLink(server.port))
+    notebook = open_notebook(server, url=link.url)
+    notebook.run("import numpy\nbig = numpy.zeros(1_000_000)\n%kcoral big += 1\ndel numpy")
+    notebook.remote("big += 1")
+    link.cut()
+    eventually(lambda: "session ended" in server.console)
+    other = open_notebook(server)
+    link.mend()
+    for code in ("%kcoral 1", "big[0]", "big[0]"):
+        assert "cannot be rejoined" in notebook.fails(code, "ConnectError").traceback
+    other.close()
+    assert notebook.run("int(big[0])").result == "2"
+
+
+def test_a_session_outlives_a_port_forward(server, open_notebook, cleanup, gate):
+    link = SlowLink(server.port)
+    notebook = open_notebook(server, url=link.url)
+    cell = notebook.start_remote(f"print('begun')\n{gate.code}x = 5", "begun")
+    link.close()
+    assert "--attach" in notebook.finish(cell).traceback
+    gate.open()
+    cleanup(SlowLink(server.port, listen_on=link.port))
+    assert notebook.remote("x").result == "5"
 
 
 def test_old_sessions_are_deleted(start_server, open_notebook):
@@ -259,6 +287,7 @@ def test_a_stopping_server_lets_the_cell_finish(start_server, open_notebook, ker
     assert "stopping" in other.fails(f"%kcoral_connect {server.url}", "ConnectError").traceback
     gate.open()
     assert busy.finish(cell).result == "'finished'" and server.process.wait(60) == 0
+    assert len(list(server.home.glob("sessions/*/values"))) == 1
 
 
 @pytest.mark.parametrize(

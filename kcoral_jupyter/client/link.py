@@ -50,7 +50,7 @@ class Link:
         deliver: Callable[[Body, Frames], None],
         is_congested: Callable[[], bool],
     ) -> None:
-        self.round_trip = 0.0
+        self.round_trip, self.gave_up = 0.0, False
         self._route, self._token, self._hello = route, token, hello
         self._deliver, self._is_congested = deliver, is_congested
         self._sequence = Sequence()
@@ -109,7 +109,8 @@ class Link:
                     if isinstance(error, TokenError | ProtocolError):
                         self._end(str(error))
                     elif is_absent and time.monotonic() - present > _ABSENCE:
-                        self._end(f"The server at {self._route.address} has stopped.")
+                        self.gave_up = not self._route.same_folder
+                        self._end(self._route.stopped(self._hello.attach))
                     present = present if is_absent else time.monotonic()
                     self._closed.wait(0.3)
 

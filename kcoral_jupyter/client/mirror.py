@@ -29,6 +29,7 @@ class Mirror:
         self.ledger = Ledger(self.folder)
         self._call, self._notify, self._same_folder = call, notify, same_folder
         self._listed: list[str] | None = None
+        self._warned: set[tuple[str, str]] = set()
 
     def restart(self) -> list[str]:
         """For a new worker, which will say what it has. Returns the listing."""
@@ -41,11 +42,12 @@ class Mirror:
         is_new, self._listed = listing != self._listed, listing
         return listing if is_new else None
 
-    def edited_modules(self) -> Bundle:
-        return Bundle(self.folder, self.ledger.edited_modules())
+    def edited(self) -> Bundle:
+        return Bundle(self.folder, self.ledger.edited())
 
     def named_there(self, name: letters.Name) -> tuple[letters.Push, Bundle]:
         plan = self.ledger.to_send(name.texts, name.modules)
+        self._warn_of(plan.too_large, "%kcoral_send")
         return letters.Push(plan.too_large), Bundle(self.folder, plan.entries)
 
     def sent(self, entries: list[FileEntry]) -> None:
@@ -73,9 +75,9 @@ class Mirror:
         """Bring home the files that a local cell names."""
         cwd = self.folder.relative(".")
         if self.ledger.written and cwd is not None:
-            self._pull(
-                self.ledger.to_fetch(naming.candidates(texts, cwd), modules).entries, force=False
-            )
+            plan = self.ledger.to_fetch(naming.candidates(texts, cwd), modules)
+            self._warn_of(plan.too_large, "%kcoral_fetch")
+            self._pull(plan.entries, force=False)
 
     def fetch_outdated(self, suffix: str = "") -> None:
         """Update the local copies that the worker has changed, though no cell names them."""
@@ -147,6 +149,15 @@ class Mirror:
             if force or e.digest != self.ledger.agreed.get(e.path) or not self.folder.exists(e.path)
         ]
         self._report_nothing(self._pull(entries, force))
+
+    def _warn_of(self, too_large: list[str], magic: str) -> None:
+        for path in too_large:
+            if (path, magic) not in self._warned:
+                self._warned.add((path, magic))
+                advice = f"If the cell needs it, run `{magic} {ledger.quoted(path)}`."
+                self._notify(
+                    notices.warning(f"{path} is {ledger.limits()}, so it did not move. {advice}")
+                )
 
     def _inside(self, word: str) -> str:
         path = self.folder.relative(os.path.expanduser(word))

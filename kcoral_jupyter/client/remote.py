@@ -73,7 +73,7 @@ class Remote:
         self.session = Session(route, hello, frontend)
         self.mirror = Mirror(self.call, frontend.notify, route.same_folder)
         self.hello = hello
-        self.is_joined = False
+        self.is_joined, self.lost = False, ""
         self.is_behind = False
         """Whether the worker has had a turn, and its report has not arrived."""
         self._run_command = run_command
@@ -90,11 +90,11 @@ class Remote:
         except WorkerDied as error:
             if not self.is_joined:
                 raise
-            lost, ended = self.part(), self.session.ended
+            self.lost, ended = self.part(), self.session.ended
             if ended and ended.saved:
                 raise type(error)(f"{error} It was saved, and will be rejoined.") from None
             then = f"The next remote cell gets a new {'session' if ended else 'worker'}."
-            lines = [str(error), lost, f"Nothing was run again. {then}"]
+            lines = [str(error), self.lost, f"Nothing was run again. {then}"]
             raise type(error)("\n".join(filter(None, lines))) from None
         finally:
             self._depth -= 1
@@ -153,13 +153,13 @@ class Remote:
         """Run an `execute_request`, and return the reply."""
         with self.driving():
             self.ensure_worker()
-            modules = self.mirror.edited_modules()
+            edited = self.mirror.edited()
             parcels = self._values.for_cell(request.content["code"], options.inputs)
             run = letters.Run(options.inputs, options.cards, self.mirror.listing())
             label = Label(0, options.count, options.below_magic, self._values.travel)
             self.is_behind = True
-            self.mirror.sent(modules.entries)
-            self.session.start_cell(request, label, options.timeout, run, modules, *parcels)
+            self.mirror.sent(edited.entries)
+            self.session.start_cell(request, label, options.timeout, run, edited, *parcels)
             reply = self.session.finish_cell(self._serve)
             self.ensure_worker()
             self.mirror.fetch_outdated(".py")  # `%autoreload` looks before a cell names them.

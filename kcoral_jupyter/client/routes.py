@@ -46,6 +46,9 @@ class Route:
         """After a failed handshake: what is wrong, if it is not the token."""
         return ConnectError(f"The server at {self.address} did not answer.")
 
+    def stopped(self, session: str) -> str:
+        return f"The server at {self.address} has stopped."
+
     def close(self) -> None:
         pass
 
@@ -98,6 +101,12 @@ class Direct(Route):
     def diagnose(self) -> ConnectError | None:
         with self._open() as probe:
             return self._stranger(probe)
+
+    def stopped(self, session: str) -> str:
+        return (
+            f"{super().stopped(session)} If only a port forward has, the session may still be "
+            f"running: restore it, and run `%kcoral_connect {self.address} --attach {session}`."
+        )
 
     def _stranger(self, probe: socket.socket) -> ConnectError | None:
         """ZeroMQ greets whoever connects, and an HTTP server waits to be asked."""

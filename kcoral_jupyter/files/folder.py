@@ -1,6 +1,7 @@
 """A folder whose files are named by relative paths, none of which can lead out of it."""
 
 import os
+import re
 import stat
 import sys
 import time
@@ -15,6 +16,7 @@ from kcoral_jupyter.wire.letters import FileEntry
 
 _CLOCK_TICK_NS = 2_000_000_000
 _PREFIXES = (sys.prefix, sys.base_prefix)
+_UNDECODED = re.compile("[\\ud800-\\udfff]")
 Stamp = tuple[int, int, int]
 
 
@@ -81,19 +83,22 @@ class Folder:
         digest = self._digest(path, stamp) if with_digest else ""
         return FileEntry(path, stamp[0], digest, executable=os.access(self.root / path, os.X_OK))
 
-    def children(self, path: str = "", *, hidden: bool = False) -> list[str]:
+    def children(self, path: str = "") -> list[str]:
         try:
             names = sorted(os.listdir(self.root / path))
         except OSError:
             return []
         prefix = f"{path}/" if path else ""
-        return [prefix + name for name in names if hidden or not is_hidden(name)]
+        # A name that is not valid text could not be put in a message.
+        return [
+            prefix + name for name in names if not _UNDECODED.search(name) and not is_hidden(name)
+        ]
 
-    def below(self, path: str = "", *, hidden: bool = False) -> Iterator[str]:
+    def below(self, path: str = "") -> Iterator[str]:
         """All that is under a folder, nearest first. Links to folders are not followed."""
         folders = [path]
         for folder in folders:
-            for child in self.children(folder, hidden=hidden):
+            for child in self.children(folder):
                 if not self.is_folder(child):
                     yield child
                 elif not os.path.islink(self.root / child):

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from kcoral_jupyter import wording
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import naming
-from kcoral_jupyter.files.folder import Folder, is_hidden
+from kcoral_jupyter.files.folder import Folder, Stamp, is_hidden
 from kcoral_jupyter.wire.letters import FileEntry
 
 MOST_BYTES = 256 << 20
 MOST_FILES = 2000
+_MOST_WATCHED = 500
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Ledger:
         """The digest of each file when both sides last had the same. A folder's is ""."""
         self.written: dict[str, FileEntry] = {}
         """What has changed on the worker since then."""
+        self._stamps: dict[str, Stamp | None] = {}
 
     def note_written(self, entries: Iterable[FileEntry]) -> None:
         for entry in entries:
@@ -71,17 +73,25 @@ class Ledger:
                 chosen.update(group)
             elif name in self.agreed and not folder.is_folder(name):
                 self._refuse_outdated(name, "here", "%kcoral_send")
-            elif name not in self.agreed:
-                plan.too_large.append(name)
-                chosen.update([name] if folder.is_folder(name) else [])
-            else:  # Sent by hand once, so a difference would now be silent.
+            else:  # What was sent by hand is kept up to date.
                 chosen.update(path for path in group if path in self.agreed)
+                plan.too_large += [name] * any(path not in self.agreed for path in group)
         plan.entries = self._changed_here(path for path in sorted(chosen) if folder.may_move(path))
         return plan
 
-    def edited_modules(self) -> list[FileEntry]:
-        paths = (path for path in self.agreed if path.endswith(".py") and path not in self.written)
-        return self._changed_here(list(filter(self.folder.may_move, paths)))
+    def edited(self) -> list[FileEntry]:
+        """The worker's copies that are out of date, which code may open without naming them."""
+        known = sorted(
+            self.agreed.keys() - self.written.keys(), key=lambda p: not p.endswith(".py")
+        )
+        stamps = {path: self.folder.stamp(path) for path in known[:_MOST_WATCHED]}
+        touched = (path for path, stamp in stamps.items() if stamp != self._stamps.get(path, ()))
+        small = [
+            p for p in touched if (stamps[p] or (0,))[0] <= MOST_BYTES and self.folder.may_move(p)
+        ]
+        changed = self._changed_here(small)
+        self._stamps = {p: stamps[p] for p in stamps.keys() - {entry.path for entry in changed}}
+        return changed
 
     def to_fetch(self, paths: list[str], modules: Iterable[str] = ()) -> Plan:
         """What a local cell needs of the files that the worker wrote."""

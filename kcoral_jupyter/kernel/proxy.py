@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter import interrupts
+from kcoral_jupyter import interrupts, wording
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.kernel.cells import Cells
 from kcoral_jupyter.kernel.front import Front, unanswerable
@@ -87,6 +87,11 @@ class Proxy:
             and header.get("subshell_id") not in self._front.subshells
         ):
             header.pop("subshell_id", None)  # It was an earlier worker's.
+        if (size := max(map(len, message.frames()))) > packets.MAX_FRAME:
+            text = f"A message of {wording.size(size)} is too large to send to the worker.\n"
+            self._front.publish("stream", {"name": "stderr", "text": text}, request)
+            self._front.answer(request, unanswerable(message))
+            return True
         if request.channel != "stdin":
             self._front.expect(request)
         channel: Any = request.channel

@@ -42,7 +42,7 @@ class LocalCells:
     def visit(self, tree: ast.AST) -> ast.AST:
         if self._depth:
             self._trees.append(tree)
-        if self._workbench.remote:
+        if self._workbench.remote or self._workbench.saved:
             try:
                 self._prepare(self._read(tree))
             except (Exception, KeyboardInterrupt) as error:

@@ -56,7 +56,8 @@ class Variables(Values):
         self._traffic = Traffic()
         self._away = Reads()
         self._remarked: set[str] = set()
-        self._session, self._changed_since = "", set[str]()
+        self._session = ""
+        self._newer_here: dict[int, set[str]] = {}
         self._is_meeting = False
 
     def read(self, code: str) -> Reads:
@@ -67,7 +68,7 @@ class Variables(Values):
     def meet(self, peer: Environment, same_folder: bool, session: str) -> None:
         self.side.meet(peer, same_folder)
         if session != self._session:
-            self._changed_since.clear()
+            self._newer_here.clear()
         self._session, self._is_meeting = session, True
 
     def for_cell(self, code: str, inputs: Sequence[str]) -> list[Enclosure]:
@@ -85,9 +86,12 @@ class Variables(Values):
         replica, is_meeting = self.side.replica, self._is_meeting
         own = set(self._shell.user_ns) if is_meeting else set()
 
+        ack = getattr(delivery.letter, "last_ack", 0)
+        kept = self._newer_here.get(ack, self._newer_here.get(0, set()))
+
         def winner(name: str) -> Literal["mine", "theirs", None]:
             if is_meeting:
-                return "mine" if name in self._changed_since else "theirs"
+                return "mine" if name in kept else "theirs"
             return "mine" if is_late or results.is_result(name) else None
 
         receipt = replica.receive(delivery.enclosed, winner)
@@ -145,7 +149,9 @@ class Variables(Values):
 
     def lose(self) -> str:
         absent, outdated = self.side.behind()
-        self._changed_since = self.side.changed_here()
+        self._newer_here = self.side.replica.newer_here()
+        for ack, names in self._newer_here.items():
+            names -= self._away.writes if ack else set()
         self.side.part()
         lost = f"Lost with it: {wording.names(absent)}." * bool(absent)
         older = f"Back to the notebook's older copy: {wording.names(outdated)}." * bool(outdated)

@@ -1,6 +1,7 @@
 """A notebook's connection, and the `%kcoral_*` commands that act on it."""
 
 import atexit
+import contextlib
 import dataclasses
 import os
 from argparse import Namespace
@@ -32,10 +33,14 @@ _ROUTES = {"local": routes.Embedded, "tcp": routes.Direct, "ssh": ssh.Tunnel}
 class Workbench:
     def __init__(self, frontend: Frontend, values: Values, default_url: str = "") -> None:
         self.remote: Remote | None = None
+        self.saved: Remote | None = None
+        """A session that the server saved. No cell may run until it is rejoined or given up."""
         self._frontend, self._values, self._default_url = frontend, values, default_url
         self._target: tuple[Address, Hello] | None = None
         """Where the user last connected. No cell ever goes anywhere else."""
         self._failure = ""
+        self._unsure: Remote | None = None
+        """A session whose port closed. If that was only a port forward, it may be alive."""
         self._pid = os.getpid()
         atexit.register(self.close)
 
@@ -52,13 +57,10 @@ class Workbench:
             getattr(self, name.removeprefix("kcoral"))(arguments.COMMANDS[name].read(line))
 
     def current(self, wait: bool = False) -> Remote | None:
-        """The session, if one is open. Any news of its end is shown."""
-        if remote := self.remote:
-            remote.check(wait)
-            if ended := remote.session.ended:
-                self.close()
-                if ended.saved and (error := self._rejoin(remote).error):
-                    self._frontend.show(error)
+        """The session, if one is open. News of its end is shown, and a saved one is rejoined."""
+        self._check(wait)
+        if self.saved and (error := self._rejoin().error):
+            self._frontend.show(error)
         return self.remote
 
     def connected(self) -> Remote:
@@ -67,9 +69,20 @@ class Workbench:
                 "This cell did not run, because the last %kcoral_connect failed. Run that again "
                 f"first.\nThe reason was: {self._failure}"
             )
-        return self.current(wait=True) or self._open(
-            *self._target or (self._default(), self._hello())
-        )
+        if remote := self.current(wait=True):
+            return remote
+        if unsure := self._unsure:
+            with contextlib.suppress(ConnectError):
+                return self._attach_again(unsure)
+        return self._open(*self._target or (self._default(), self._hello()))
+
+    def _check(self, wait: bool = False) -> None:
+        if remote := self.remote:
+            remote.check(wait)
+            if ended := remote.session.ended:
+                self.close()
+                self.saved = remote if ended.saved else None
+                self._unsure = remote if remote.session.link.gave_up else None
 
     def run(self, request: Message, options: Options) -> dict[str, Any]:
         """Returns the reply. A cell that ended while the laptop slept is followed to its end."""
@@ -81,7 +94,8 @@ class Workbench:
             if not (ended and ended.saved and remote.session.trail.cell == request.id):
                 raise
         self.close()
-        error = self._rejoin(remote).error
+        self.saved = remote
+        error = self._rejoin().error
         if error and not self._values.travel:
             self._frontend.show(error)
         return {"status": "error", **error.content} if error else {"status": "ok"}
@@ -102,10 +116,18 @@ class Workbench:
         if args.python and url.scheme != "ssh":
             raise UsageError("--python is only for an ssh:// URL.")
         url = dataclasses.replace(url, python=args.python or url.python)
-        hello, old = self._hello(args.gpus, args.name or "", args.attach or ""), self.current()
+        hello = self._hello(args.gpus, args.name or "", args.attach or "")
+        self._check()
+        if self.saved and self.saved.session.route.address != url:
+            self._give_up_saved()
+        old = self.current()
         if old and old.session.route.address == url:
             welcome = old.session.welcome
-            if hello == old.hello or hello.attach.casefold() in {
+            is_same = (hello.gpus, hello.name) == (
+                old.hello.gpus,
+                welcome.name,
+            ) and not hello.attach
+            if is_same or hello.attach.casefold() in {
                 welcome.session,
                 welcome.name.casefold(),
             } - {""}:
@@ -129,14 +151,28 @@ class Workbench:
             new.session.close(keep=bool(hello.attach))
             raise
         self.remote, self._target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
+        self.saved = self._unsure = None
         return new
 
-    def _rejoin(self, old: Remote) -> Trail:
+    def _attach_again(self, old: Remote) -> Remote:
         hello = self._hello(old.hello.gpus, attach=old.session.welcome.session)
-        self._failure = f"the saved session {hello.attach} could not be rejoined"
-        self._open(old.session.route.address, hello, old.session.trail)
-        self._failure = ""
-        return old.session.trail
+        return self._open(old.session.route.address, hello, old.session.trail)
+
+    def _rejoin(self) -> Trail:
+        assert self.saved
+        try:
+            return self._attach_again(self.saved).session.trail
+        except ConnectError as error:
+            raise ConnectError(
+                "The session was saved while this notebook was away, and cannot be "
+                f"rejoined: {error}"
+                "\nTry again, or go on without its values with `%kcoral_disconnect --discard`."
+            ) from None
+
+    def _give_up_saved(self) -> None:
+        if old := self.saved:
+            self.saved, session = None, old.session.welcome.session
+            self._say(f"Session {session} is left on the server, for `--attach`.", old.lost)
 
     def _show_banner(self, remote: Remote) -> None:
         with remote.driving():
@@ -179,7 +215,11 @@ class Workbench:
         self._say("The worker was restarted.", lost)
 
     def _disconnect(self, args: Namespace) -> None:
-        if remote := self.current():
+        self._check()
+        self._unsure = None
+        if self.saved and args.discard:
+            self._give_up_saved()
+        elif remote := self.current():
             self._leave(remote, args.discard)
         else:
             self._frontend.notify(notices.quiet("Not connected."))

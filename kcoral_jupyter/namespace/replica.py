@@ -79,7 +79,7 @@ class Replica:
         """Names that the running cell might read, but cannot."""
         self._suspects: dict[Entry, Any] = {}
         self._wanted: list[Key] = []
-        self._serial = self._ack = 0
+        self._serial = self.ack = 0
         self._pending: Parcel | None = None
         self._walked: set[str] = set()
         self._turn_names: set[str] = set()
@@ -172,7 +172,7 @@ class Replica:
         self._notice()
         self._serial += 1
         self._pending = None
-        return Parcel(self.site, self.table, self._serial, self._ack)
+        return Parcel(self.site, self.table, self._serial, self.ack)
 
     def _include(self, parcel: Parcel, first: Iterable[Key], walk: Walk) -> None:
         ahead = [entry.key for entry in walk.known if entry.standing is Standing.AHEAD]
@@ -233,7 +233,7 @@ class Replica:
             for number in manifest.dropped:
                 self.table.mark_private(number)
             self.table.foster(exposed, only_weakly_known=not self._is_worker)
-            self._ack, self._wanted = manifest.serial, manifest.wanted
+            self.ack, self._wanted = manifest.serial, manifest.wanted
             self.site.scratch.clear()
             self._sweep(always=bool(manifest.records or manifest.dropped))
         return receipt
@@ -317,6 +317,28 @@ class Replica:
                     self.table.refused.add(slot.key)
 
     # The rest
+
+    def newer_here(self) -> dict[int, set[str]]:
+        """When the peer is lost: the names with changes that it lacks, by its last `ack`.
+
+        A parcel may be unacknowledged and yet have arrived. Under 0 is the answer if it has not.
+        """
+        self._notice()
+        self._find_changes(Camera(self.site, self.table))
+        found = {0: self._names_ahead()}
+        if self._pending:
+            self._pending.delivered(set())
+            found[self._serial] = self._names_ahead()
+        return found
+
+    def _names_ahead(self) -> set[str]:
+        table = self.table
+        return {
+            name
+            for name, binding in table.bindings.items()
+            if name in table.unannounced
+            or any(entry.standing is Standing.AHEAD for entry in table.closure(binding.refs))
+        }
 
     def forget_digests(self) -> None:
         """After a module is reloaded, objects of its classes pickle otherwise than they did."""

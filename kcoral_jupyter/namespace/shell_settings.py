@@ -40,7 +40,12 @@ _PREFIXES = (sys.prefix, sys.base_prefix)
 
 def write(shell: Any, site: Site, values: Values) -> None:
     assert site.folder
-    if values.get("cwd"):
+    if "cwd" in values and values["cwd"] is None:
+        site.remarks.append(
+            "The working directory has left the notebook's folder, so a relative path no longer "
+            "means the same file on both sides. Go back, or disconnect and connect from there."
+        )
+    elif "cwd" in values:
         (site.folder / values["cwd"]).mkdir(parents=True, exist_ok=True)
         os.chdir(site.folder / values["cwd"])
     present = {os.path.abspath(each) for each in sys.path if each}

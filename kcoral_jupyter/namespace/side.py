@@ -121,16 +121,6 @@ class Side:
             return absent, []
         return absent, list(replica.find_obstacles(set(names) - set(absent)))
 
-    def changed_here(self) -> set[str]:
-        """The names with changes that the peer has not had."""
-        self.replica.hand_over()
-        table, found = self.replica.table, set()
-        for name, binding in table.bindings.items():
-            reached = table.closure(binding.refs)
-            if any(slot.key in table.unannounced for slot in (binding, *reached)):
-                found.add(name)
-        return found
-
     def holdings(self) -> list[Holding]:
         replica, found = self.replica, []
         replica.names.notice()

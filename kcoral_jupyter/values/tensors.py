@@ -115,6 +115,11 @@ class Optimizers(Kind):
 def _fill_optimizer(optimizer: Any, named: dict[str, Any]) -> None:
     vars(optimizer).clear()
     optimizer.__setstate__(named)
+    # A first step in a local cell makes state on the CPU. `load_state_dict` would move it too.
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items() if torch.is_tensor(parameter) else ():
+            if name != "step" and torch.is_tensor(value) and value.device != parameter.device:
+                state[name] = value.to(parameter.device)
 
 
 def _copy_form(tensor: torch.Tensor, site: Site) -> Form:

@@ -49,7 +49,7 @@ class Label(Struct, frozen=True):
 
 
 class Run(_Letter, frozen=True):
-    """Encloses edited modules and a parcel. Answered by `Done`."""
+    """Encloses edited files and a parcel. Answered by `Done`."""
 
     inputs: list[str] = []
     cards: bool = True
@@ -66,6 +66,8 @@ class Done(_Letter, frozen=True):
     written: list[FileEntry] = []
     remarks: list[str] = []
     agreed: dict[str, str] | None = None
+    last_ack: int = 0
+    """In answer to `Join`: the last parcel that the worker had from the notebook before."""
     names: list[str] | None = None
     """For a notebook that keeps no values: the worker's names, if they have changed."""
 

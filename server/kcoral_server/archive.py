@@ -57,7 +57,7 @@ class Shelf:
 
     def close(self, missed: list[Frames]) -> None:
         """Keep the folder, if there is anything in it to come back for."""
-        if not (missed or self.values.exists() or any(self.files.glob("*"))):
+        if not (missed or any(self.path.glob("values*")) or any(self.files.glob("*"))):
             shutil.rmtree(self.path, ignore_errors=True)
             return
         self._record(0)

@@ -50,8 +50,10 @@ class Server:
         """Let running cells finish, unless this is the second time of asking."""
         now, self._stopping = now or self._stopping, True
         for session in list(self.sessions):
-            if now or not session.is_busy:
+            if now:
                 session.end(_STOPPED)
+            elif not session.is_busy:
+                session.wind_up(_STOPPED, was_busy=False)
             else:
                 session.log(
                     "waiting for a running cell; signal again to stop now",
@@ -155,7 +157,7 @@ class Server:
         for session in list(self.sessions):
             session.tick()
             if self._stopping and session.is_settled:
-                session.end(_STOPPED)
+                session.wind_up(_STOPPED, was_busy=True)
         if self.is_unwanted():
             self.stop(now=True)
 

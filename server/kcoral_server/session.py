@@ -4,7 +4,6 @@ import enum
 import time
 from collections.abc import Callable
 
-from kcoral_jupyter import wording
 from kcoral_jupyter.errors import KCoralError, ProtocolError
 from kcoral_jupyter.wire import jupyter, packets
 from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
@@ -234,9 +233,21 @@ class Session:
             if self._awaits_input:
                 self._worker.interrupt()
             return
-        self.log("saving", away=wording.duration(self._settings.grace))
-        self.state = State.SAVING
-        self.farewell = SAVED
+        self._save(SAVED)
+
+    def wind_up(self, reason: str, was_busy: bool) -> None:
+        """End for a stopping server. Work that a notebook has had no chance to fetch is saved."""
+        if self.state is not State.OPEN:
+            return
+        if was_busy or time.monotonic() - self._heard > _AWAY:
+            rejoin = f"The session was saved: when it is back, use `--attach {self.shelf.id}`."
+            self._save(packets.Ended(f"{reason} {rejoin}"))
+        else:
+            self.end(reason)
+
+    def _save(self, farewell: packets.Ended) -> None:
+        self.log("saving")
+        self.state, self.farewell, self._active = State.SAVING, farewell, time.monotonic()
         if self._worker:
             request = jupyter.Message.new("kcoral_save", {"path": str(self.shelf.values)})
             self._worker.send(Jupyter("shell"), request.frames())

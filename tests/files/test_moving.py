@@ -108,3 +108,27 @@ def test_files_outlive_a_worker(notebook, ending):
     notebook.remote("with open('w.txt', 'w') as f: f.write('newer')")
     notebook.attempt(ending)
     assert notebook.run("open('w.txt').read()").result == "'newer'"
+
+
+def test_a_folder_past_the_limit_does_not_pass_for_empty(notebook):
+    (notebook.folder / "many").mkdir()
+    for number in range(ledger.MOST_FILES + 1):
+        (notebook.folder / "many" / str(number)).touch()
+    cell = notebook.fails("%%kcoral\nimport os\nos.listdir('many')", "FileNotFoundError")
+    assert "%kcoral_send many" in cell.notices
+
+
+def test_an_edit_reaches_a_copy_that_no_cell_names(notebook):
+    (notebook.folder / "ab").write_text("old")
+    notebook.run("%kcoral_send ab")
+    (notebook.folder / "ab").write_text("newer")
+    assert notebook.remote("open(bytes([97, 98])).read()").result == "'newer'"
+
+
+def test_leaving_the_folder_is_pointed_out(notebook):
+    notebook.run("%cd ..")
+    assert "left the notebook's folder" in notebook.remote("pass").notices
+
+
+def test_a_file_name_that_is_not_text(notebook):
+    assert notebook.remote("open(b'caf\\xe9', 'w').close()\n1").result == "1"

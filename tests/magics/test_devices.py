@@ -58,6 +58,19 @@ def test_a_model_is_trained_there_and_looked_at_here(notebook):
     assert notebook.run("model.weight.tolist()").result == "[[3.25, 3.25]]"
 
 
+def test_state_from_a_local_step_joins_its_parameter(notebook):
+    notebook.remote(
+        "p = torch.ones(2).to(gpu).requires_grad_()\np.grad = torch.ones(2).to(gpu)\n"
+        "opt = torch.optim.SGD([p], 0.25, momentum=0.5, foreach=False)"
+    )
+    notebook.run("opt.step()")
+    notebook.remote("opt.step()")
+    assert (
+        notebook.run("p.tolist(), opt.state[p]['momentum_buffer'][0].item()").result
+        == "([0.375, 0.375], 1.5)"
+    )
+
+
 def test_tensors_stay_on_the_gpu_when_a_local_cell_moves_them_about(notebook):
     notebook.remote("a, held = torch.ones(2).to(gpu), {'b': torch.ones(2).to(gpu)}")
     notebook.run("renamed = a; del a; held['n'] = 1")

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +68,8 @@ class Desk:
 
     def close_cell(self) -> None:
         _LIBC.fflush(None)
-        self.side.replica.settle()
-        with contextlib.suppress(Aborted, KeyboardInterrupt):
+        with self._reporting_failure():
+            self.side.replica.settle()
             self._hand_over()
 
     def command(self, name: str, line: str) -> None:
@@ -84,17 +85,17 @@ class Desk:
         self._deleted |= receipt.deleted
         self.side.check_devices(receipt.arrived, has_gpu=bool(os.environ["CUDA_VISIBLE_DEVICES"]))
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, budget: int = BUDGET, last_ack: int = 0) -> None:
         replica, parcels = self.side.replica, []
         touched, self.touched = self.touched, []
         if self._with_values:
             if touched:
                 replica.touch(touched)
-            budget = 0 if self.poisoned else BUDGET
+            budget = 0 if self.poisoned else budget
             parcels.append(replica.hand_over(None, budget, lambda key: not results.is_result(key)))
         agreed = self._workspace.agreed()
         written, remarks = self._workspace.written(), self.side.take_remarks()
-        done = letters.Done(written, remarks, agreed, self._changed_names())
+        done = letters.Done(written, remarks, agreed, last_ack, self._changed_names())
         self.line.reply(done, *parcels)
 
     def _changed_names(self) -> list[str] | None:
@@ -140,12 +141,18 @@ class Desk:
             self._answer_safely(self.line.receive(exchange))
 
     def _answer_safely(self, delivery: Delivery) -> None:
-        try:
+        with self._reporting_failure():
             self._answer(delivery.letter, delivery.enclosed)
-        except Aborted:
-            raise
+
+    @contextlib.contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        """The notebook waits until it hears something."""
+        try:
+            yield
+        except (Aborted, KeyboardInterrupt):
+            return
         except Exception as error:
-            self.line.reply(letters.Failed(describe(error)))
+            self.line.reply(letters.Failed(describe(error).encode(errors="replace").decode()))
 
     def _answer(self, letter: Letter, enclosed: Reader) -> None:
         reply, workspace = self.line.reply, self._workspace
@@ -160,7 +167,7 @@ class Desk:
                     self._receive(enclosed)
                 if self._deleted:
                     self._let_go(reads.Reads(), keep_traceback=False)
-                self._hand_over()
+                self._hand_over(0 if empty else BUDGET)  # A value may be what cut the last one off.
             case letters.Pack():
                 reply(letters.Pack(), saving.Packed(self.side))
             case letters.Survey():
@@ -183,10 +190,11 @@ class Desk:
         elif join.with_luggage:
             remarks += saving.unpack(self.side, enclosed)[0]
         self._names = []
+        last_ack = self.side.replica.ack
         self.side.meet(join.environment, join.same_folder)
         self.side.site.remarks += remarks
         self._workspace.is_in_doubt = True
-        self._hand_over()
+        self._hand_over(last_ack=last_ack)
 
     def save(self, path: Path) -> None:
         if not path.exists():  # Or the last saving has not been restored yet.

@@ -80,12 +80,13 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
     async def _run(self, code: str, *args: Any, **kwargs: Any) -> Reply:
         with interrupts.raising():
             reply: Reply = await super().do_execute(code, *args, **kwargs)
-        if (
-            reply["status"] == "ok"
-            and not self.desk.poisoned
-            and (late := accelerator.synchronize())
-        ):
+        late = None if self.desk.poisoned else accelerator.synchronize()
+        if late and reply["status"] == "ok":
             return self._fail(late, "The GPU reported this when the cell's work had finished.")
+        if late:
+            self.desk.poisoned = bool(accelerator.synchronize())
+            then = accelerator.POISONED * self.desk.poisoned
+            self.desk.side.site.remarks.append(f"The GPU also reported: {late}\n{then}".strip())
         return reply
 
     def _fail(self, error: BaseException, *notes: str) -> Reply:

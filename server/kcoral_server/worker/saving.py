@@ -20,6 +20,7 @@ class _Cover(Struct):
     format: int
     outdated: list[str]
     unsaved: dict[str, str]
+    ack: int = 0
     failure: str = ""
 
 
@@ -27,12 +28,14 @@ class Packed:
     """All values that can be pickled, for any Python that may come to read them."""
 
     def __init__(self, side: Side) -> None:
-        outdated = side.behind()[1]
+        outdated, ack = side.behind()[1], side.replica.ack
         side.meet(Environment("", Environment.here().packages), same_folder=False)
         side.settings.restart(leading=True)
         self._parcel = side.replica.hand_over(Reads(names=_names(side)))
         unsendable = self._parcel.manifest.unsendable
-        self._cover = _Cover(home.FORMAT, outdated, {str(n.key): n.problem for n in unsendable})
+        self._cover = _Cover(
+            home.FORMAT, outdated, {str(n.key): n.problem for n in unsendable}, ack
+        )
         self.size = self._parcel.size
 
     def pieces(self) -> Iterator[Buffer]:
@@ -61,6 +64,7 @@ def unpack(side: Side, reader: Reader) -> tuple[list[str], bool]:
         verb = "saved" if name in cover.unsaved else "restored"
         remarks.append(f"Not {verb}: {name}{cover.unsaved.get(name, obstacle.problem)}.")
     side.part()
+    side.replica.ack = cover.ack
     return remarks, failed.keys() <= cover.unsaved.keys()
 
 
@@ -71,7 +75,7 @@ def save(side: Side, path: Path) -> None:
             file.writelines(Packed(side).pieces())
     except Exception as error:
         failure = f"{wording.names(_names(side))} could not be saved ({describe(error)})."
-        draft.write_bytes(framed(_Cover(home.FORMAT, [], {}, failure)))
+        draft.write_bytes(framed(_Cover(home.FORMAT, [], {}, failure=failure)))
     draft.replace(path)
 
 
