@@ -67,8 +67,8 @@ class Mirror:
         ]
         if files:
             self._notify(notices.quiet(
-                f"Written on the worker: {_describe(files)}. A local cell that names a file gets "
-                "it, and so does `%kcoral_fetch`."
+                f"Written on the worker: {_describe(files)}. `%kcoral_fetch` gets a file, and so "
+                "does any local cell that names it."
             ))  # fmt: skip
 
     def fetch_named(self, texts: Iterable[str], modules: Iterable[str] = ()) -> None:

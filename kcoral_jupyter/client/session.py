@@ -17,6 +17,7 @@ from kcoral_jupyter.client.frontend import Frontend, LiveLine, Pacer, ProgressBa
 from kcoral_jupyter.client.link import Link, Rebuffed
 from kcoral_jupyter.client.routes import Route
 from kcoral_jupyter.client.stopping import SILENT_FOR, Action, Stopper
+from kcoral_jupyter.client.trail import Trail
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, SessionEnded, TokenError, UsageError, WorkerDied
 from kcoral_jupyter.wire import letters, packets
@@ -36,23 +37,6 @@ class Cell:
     exchange: int
     reply: Message | None = None
     awaited: set[str] = field(default_factory=lambda: {"reply", "idle", "done"})
-
-
-@dataclass
-class Trail:
-    """What a session that rejoins must know of the one before, to pick up where that left off."""
-
-    cell: str = ""
-    """The last cell that began, until its fate is known."""
-    error: Message | None = None
-    seen: deque[str] = field(default_factory=lambda: deque(maxlen=10_000))
-    """The server counts as missed what arrived here but was not yet acknowledged."""
-
-    def is_news(self, missed: Message) -> bool:
-        if missed.kind == "error" and missed.parent_id == self.cell:
-            self.error = missed
-            return False
-        return missed.id not in self.seen
 
 
 class Session:

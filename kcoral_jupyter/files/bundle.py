@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.util
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,8 @@ from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
 from kcoral_jupyter.wire.letters import FileEntry
 from kcoral_jupyter.wire.packets import Buffer
+
+_IN_PLACE_UP_TO = 64 << 20
 
 
 class Bundle:
@@ -66,11 +69,31 @@ def _write(target: Path, entry: FileEntry, reader: Reader) -> None:
     try:
         with open(draft, "xb") as file:
             file.writelines(reader.pieces(entry.size or 0))
-        mode = (target if target.exists() else draft).stat().st_mode
-        draft.chmod(mode | 0o100 if entry.executable else mode)
-        os.replace(draft, target)
+        before = (target if target.exists() else draft).stat()
+        if target.exists() and (entry.size or 0) <= _IN_PLACE_UP_TO:
+            _overwrite(target, draft)
+        else:
+            os.replace(draft, target)
+        target.chmod(before.st_mode | 0o100 * entry.executable)
+        if target.suffix != ".py":  # `%autoreload` must see a later time, by this machine's clock.
+            os.utime(target, ns=(entry.modified_ns, entry.modified_ns))
     finally:
         draft.unlink(missing_ok=True)
     if target.suffix == ".py":  # Its cache goes by whole seconds and size, and may look current.
         with contextlib.suppress(OSError):
             os.unlink(importlib.util.cache_from_source(str(target)))
+
+
+def _overwrite(target: Path, draft: Path) -> None:
+    """A log or a database that is open on this side would lose its writes to a renamed file."""
+    with open(draft, "rb") as source, open(target, "r+b") as file:
+        length = file.seek(0, os.SEEK_END)
+        try:  # Take the space first, so that a full disk leaves the old content whole.
+            file.write(bytes(max(draft.stat().st_size - length, 0)))
+            file.flush()
+        except OSError:
+            os.truncate(target, length)
+            raise
+        file.seek(0)
+        shutil.copyfileobj(source, file)
+        file.truncate()

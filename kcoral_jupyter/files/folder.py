@@ -81,7 +81,8 @@ class Folder:
                 FileEntry(path, 0, folder=True) if self.is_folder(path) else FileEntry(path, None)
             )
         digest = self._digest(path, stamp) if with_digest else ""
-        return FileEntry(path, stamp[0], digest, executable=os.access(self.root / path, os.X_OK))
+        is_executable = os.access(self.root / path, os.X_OK)
+        return FileEntry(path, stamp[0], digest, False, is_executable, stamp[1])
 
     def children(self, path: str = "") -> list[str]:
         try:

@@ -59,8 +59,11 @@ class Ledger:
         """What the worker needs for a cell that names `paths` and imports `modules`."""
         folder, plan = self.folder, Plan()
         named = naming.resolve(paths, self._children_here, self._exists_here)
-        for path in [path for path in named if path.endswith(".py")]:
-            modules = [*modules, *self._imports_of(path)]
+        scripts = [path for path in named if path.endswith(".py")]
+        modules = [*modules, *(module for path in scripts for module in self._imports_of(path))]
+        scripts += (path for module in modules for path in self._sources(module))
+        texts = {text for path in scripts for text in naming.literals(self._source(path))}
+        named |= naming.resolve(naming.candidates(texts), self._children_here, self._exists_here)
         groups = {path: self._with_content(path) for path in sorted(named)}
         groups |= {module: self._sources(module) for module in modules}
         chosen = {
@@ -172,14 +175,16 @@ class Ledger:
         )
         return inside if is_small and f"{module}/__init__.py" in sources else sources
 
+    def _source(self, path: str) -> str:
+        if not (path.endswith(".py") and self.folder.may_move(path) and self.folder.stamp(path)):
+            return ""
+        return self.folder.locate(path).read_text("utf-8-sig", "replace")
+
     def _imports_of(self, script: str) -> list[str]:
         """The modules beside a script that it imports, at any depth."""
         scripts, found = [script], []
         for path in scripts:
-            if not self.folder.may_move(path) or not self.folder.stamp(path):
-                continue
-            source = self.folder.locate(path).read_text("utf-8-sig", "replace")
-            for name in naming.imported(source):
+            for name in naming.imported(self._source(path)):
                 module = posixpath.join(posixpath.dirname(script), name)
                 if module not in found and not is_hidden(module):
                     found.append(module)

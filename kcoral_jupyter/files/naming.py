@@ -18,15 +18,24 @@ def candidates(texts: Iterable[str], cwd: str = "") -> list[str]:
     for text in texts:
         for form in {text, re.sub(r"\*\*\*+", "*", _PLACEHOLDER.sub("*", text))}:
             form = form.replace("\\", "/")
-            says_something = re.search(r"\w\w" if "*" in form else r"\w", form)
+            says_something = re.search(r"\w\w" if is_pattern(form) else r"\w", form)
             if says_something and form.isprintable() and not form.startswith(("/", "~")):
                 found.add(posixpath.normpath(posixpath.join(cwd, form)))
     return sorted(path for path in found if not is_hidden(path))
 
 
+def is_pattern(text: str) -> bool:
+    return bool(re.search(r"[*?]|\[[\w-]+\]", text))
+
+
+def literals(source: str) -> set[str]:
+    """The short strings in a module, which may be for another Python and so is not parsed."""
+    return {text for _, text in re.findall(r"""(["'])([^"'\n]{1,200})\1""", source)}
+
+
 def may_match(path: str, top_level: Iterable[str]) -> bool:
     first = path.partition("/")[0]
-    return first in top_level or ("*" in first and bool(fnmatch.filter(top_level, first)))
+    return first in top_level or (is_pattern(first) and bool(fnmatch.filter(top_level, first)))
 
 
 def resolve(paths: list[str], children: Children, exists: Callable[[str], bool]) -> set[str]:
@@ -63,14 +72,14 @@ def matches(
     whole = posixpath.join(start, path)
     if exists(whole):
         return [whole]
-    if "*" not in path:
+    if not is_pattern(path):
         return []
     level = [start]
     for part in path.split("/"):
         if part == "**":
             for folder in level:
                 level += children(folder) if len(level) < 100_000 else []
-        elif "*" in part:
+        elif is_pattern(part):
             inside = (child for folder in level for child in children(folder))
             level = [each for each in inside if fnmatch.fnmatchcase(posixpath.basename(each), part)]
         else:

@@ -19,9 +19,7 @@ def matcher(side: Side, relay: Relay) -> Any:
         """Names are known here. For their attributes the worker is asked, and nothing moves."""
         token, namespace = context.token, side.shell.user_ns
         there = [
-            n
-            for n in side.replica.table.bindings
-            if n not in namespace and not results.is_result(n)
+            n for n in side.replica.table.bindings if n not in namespace and results.is_users(n)
         ]
         found = [name for name in there if token and name.startswith(token)]
         if re.fullmatch(r"\w+\.[\w.]*", token) and token.partition(".")[0] in there:

@@ -19,6 +19,7 @@ class Extension:
         self._shell, self._screen = shell, Screen(shell)
         self._variables = Variables(shell, self._screen.notify)
         self._workbench = Workbench(self._screen, self._variables)
+        self._workbench.target = getattr(shell, "_kcoral_target", None)
         self._local = LocalCells(shell, self._workbench, self._variables, self._screen)
         self._screen.relay_station.tell = self._tell
         self._matcher = completion.matcher(self._variables.side, self._screen.relay_station)
@@ -28,6 +29,7 @@ class Extension:
     def close(self) -> None:
         if self._workbench.remote:
             self._workbench.command("kcoral_disconnect", "")
+        self._shell._kcoral_target = self._workbench.target  # For after `%reload_ext`.
         self._local.close()
         self._variables.side.close()
         self._shell.Completer.custom_matchers.remove(self._matcher)

@@ -72,7 +72,7 @@ class LocalCells:
             or wanted.texts
             or wanted.everything
             or wanted.lists_names
-            or wanted.deletes
+            or wanted.modules
         )
         if is_inert or not (remote := self._workbench.current()):
             return

@@ -73,6 +73,7 @@ class Variables(Values):
 
     def for_cell(self, code: str, inputs: Sequence[str]) -> list[Enclosure]:
         self._away = wanted = self.read(code)
+        self.side.settings.attributes.publish()
         wanted.needs.update(inputs)
         wanted.names.update(inputs)
         self.side.results.require(wanted)
@@ -98,8 +99,8 @@ class Variables(Values):
         self._is_meeting = False
         traffic = self._traffic
         traffic.down += receipt.size
-        traffic.fetched += (name for name in receipt.arrived if not results.is_result(name))
-        traffic.stayed |= {k: v for k, v in receipt.stayed.items() if not results.is_result(k)}
+        traffic.fetched += (name for name in receipt.arrived if results.is_users(name))
+        traffic.stayed |= {k: v for k, v in receipt.stayed.items() if results.is_users(k)}
         if is_meeting:
             self._report_meeting({*receipt.arrived, *receipt.stayed}, own)
         if receipt.conflicts:
@@ -171,7 +172,7 @@ class Variables(Values):
     def after_cell(self, remote: Remote) -> None:
         """Tell the worker at once of what it can free, rather than with the next cell."""
         replica = self.side.replica
-        is_worthwhile = replica.settle() >= BUDGET or replica.table.frees_peer
+        is_worthwhile = self.side.after_cell() >= BUDGET or replica.table.frees_peer
         if is_worthwhile and not (remote.is_behind or remote.session.is_quiet):
             with remote.driving():
                 self.exchange(remote)
@@ -232,7 +233,7 @@ class Variables(Values):
             )
 
     def _report_meeting(self, theirs: set[str], own: set[str]) -> None:
-        theirs = {name for name in theirs if not results.is_result(name)}
+        theirs = {name for name in theirs if results.is_users(name)}
         self.side.lost -= theirs
         if theirs:
             replaced = f" They replace the notebook's {wording.names(theirs & own)}." * bool(

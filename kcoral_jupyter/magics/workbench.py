@@ -12,7 +12,7 @@ from kcoral_jupyter.client import address, routes, ssh
 from kcoral_jupyter.client.address import Address
 from kcoral_jupyter.client.frontend import Frontend
 from kcoral_jupyter.client.remote import Options, Remote, Values
-from kcoral_jupyter.client.session import Trail
+from kcoral_jupyter.client.trail import Trail
 from kcoral_jupyter.display import notices, status
 from kcoral_jupyter.errors import (
     ConnectError,
@@ -36,7 +36,7 @@ class Workbench:
         self.saved: Remote | None = None
         """A session that the server saved. No cell may run until it is rejoined or given up."""
         self._frontend, self._values, self._default_url = frontend, values, default_url
-        self._target: tuple[Address, Hello] | None = None
+        self.target: tuple[Address, Hello] | None = None
         """Where the user last connected. No cell ever goes anywhere else."""
         self._failure = ""
         self._unsure: Remote | None = None
@@ -74,7 +74,7 @@ class Workbench:
         if unsure := self._unsure:
             with contextlib.suppress(ConnectError):
                 return self._attach_again(unsure)
-        return self._open(*self._target or (self._default(), self._hello()))
+        return self._open(*self.target or (self._default(), self._hello()))
 
     def _check(self, wait: bool = False) -> None:
         if remote := self.remote:
@@ -150,7 +150,7 @@ class Workbench:
         except BaseException:
             new.session.close(keep=bool(hello.attach))
             raise
-        self.remote, self._target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
+        self.remote, self.target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
         self.saved = self._unsure = None
         return new
 
@@ -187,7 +187,7 @@ class Workbench:
     def _status(self, args: Namespace) -> None:
         remote = self.current()
         if remote is None:
-            url = self._target[0] if self._target else self._default()
+            url = self.target[0] if self.target else self._default()
             then = (
                 "Run %kcoral_connect."
                 if self._failure

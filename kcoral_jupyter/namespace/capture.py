@@ -142,10 +142,7 @@ class Camera:
     def _take(self, slot: Slot, limit: float = float("inf")) -> Capture:
         packer, memory = self._packer, None
         if isinstance(slot, Binding) and slot.parked:
-            data, buffers = slot.parked
-            return Capture(
-                slot, [Pickled([data], [memoryview(b) for b in buffers], {}, len(data))], (), 0, 0
-            )
+            return Capture(slot, [Pickled.of(*slot.parked)], (), 0, 0)
         is_entry = isinstance(slot, Entry)
         obj = (
             self._table.target(slot)
@@ -155,9 +152,7 @@ class Camera:
         try:
             if is_entry:
                 kind = packer.kinds[type(obj)]
-                form, memory = packer.form(obj, kind), kind.memory(obj, self._site)
-                halves = (form[:2], form[2:]) if form.fill else (form[:2],)
-                pickles = [packer.dump(half, opaque=kind.opaque, limit=limit) for half in halves]
+                pickles, memory = packer.halves(obj, kind, limit), kind.memory(obj, self._site)
             else:
                 pickles = [packer.dump(obj, limit=limit)]
         except Exception as error:

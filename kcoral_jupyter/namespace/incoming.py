@@ -50,8 +50,7 @@ class Arrival:
     """Making one reads the whole parcel, and changes nothing that the user can reach."""
 
     def __init__(self, site: Site, table: Table, manifest: Manifest, reader: Reader) -> None:
-        self.replaced: set[int] = set()
-        """The objects that could not be changed in place."""
+        self._replaced: set[int] = set()
         self._site, self._table, self._manifest = site, table, manifest
         self._kinds = Kinds()
         self._objects: dict[int, Any] = {}
@@ -92,7 +91,20 @@ class Arrival:
             except (Exception, NotImported) as error:
                 self._fail(key, explain(error))
         self._arrived.clear()
+        if self._replaced:
+            self._fetch_holders_again(set(done))
+        take_baselines(self._site, table, done)
         return done
+
+    def _fetch_holders_again(self, done: set[Slot]) -> None:
+        """For what held an object that could not be changed in place."""
+        table = self._table
+        for slot in (*table.entries.values(), *table.bindings.values()):
+            if slot not in done and not self._replaced.isdisjoint(slot.refs):
+                slot.digest = None
+                if slot.standing is Standing.SHARED:
+                    slot.standing = Standing.STALE
+                    table.refused.add(slot.key)
 
     def _read_memory(self, arrived: _Arrived, reader: Reader) -> None:
         """Memory that is new goes straight to its place. A patch waits until all is here."""
@@ -187,7 +199,7 @@ class Arrival:
             new = self._make(number)
             if not self._kinds[type(obj)].transplant(obj, new):
                 table.retire(entry, new, _REPLACED)
-                self.replaced.add(number)
+                self._replaced.add(number)
                 obj = self._objects[number] = new
                 entry = None
         if entry is None and id(obj) in table.by_address:

@@ -1,5 +1,6 @@
 """The table of library state that travels. Each row reads and writes a dict of its values."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -59,6 +60,7 @@ def _write_numpy(numpy: Any, values: Values) -> None:
     current = numpy.get_printoptions()
     known = {name: value for name, value in values.items() if name in current}
     numpy.set_printoptions(**current | known)
+    numpy.seterr(**values.get("errors", {}))
 
 
 def _read_pandas(pandas: Any) -> Values:
@@ -89,11 +91,44 @@ def _write_matplotlib(matplotlib: Any, values: Values) -> None:
     dict.update(matplotlib.rcParams, {k: v for k, v in values.items() if k in matplotlib.rcParams})
 
 
+def _write_sklearn(sklearn: Any, values: Values) -> None:
+    sklearn.set_config(**{k: v for k, v in values.items() if k in sklearn.get_config()})
+
+
+def _write_decimal(decimal: Any, values: Values) -> None:
+    for name, value in values.items():
+        setattr(decimal.getcontext(), name, value)
+
+
+def _read_logging(logging: Any) -> Values:
+    """What `basicConfig` sets up for the screen."""
+    streams = {id(sys.stdout): "stdout", id(sys.stderr): "stderr"}
+    handlers = [
+        (streams[id(each.stream)], each.formatter and (each.formatter._fmt, each.formatter.datefmt))
+        for each in logging.root.handlers
+        if type(each) is logging.StreamHandler and id(each.stream) in streams
+    ]
+    return {"level": logging.root.level, "screen": handlers[:1]}
+
+
+def _write_logging(logging: Any, values: Values) -> None:
+    for stream, layout in values.get("screen", ()):
+        text, date = layout or ("%(message)s", None)
+        style = "%" if "%(" in text else "{" if "{" in text else "$"
+        logging.basicConfig(stream=getattr(sys, stream), format=text, datefmt=date, style=style)
+    logging.root.setLevel(values.get("level", logging.root.level))
+
+
 TABLE = {
+    "logging": Setting(_read_logging, _write_logging),
     "random": Setting(lambda m: {"state": m.getstate()}, lambda m, v: m.setstate(v["state"])),
-    "numpy": Setting(lambda m: dict(m.get_printoptions()), _write_numpy),
+    "numpy": Setting(lambda m: {**m.get_printoptions(), "errors": m.geterr()}, _write_numpy),
     "numpy.random": Setting(_read_numpy_random, _write_numpy_random),
     "torch": Setting(_read_torch, _write_torch),
+    "sklearn": Setting(lambda m: dict(m.get_config()), _write_sklearn),
+    "decimal": Setting(
+        lambda m: {"prec": m.getcontext().prec, "rounding": m.getcontext().rounding}, _write_decimal
+    ),
     "pandas": Setting(_read_pandas, _write_pandas),
     "matplotlib": Setting(_read_matplotlib, _write_matplotlib),
 }

@@ -1,10 +1,10 @@
-"""The state of the user's own modules: how often each has run, and its small data.
+"""The state of the user's own modules: how often each has run, and changes in place to its data.
 
-Only what changed after a module ran travels, so `DEVICE = "cuda" if … else "cpu"` stays as each
-side computed it, while `config.lr = 0.1` holds on both.
+Only small data is watched, since it is pickled at every turn. See also `own_attributes`.
 """
 
 import importlib
+from enum import Enum
 from types import ModuleType
 from typing import Any
 
@@ -27,10 +27,10 @@ class _DataOnly:
 
 
 def read(module: ModuleType, site: Site) -> Values:
-    """Each attribute that is data, pickled."""
+    """Each attribute that is mutable data, pickled."""
     packer, found = pickling.Packer(site, _DataOnly()), {}
     for name, value in list(vars(module).items()):
-        if name.startswith("__") or callable(value) or isinstance(value, ModuleType):
+        if name.startswith("__") or not _is_mutable_data(value):
             continue
         try:
             kind = packer.kinds[type(value)]
@@ -46,14 +46,15 @@ def write(module: ModuleType, site: Site, values: Values) -> None:
         importlib.reload(module)
     for name, data in values.items():
         if name != RUNS:
-            new = pickling.load(data, (), site)
-            if not _update(vars(module).get(name), new):
-                setattr(module, name, new)
+            _update(vars(module).get(name), pickling.load(data, (), site))
 
 
-def _update(old: Any, new: Any) -> bool:
-    """In place where possible, since `from config import OPTIONS` makes an alias."""
-    is_mutable = isinstance(old, dict | list | set) or hasattr(old, "__dict__")
-    if type(old) is not type(new) or not is_mutable or hasattr(old, "_value_"):
+def _is_mutable_data(value: object) -> bool:
+    if callable(value) or isinstance(value, ModuleType | Enum):
         return False
-    return old is new or instances.transplant(old, new)
+    return isinstance(value, dict | list | set) or instances.attributes(value) is not None
+
+
+def _update(old: Any, new: Any) -> None:
+    if type(old) is type(new) and old is not new:
+        instances.transplant(old, new)

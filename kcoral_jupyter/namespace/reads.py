@@ -154,6 +154,7 @@ class _Reader(ast.NodeVisitor):
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
             self.reads.everything |= "__main__" in (alias.name, getattr(node, "module", ""))
+            self.reads.modules.add(getattr(node, "module", None) or alias.name)
             self._bind(alias.asname or alias.name.partition(".")[0])
 
     visit_ImportFrom = visit_Import

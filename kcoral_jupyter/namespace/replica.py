@@ -8,15 +8,16 @@ import builtins
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from kcoral_jupyter import interrupts
-from kcoral_jupyter.namespace import incoming
-from kcoral_jupyter.namespace.capture import Camera, has_drifted
+from kcoral_jupyter.namespace import incoming, news, obstacles
+from kcoral_jupyter.namespace.capture import Camera
 from kcoral_jupyter.namespace.names import Names
-from kcoral_jupyter.namespace.outgoing import Parcel, chunk_bytes
-from kcoral_jupyter.namespace.parcel import Manifest, Notice
+from kcoral_jupyter.namespace.news import Receipt, Winner
+from kcoral_jupyter.namespace.obstacles import Blocked, Obstacle
+from kcoral_jupyter.namespace.outgoing import Parcel
+from kcoral_jupyter.namespace.parcel import Manifest
 from kcoral_jupyter.namespace.reads import Reads
 from kcoral_jupyter.namespace.table import Binding, Entry, Key, Slot, Standing, Table
 from kcoral_jupyter.namespace.uses import Uses
@@ -27,38 +28,12 @@ from kcoral_jupyter.values.site import Site
 from kcoral_jupyter.wire.chunks import Reader
 
 BUDGET = 1 << 20
-Winner = Callable[[str], Literal["mine", "theirs", None]]
 
 
 class Settings(Protocol):
     def changes(self) -> dict[str, bytes]: ...
     def delivered(self) -> None: ...
     def apply(self, changes: dict[str, bytes]) -> None: ...
-
-
-@dataclass
-class Obstacle:
-    """Why a name cannot be read on this side."""
-
-    name: str
-    problem: str
-    conflict: bool = False
-
-
-class Blocked(Exception):
-    def __init__(self, obstacles: list[Obstacle]) -> None:
-        self.obstacles = obstacles
-
-
-@dataclass
-class Receipt:
-    """What a parcel brought. `stayed` has the sizes of new values that it only announced."""
-
-    size: int = 0
-    arrived: list[str] = field(default_factory=list)
-    stayed: dict[str, int] = field(default_factory=dict)
-    deleted: bool = False
-    conflicts: bool = False
 
 
 class Replica:
@@ -96,7 +71,7 @@ class Replica:
         while True:
             walk = self._reach(reads)
             slots = list(filter(None, map(self.table.slot, walk.stale)))
-            if any([self._unpark(slot) for slot in slots]):  # noqa: C419
+            if sum(map(self._unpark, slots)):
                 continue
             missing = [slot.key for slot in slots if _is_worth_asking(slot, asked[slot.key])]
             if not missing:
@@ -157,7 +132,7 @@ class Replica:
         """What the last parcel asked for."""
         parcel, wanted = self._new_parcel(), self._wanted
         walk = Walk(self.site, self.table, code={})
-        walk.from_entries(filter(None, (self.table.entries.get(k) for k in wanted)))  # type: ignore[arg-type]
+        walk.from_entries(slot for slot in map(self.table.slot, wanted) if isinstance(slot, Entry))
         walk.from_names(key for key in wanted if isinstance(key, str))
         parcel.camera.learn(walk)
         self._include(parcel, wanted, walk)
@@ -227,7 +202,8 @@ class Replica:
             self.settings.apply(manifest.settings)
         with interrupts.held_back():
             exposed = self._exposed(manifest)
-            receipt = self._apply(manifest, arrival, winner)
+            news.enter(manifest, self.site, self.table, self.names, winner)
+            receipt = news.receipt(manifest, self.table, arrival.apply(self.names.bind))
             exposed |= self.table.targets(self.table.weakly_known)
             del arrival
             for number in manifest.dropped:
@@ -250,71 +226,6 @@ class Replica:
         return self.table.targets(
             {ref for slot in owners for ref in slot.refs} | self.table.weakly_known
         )
-
-    def _apply(self, manifest: Manifest, arrival: incoming.Arrival, winner: Winner) -> Receipt:
-        table = self.table
-        self._take_back(manifest.refused)
-        for name in manifest.deleted:
-            if name not in table.unannounced or winner(name) == "theirs":
-                self.names.end(name)
-                self.names.unbind(name)
-        for notice in manifest.changed:
-            self._mark_stale(notice, winner)
-        for notice in manifest.unsendable:
-            if (slot := table.slot(notice.key)) and slot.standing is Standing.STALE:
-                slot.problem = notice.problem
-        done = arrival.apply(self.names.bind)
-        self._fetch_again_holders_of(arrival.replaced, set(done))
-        incoming.take_baselines(self.site, table, done)
-        size = sum(chunk_bytes(r) + sum(map(sum, r.sizes)) for r in manifest.records)
-        changed = [table.slot(notice.key) for notice in manifest.changed]
-        stale = [slot for slot in changed if slot and slot.standing is Standing.STALE]
-        return Receipt(
-            size,
-            [slot.key for slot in done if isinstance(slot, Binding)],
-            {slot.key: slot.size for slot in stale if isinstance(slot, Binding)},
-            bool(manifest.deleted),
-            any(slot.conflict for slot in stale),
-        )
-
-    def _take_back(self, refused: list[Key]) -> None:
-        """The other side lacks these after all."""
-        for slot in filter(None, map(self.table.slot, refused)):
-            if slot.standing is Standing.SHARED:
-                self.table.mark_changed(slot)
-
-    def _mark_stale(self, notice: Notice, winner: Winner) -> None:
-        table, key = self.table, notice.key
-        old = table.slot(key)
-        both = key in table.unannounced
-        if isinstance(key, int):
-            if old:
-                old.standing, old.size = Standing.STALE, notice.size
-                old.conflict |= both
-                table.held.pop(key, None)
-                table.unannounced.pop(key, None)
-            return
-        if both and winner(key) == "mine":
-            return
-        both = both and winner(key) is None
-        if notice.in_place and old and old.standing is Standing.SHARED and not both:
-            both = has_drifted(self.site, table, old)
-        table.unannounced.pop(key, None)
-        self.names.end(key)
-        new = table.bindings[key] = Binding(key, Standing.STALE)
-        new.kind, new.size, new.conflict = notice.kind, notice.size, both
-        if not both:
-            self.names.unbind(key)
-
-    def _fetch_again_holders_of(self, replaced: set[int], done: set[Slot]) -> None:
-        for slot in (
-            [*self.table.entries.values(), *self.table.bindings.values()] if replaced else ()
-        ):
-            if slot not in done and not replaced.isdisjoint(slot.refs):
-                slot.digest = None
-                if slot.standing is Standing.SHARED:
-                    slot.standing = Standing.STALE
-                    self.table.refused.add(slot.key)
 
     # The rest
 
@@ -403,19 +314,7 @@ class Replica:
             self.names.hide(name)
 
     def find_obstacles(self, names: Iterable[str]) -> dict[str, Obstacle]:
-        """Those of `names` that are stale, or hold something that is."""
-        found = {}
-        for name in sorted(names):
-            walk = Walk(self.site, self.table, touches=True).from_names([name])
-            if slots := list(filter(None, map(self.table.slot, walk.stale))):
-                worst = max(slots, key=lambda slot: (slot.conflict, bool(slot.problem)))
-                is_own = worst.key == name or worst is self.table.by_address.get(
-                    id(self.site.namespace.get(name))
-                )
-                is_path = worst.problem.startswith((".", "[", " is "))
-                problem = worst.problem if is_own or not is_path else f"…{worst.problem}"
-                found[name] = Obstacle(name, problem, worst.conflict)
-        return found
+        return obstacles.find(self.site, self.table, names)
 
 
 _ATOM_NAMES = {cls.__name__ for cls in ATOMS}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.namespace.own_attributes import is_mirror
 from kcoral_jupyter.namespace.reads import Reads
 from kcoral_jupyter.namespace.replica import BUDGET, Replica
 from kcoral_jupyter.namespace.table import Entry
@@ -31,6 +32,11 @@ class Forgotten:
 
 def is_result(name: object) -> bool:
     return isinstance(name, str) and bool(_NUMBERED.fullmatch(name))
+
+
+def is_users(name: str) -> bool:
+    """Whether a name is one to show in a list of the user's variables."""
+    return not (is_result(name) or is_mirror(name) or name == "_exit_code")
 
 
 def travels(shell: Any, name: str, value: Any) -> bool:

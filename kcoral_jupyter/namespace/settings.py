@@ -3,17 +3,21 @@
 Nothing is imported for this. What arrives for a module that is not loaded waits until it is.
 """
 
+import contextlib
 import sys
 from collections import Counter
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from kcoral_jupyter.errors import describe
+from kcoral_jupyter.files import naming
 from kcoral_jupyter.namespace import library_settings, own_modules, shell_settings
 from kcoral_jupyter.namespace.imports import ImportWatch
 from kcoral_jupyter.namespace.library_settings import Values
+from kcoral_jupyter.namespace.own_attributes import OwnAttributes
 from kcoral_jupyter.values import pickling
 from kcoral_jupyter.values.site import Site
 
@@ -35,6 +39,10 @@ class Settings:
         self._waiting: dict[str, list[bytes]] = {}
         self._runs: Counter[str] = Counter()
         self._applying = False
+        self._modified: dict[str, float] = {}
+        self.attributes = OwnAttributes(site.namespace)
+        self.texts: dict[str, set[str]] = {}
+        """The strings in each of the user's modules, which may name files."""
         self.watch = ImportWatch(self._is_watched, self._ran)
         self.find_own_modules()
 
@@ -74,20 +82,27 @@ class Settings:
     def apply(self, changes: dict[str, bytes]) -> None:
         for name, data in changes.items():
             self._waiting.setdefault(name, []).append(data)
+        had_reloader = shell_settings.autoreloader(self._shell)
         self._catch_up(_SHELL)
-        self.autoreload()
+        self._autoreload(is_new=not had_reloader)
         for name in changes:
             if name in sys.modules:
                 self._catch_up(name)
 
-    def autoreload(self) -> None:
+    def _autoreload(self, is_new: bool) -> None:
         """Reload now what `%autoreload` would, before values of the edited classes arrive."""
         if (reloader := shell_settings.autoreloader(self._shell)) and not self._applying:
             self._applying = True
+            patcher = getattr(reloader, "deduper_reloader", SimpleNamespace(enabled=False))
+            was_patching = patcher.enabled
+            if is_new:  # It has just taken the edited files for what was imported.
+                reloader.modules_mtimes.update(self._modified)
+                patcher.enabled = False
             try:
                 reloader.check()
             finally:
-                self._applying = False
+                self._applying, patcher.enabled = False, was_patching
+            self.attributes.rebase()
 
     def _loaded(self) -> list[str]:
         return [n for n in (_SHELL, *library_settings.TABLE, *self._runs) if n in sys.modules]
@@ -138,6 +153,12 @@ class Settings:
             self._agreed[name] = self._read(name)
         else:
             self._runs[name] += 1
+            self.attributes.ran(module, again=self._runs[name] > 1)
+            with contextlib.suppress(OSError):
+                file = Path(module.__file__ or "")
+                self._modified[name] = file.stat().st_mtime
+                source = file.read_text("utf-8-sig", "replace") if file.suffix == ".py" else ""
+                self.texts[name] = naming.literals(source)
             self._as_imported[name] = own_modules.read(module, self._site)
             self._agreed[name] = self._baseline(name)
             if self._runs[name] > 1:

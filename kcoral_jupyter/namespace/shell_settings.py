@@ -1,7 +1,8 @@
-"""State of the shell that travels: folder, import path, `__future__` imports and `%autoreload`."""
+"""State of the shell that travels: folder, import path, `__future__` imports and extensions."""
 
 import __future__
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ def read(shell: Any, site: Site, same_folder: bool) -> Values:
     return {
         "cwd": portable(".") if os.path.exists(".") else None,
         "path": [each for each in map(portable, own) if each],
+        "extensions": sorted(shell.extension_manager.loaded - {"kcoral_jupyter"}),
         "postponed": bool(shell.compile.flags & _POSTPONED),
         "autoreload": reloader
         and {
@@ -54,8 +56,10 @@ def write(shell: Any, site: Site, values: Values) -> None:
             sys.path.insert(sys.path.index("") if "" in sys.path else 0, absolute)
     if values.get("postponed"):
         shell.compile.flags |= _POSTPONED
+    for name in values.get("extensions", ()):
+        with contextlib.suppress(Exception):  # If a cell does need it, its magic will be missing.
+            shell.extension_manager.load_extension(name)
     if values.get("autoreload"):
-        shell.extension_manager.load_extension("autoreload")
         vars(autoreloader(shell)).update(values["autoreload"])
 
 

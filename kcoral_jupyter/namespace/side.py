@@ -8,11 +8,12 @@ from types import TracebackType
 from typing import Any
 
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.namespace import imports, results
+from kcoral_jupyter.namespace import imports, own_attributes, results
 from kcoral_jupyter.namespace.names import kind_name
+from kcoral_jupyter.namespace.obstacles import Blocked
 from kcoral_jupyter.namespace.outgoing import Parcel
 from kcoral_jupyter.namespace.reads import Reads
-from kcoral_jupyter.namespace.replica import Blocked, Obstacle, Replica
+from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.settings import Settings
 from kcoral_jupyter.namespace.table import Binding, Standing
 from kcoral_jupyter.namespace.uses import Uses
@@ -75,44 +76,48 @@ class Side:
         aliases = self.results.require(reads)
         try:
             uses = self.replica.prepare(reads, ask)
+            if self._may_run_own_code(uses):
+                uses = self._prepare_own_code(reads, ask, uses)
         except Blocked as blocked:
-            raise CannotMove("\n".join(map(self.word, blocked.obstacles))) from None
+            raise CannotMove(
+                "\n".join(each.message(self.is_worker) for each in blocked.obstacles)
+            ) from None
         self.results.provide(reads, aliases)
         imports.import_submodules(uses.chains, self.shell.user_ns)
         self.settings.note_words(uses.words | uses.names)
         return uses
 
-    def word(self, obstacle: Obstacle) -> str:
-        name, problem = obstacle.name, obstacle.problem or " did not arrive"
-        if obstacle.conflict:
-            here, there = ("the worker", "the notebook")[:: 1 if self.is_worker else -1]
-            return (
-                f"`{name}` changed on both sides at once: a thread or a callback changed it in "
-                f"{here}, and a cell changed it in {there}. Nothing was overwritten. Run this cell "
-                f"again to take the value from {there}."
-            )
-        verb = "send" if self.is_worker else "fetch"
-        if problem.startswith(" needs the package"):
-            package = problem.split("`")[1]
-            where, magic = ("on the worker", "%kcoral ") if self.is_worker else ("here", "")
-            return (
-                f"Cannot {verb} `{name}`: it{problem} {where}. Install it with "
-                f"`{magic}%pip install {package}`."
-            )
-        if self.is_worker:
-            advice = "Create it in a %%kcoral cell instead, or run this cell locally."
-        else:
-            advice = "It is still on the worker: use it in a %%kcoral cell."
-        return f"Cannot {verb} `{name}`: {name}{problem}. {advice}"
+    def after_cell(self) -> int:
+        """Returns the bytes that the cell has freed on the other side."""
+        self.settings.attributes.publish()
+        return self.replica.settle()
+
+    def _may_run_own_code(self, uses: Uses) -> bool:
+        """A module that is not loaded yet may be the user's, or import one that is."""
+        return any(
+            name not in sys.modules or self.site.is_own(sys.modules[name]) for name in uses.modules
+        )
+
+    def _prepare_own_code(self, reads: Reads, ask: Callable[[Parcel], object], uses: Uses) -> Uses:
+        if mirrors := set(filter(own_attributes.is_mirror, self.replica.table.bindings)):
+            reads.names |= mirrors
+            uses = self.replica.prepare(reads, ask)
+            self.settings.attributes.apply(sorted(mirrors))
+            for name in mirrors & self.replica.obstacles.keys():
+                spelled = name.removeprefix(own_attributes.PREFIX).replace(":", ".")
+                problem = self.replica.obstacles[name].problem
+                self.site.remarks.append(
+                    f"Each side keeps its own `{spelled}`: {spelled}{problem}."
+                )
+        uses.texts.update(*self.settings.texts.values())
+        return uses
 
     def behind(self) -> tuple[list[str], list[str]]:
         """The names that only the peer has, and those of which this side has an older value."""
         replica = self.replica
         replica.names.notice()
         names = [
-            n
-            for n, b in replica.table.bindings.items()
-            if not results.is_result(n) and not b.parked
+            n for n, b in replica.table.bindings.items() if results.is_users(n) and not b.parked
         ]
         absent = [name for name in names if name not in self.shell.user_ns]
         if all(
@@ -127,7 +132,7 @@ class Side:
         for name, binding in sorted(replica.table.bindings.items()):
             if binding.parked:
                 found.append(Holding(name, binding.kind, 0))
-            elif name in self.shell.user_ns and not results.is_result(name):
+            elif name in self.shell.user_ns and results.is_users(name):
                 walk = Walk(self.site, replica.table, frozenset(Standing), limit=1_000_000)
                 walk.from_names([name])
                 kind = kind_name(self.shell.user_ns[name])
@@ -170,7 +175,7 @@ class Side:
     ) -> None:
         hint = ""
         if isinstance(error, NameError) and error.name in self.replica.obstacles:
-            hint = self.word(self.replica.obstacles[error.name])
+            hint = self.replica.obstacles[error.name].message(self.is_worker)
         elif isinstance(error, NameError) and error.name in self.lost:
             hint = f"`{error.name}` was only on a worker that has since ended."
         elif isinstance(error, FileNotFoundError) and not hasattr(error, "_render_traceback_"):

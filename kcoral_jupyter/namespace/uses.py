@@ -21,6 +21,7 @@ _EVALUATORS = {
     "query", "eval", "evaluate", "sql", "execute", "ols", "wls", "glm", "logit", "mixedlm",
     "from_formula", "dmatrix", "dmatrices",
 }  # fmt: skip
+_LISTERS = {"listdir", "scandir", "walk", "iterdir", "glob"}
 _UNPICKLERS = {"pickle", "torch", "joblib", "dill", "cloudpickle"}
 
 
@@ -34,6 +35,8 @@ class Uses:
     """Attribute names."""
     texts: set[str] = field(default_factory=set)
     """Strings that might be paths. What an f-string fills in is a `*`."""
+    modules: set[str] = field(default_factory=set)
+    """What is imported, and the homes of the importable things in reach."""
     everything: bool = False
 
     def absorb(self, other: "Uses", bound: Set[str] = frozenset()) -> None:
@@ -43,6 +46,7 @@ class Uses:
         self.chains |= other.chains
         self.words |= other.words
         self.texts |= other.texts
+        self.modules |= other.modules
         self.everything |= other.everything
 
     def conclude(self) -> None:
@@ -51,9 +55,22 @@ class Uses:
             self.names & _DYNAMIC_NAMES
             or self.words & _DYNAMIC_WORDS
             or any(chain[:2] == ("sys", "modules") for chain in self.chains)
+            or any("import" in text and "__main__" in text for text in self.texts)
         )
-        if not _EVALUATORS.isdisjoint(self.words | self.names):
+        if self.evaluates:
             self.names.update(*map(IDENTIFIER.findall, self.texts))
+        if "rglob" in self.words:
+            self.texts |= {f"**/{text}" for text in self.texts if "*" in text}
+
+    @property
+    def evaluates(self) -> bool:
+        return not _EVALUATORS.isdisjoint(self.words | self.names)
+
+    @property
+    def lists_here(self) -> bool:
+        """Whether the code seems to list the working directory."""
+        is_bare = not any(re.search(r"\w", text) for text in self.texts)
+        return bool(self.words & _LISTERS) and ("." in self.texts or is_bare)
 
     @property
     def unpickles(self) -> bool:
@@ -94,6 +111,7 @@ def _scan(code: CodeType, uses: Uses) -> None:
             uses.names.update([argument] if op == "DELETE_GLOBAL" else [])
         elif op == "IMPORT_NAME":
             uses.everything |= argument == "__main__"
+            uses.modules.add(argument)
         elif op == "LOAD_CONST" and isinstance(argument, str):
             pieces.append(argument)
         elif op.startswith("FORMAT_"):

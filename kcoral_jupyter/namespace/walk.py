@@ -6,15 +6,16 @@ level at a time, so that the lists and dicts with one referrer each are opened i
 """
 
 import gc
+import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import PurePath
 from typing import Any
 
 from kcoral_jupyter.namespace import uses
 from kcoral_jupyter.namespace.table import Entry, Key, Slot, Standing, Table
-from kcoral_jupyter.namespace.uses import LONGEST_PATH, Uses
+from kcoral_jupyter.namespace.uses import IDENTIFIER, LONGEST_PATH, Uses
 from kcoral_jupyter.values.kind import ATOMS, Identity, Kind
 from kcoral_jupyter.values.kinds import CONTAINERS, Kinds
 from kcoral_jupyter.values.site import Site
@@ -22,6 +23,7 @@ from kcoral_jupyter.values.site import Site
 _PLAIN = frozenset({list, dict, tuple})
 _MOST_TEXTS = 5000
 _LONG = 50_000
+_DEEPEST = 99
 FRESH = frozenset(Standing) - {Standing.STALE}
 
 
@@ -117,7 +119,9 @@ class Walk:
         if self.uses.everything:
             return set(bindings)
         classes = filter(self._is_class, bindings if self.uses.unpickles else ())
-        return {*self.uses.names, *classes}
+        queries = (text for text in self.uses.texts if "@" in text or "~" in text)
+        quoted = map(IDENTIFIER.findall, queries if self.uses.evaluates else ())
+        return self.uses.names.union(classes, *quoted)
 
     def _is_class(self, name: str) -> bool:
         if name in self._site.namespace:
@@ -155,7 +159,11 @@ class Walk:
 
     def _spread(self, level: list[Any], shared: list[Any]) -> None:
         """`level` must be the only list of ours that holds its objects."""
-        while (level or shared) and not self.gave_up:
+        for depth in itertools.count(1):
+            if not (level or shared):
+                return
+            if depth % _DEEPEST == 0:  # Pickle recurses, so a long chain must go in pieces.
+                level, shared = [], level + shared
             self.count += len(level) + len(shared)
             if self.gave_up:
                 return
@@ -185,9 +193,20 @@ class Walk:
     def _note_atoms(self, level: list[Any]) -> None:
         if self._limit is not None:
             self.size += sum(sys.getsizeof(obj) for obj in level if type(obj) in ATOMS)
-        if self._touches and len(level) + len(self.uses.texts) <= _MOST_TEXTS:
-            texts = (obj for obj in level if type(obj) is str and len(obj) <= LONGEST_PATH)
-            self.uses.texts.update(texts)
+        if self._touches and level:
+            self._note_texts(level)
+
+    def _note_texts(self, values: Sequence[Any]) -> None:
+        """Of a great many strings, the folders that the first few are in must do."""
+        is_many = len(values) + len(self.uses.texts) > _MOST_TEXTS
+        texts = (
+            v
+            for v in values[: 20 if is_many else None]
+            if type(v) is str and len(v) <= LONGEST_PATH
+        )
+        self.uses.texts.update(
+            {text.partition("/")[0] for text in texts if "/" in text} if is_many else texts
+        )
 
     def _visit(self, obj: Any, is_shared: bool, inner_shared: list[Any]) -> list[Any]:
         """What to visit next. Whatever is shared through `obj` goes to `inner_shared` instead."""
@@ -207,7 +226,8 @@ class Walk:
         )
         if is_shared or entry:
             self._seen[address] = obj
-            if kind.reference(obj, self._site):
+            if reference := kind.reference(obj, self._site):
+                self.uses.modules.update(home for home in reference.args[:1] if type(home) is str)
                 return []
         if kind.identity is Identity.NEVER:
             if issubclass(cls, weakref.ref):
@@ -241,6 +261,8 @@ class Walk:
             if type(obj) in CONTAINERS - {bytearray} and len(obj) > self._limit:
                 self.count += len(obj)
                 return []
+        if self._touches and kind.bulky:
+            self._note_texts(kind.texts(obj, _MOST_TEXTS + 1))
         found = kind.parts(obj, site)
         if self._touches or (kind.opaque and self._limit is not None):
             found += kind.touches(obj, site)

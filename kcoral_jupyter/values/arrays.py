@@ -31,6 +31,9 @@ class Arrays(Kind):
     def touches(self, obj: Array, site: Site) -> list[Any]:
         return [] if _usable_owner(obj, site) is not None else [owner_of(obj, site)]
 
+    def texts(self, obj: Array, most: int) -> list[Any]:
+        return list(_bare(obj).flat[:most].tolist()) if obj.dtype.kind in "UT" else []
+
     def form(self, obj: Array, site: Site) -> Form:
         owner = _usable_owner(obj, site)
         if owner is None:

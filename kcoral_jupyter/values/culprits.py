@@ -34,7 +34,11 @@ def blame(value: object, error: BaseException, site: Site) -> str:
             if type(child) not in ATOMS and child is not site and id(child) not in seen:
                 seen[id(child)] = child
                 queue.append((path + step, child))
-    return f" cannot be pickled ({describe(error)})"
+    return (
+        str(error)
+        if str(error).startswith(" cannot be")
+        else (f" cannot be pickled ({describe(error)})")
+    )
 
 
 def _steps(obj: Any, packer: Packer) -> Iterator[tuple[str, Any]]:

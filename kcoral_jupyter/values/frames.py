@@ -1,5 +1,6 @@
 """pandas objects. They travel whole, since how their blocks share memory is pandas' business."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,15 @@ class Frames(Kind):
     def touches(self, obj: Any, site: Site) -> list[Any]:
         """An edit to a frame shows in an array that `.values` gave out."""
         return _blocks(obj)
+
+    def texts(self, obj: Any, most: int) -> list[Any]:
+        columns = (each for each in _columns(obj) if str(each.dtype) in ("str", "string"))
+        return [
+            text
+            for each in columns
+            if len(each) and re.search("[./]", str(each[0]))
+            for text in each[:most]
+        ]
 
     def size(self, obj: Any) -> int:
         """What is not NumPy's. The blocks that are, the walk counts when it comes to them."""

@@ -56,6 +56,10 @@ class Kind:
         """Objects that code can change through `obj`, but that do not travel with it."""
         return []
 
+    def texts(self, obj: Any, most: int) -> list[Any]:
+        """The first strings that `obj` keeps outside Python's objects, which may name files."""
+        return []
+
     def code(self, obj: Any, site: Site) -> Any:
         """The code object that `obj` runs against the notebook's namespace, if any."""
         return None

@@ -45,13 +45,17 @@ class Register(Protocol):
     def number(self, obj: object, *, insist: bool = False) -> int | None: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class Pickled:
     pieces: list[Buffer] = field(default_factory=list)
     buffers: list[memoryview] = field(default_factory=list)
     refs: dict[int, None] = field(default_factory=dict)
     size: int = 0
     limit: float = float("inf")
+
+    @classmethod
+    def of(cls, data: bytes, buffers: Iterable[Buffer] = ()) -> "Pickled":
+        return cls([data], [memoryview(buffer) for buffer in buffers], {}, len(data))
 
     def write(self, piece: Any) -> None:
         self.pieces.append(piece if type(piece) is bytes else bytes(piece))
@@ -62,6 +66,8 @@ class Pickled:
         self._grow(len(self.buffers[-1]))
 
     def digest(self) -> int:
+        if len(self.pieces) == 1 and not self.buffers:
+            return xxhash.xxh3_128_intdigest(self.pieces[0])
         hasher = xxhash.xxh3_128()
         for piece in (*self.pieces, *self.buffers):
             hasher.update(piece)
@@ -73,11 +79,26 @@ class Pickled:
             raise TooLarge
 
 
+_EMPTY: dict[type, Pickled] = {cls: Pickled.of(pickle.dumps((cls, ()), 5)) for cls in CONTAINERS}
+
+
 class Packer:
     """Pickles for one operation, during which no user code runs."""
 
     def __init__(self, site: Site, register: Register | None = None) -> None:
         self.site, self.register, self.kinds = site, register, Kinds()
+
+    def halves(self, obj: Any, kind: Kind, limit: float) -> list[Pickled]:
+        """How to make an object that has identity, and if need be how to fill it."""
+        if type(obj) in CONTAINERS:
+            # Small and flat, as the rows of a data set are: plain pickle is several times faster.
+            if len(obj) < 1000 and ATOMS.issuperset(map(type, gc.get_referents(obj))):
+                content = pickle.dumps((standard.refill, obj), 5)
+                return [_EMPTY[type(obj)], Pickled.of(content)]
+            return [_EMPTY[type(obj)], self.dump((standard.refill, obj.copy()), limit=limit)]
+        form = self.form(obj, kind)
+        halves = (form[:2], form[2:]) if form.fill else (form[:2],)
+        return [self.dump(half, opaque=kind.opaque, limit=limit) for half in halves]
 
     def form(self, obj: Any, kind: Kind, *, copy: bool = False) -> Form:
         form = (kind.copy_form if copy else kind.form)(obj, self.site)
@@ -88,10 +109,12 @@ class Packer:
 
     def shares_attributes(self, obj: object) -> bool:
         """Whether `vars(obj)` has identity, as after `config = vars(args)`."""
+        if isinstance(obj, dict) and any(each is obj for each in gc.get_referents(obj)):
+            return instances.attributes(obj) is obj  # self.__dict__ = self
         if self.register is None or not self.register.has_containers:
             return False
         # Asking for `__dict__` would create one, which changes how some objects pickle.
-        shared = [each for each in gc.get_referents(obj) if type(each) is dict]
+        shared = [each for each in gc.get_referents(obj) if isinstance(each, dict)]
         shared = [each for each in shared if self.register.number(each)]
         return any(each is instances.attributes(obj) for each in shared)
 
@@ -155,7 +178,17 @@ def _this_site() -> Site:
 
 
 _BY_NAME = set(
-    map(id, (_numbered, _this_site, library.resolve, *ATOMS - {type(None)}, *CONTAINERS))
+    map(
+        id,
+        (
+            _numbered,
+            _this_site,
+            library.resolve,
+            standard.refill,
+            *ATOMS - {type(None)},
+            *CONTAINERS,
+        ),
+    )
 )
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import re
 import sys
 import weakref
 from pathlib import Path, PurePath
@@ -20,10 +21,10 @@ class Container(Instance):
         return None
 
     def form(self, obj: Any, site: Site) -> Form:
-        return Form(type(obj), (), _refill, obj.copy())
+        return Form(type(obj), (), refill, obj.copy())
 
 
-def _refill(container: Any, content: Any) -> None:
+def refill(container: Any, content: Any) -> None:
     container.clear()
     (container.update if isinstance(container, dict | set) else container.extend)(content)
 
@@ -48,6 +49,22 @@ class Location(Scalar):
         if type(obj) is type(Path()):
             return Form(Path, (obj.as_posix(),))
         return Form(*instances.take_apart(obj)[:2])
+
+
+class Match(Scalar):
+    plain = False
+
+    def form(self, obj: "re.Match[Any]", site: Site) -> Form:
+        for method in ("search", "fullmatch"):
+            for start in (obj.pos, obj.start()):
+                search = getattr(obj.re, method)
+                if getattr(search(obj.string, start, obj.endpos), "regs", None) == obj.regs:
+                    return Form(_match_again, (obj.re, method, obj.string, start, obj.endpos))
+        raise Immovable("a match that cannot be found again")
+
+
+def _match_again(pattern: "re.Pattern[Any]", method: str, *args: Any) -> Any:
+    return getattr(pattern, method)(*args)
 
 
 class View(Value):

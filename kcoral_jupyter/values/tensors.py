@@ -1,6 +1,5 @@
 """torch tensors: a view of a storage, with its place in autograd. Also what optimisers drop."""
 
-import copyreg
 from typing import Any
 
 import numpy as np
@@ -104,17 +103,29 @@ class Tensors(Kind):
         return True
 
 
+class Modules(Kind):
+    """A module with parametrizations refuses pickle, only because its class was made on the fly."""
+
+    def form(self, obj: Any, site: Site) -> Form:
+        if "parametrizations" not in vars(obj).get("_modules", ()):
+            return super().form(obj, site)
+        return Form(object.__new__, (type(obj),), _fill_attributes, dict(vars(obj)))
+
+
+def _fill_attributes(obj: Any, named: dict[str, Any]) -> None:
+    vars(obj).clear()
+    obj.__setstate__(named)
+
+
 class Optimizers(Kind):
     """An optimiser's own pickle leaves out its hooks, and the wrapper that a scheduler adds."""
 
     def form(self, obj: Any, site: Site) -> Form:
-        new = copyreg.__newobj__  # type: ignore[attr-defined]
-        return Form(new, (type(obj),), _fill_optimizer, dict(vars(obj)))
+        return Form(object.__new__, (type(obj),), _fill_optimizer, dict(vars(obj)))
 
 
 def _fill_optimizer(optimizer: Any, named: dict[str, Any]) -> None:
-    vars(optimizer).clear()
-    optimizer.__setstate__(named)
+    _fill_attributes(optimizer, named)
     # A first step in a local cell makes state on the CPU. `load_state_dict` would move it too.
     for parameter, state in optimizer.state.items():
         for name, value in state.items() if torch.is_tensor(parameter) else ():

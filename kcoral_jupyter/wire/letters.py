@@ -24,6 +24,7 @@ class FileEntry(Struct, frozen=True, array_like=True):
     digest: str = ""
     folder: bool = False
     executable: bool = False
+    modified_ns: int = 0
 
 
 class Join(_Letter, frozen=True):

@@ -108,10 +108,13 @@ def test_restart_and_disconnect_fetch_or_name(notebook):
     assert "has since ended" in notebook.fails("other", "NameError").traceback
 
 
-def test_the_extension_can_be_reloaded(notebook):
+def test_the_extension_can_be_reloaded(server, open_notebook):
+    notebook = open_notebook(KCORAL_TOKEN=server.token)
+    notebook.run(f"%kcoral_connect {server.url}")
     notebook.remote("import numpy\nbig = numpy.ones(1_000_000)")
     notebook.run("%reload_ext kcoral_jupyter")
-    assert notebook.remote("len(big)").result == "1000000"
+    cell = notebook.remote("len(big)")
+    assert cell.result == "1000000" and server.url in cell.notices
 
 
 def test_plain_ipython(tmp_path):
@@ -139,3 +142,9 @@ def test_plain_ipython(tmp_path):
         shell.send(line if line == "\x03" else line + "\n")
         shell.expect(answer)
     assert shell.wait() == 0
+
+
+def test_exit_in_a_remote_cell_ends_only_the_worker(notebook):
+    pid = int(notebook.remote("import os\nprint(os.getpid())\nexit()").stdout)
+    eventually(lambda: is_gone(pid) and "status 0" in notebook.run("x = 1").notices)
+    assert notebook.remote("x").result == "1"

@@ -66,3 +66,4 @@ def run(launch: Launch) -> None:
     os.chdir(launch.folder)
     app.kernel.open_desk(launch, app.context)
     app.start()
+    os._exit(0)  # After `exit()`. The threads of a usual exit would wait on sockets for ever.

@@ -39,6 +39,7 @@ class Desk:
         self.touched: list[Any] = []
         """Widgets' links that carried a message, and so may have run callbacks."""
         self._shell, self._with_values, self._deleted = shell, False, False
+        self._told_of_listing = False
         self._names: list[str] = []
         self._shelf = Path(launch.shelf) if launch.shelf else None
         record = self._shelf and self._shelf / "synced.json"
@@ -63,13 +64,20 @@ class Desk:
         wanted.needs.update(run.inputs)
         wanted.names.update(run.inputs)
         self._let_go(wanted, keep_traceback=bool(_WANTS_TRACEBACK.search(code)))
-        workspace.name(side.before_cell(wanted, self._ask).texts)
+        uses = side.before_cell(wanted, self._ask)
+        workspace.name(uses.texts)
+        if self._shelf and uses.lists_here and not self._told_of_listing:
+            self._told_of_listing = True
+            side.site.remarks.append(
+                "The worker's folder has only the files that cells have named, so a listing of it "
+                "may be short. `%kcoral_send .` sends them all."
+            )
         self.line.check()
 
     def close_cell(self) -> None:
         _LIBC.fflush(None)
         with self._reporting_failure():
-            self.side.replica.settle()
+            self.side.after_cell()
             self._hand_over()
 
     def command(self, name: str, line: str) -> None:
@@ -102,7 +110,7 @@ class Desk:
         if self._with_values:
             return None
         self.side.replica.names.notice()
-        names = [name for name in self.side.replica.table.bindings if not results.is_result(name)]
+        names = [name for name in self.side.replica.table.bindings if results.is_users(name)]
         is_same, self._names = names == self._names, names
         return None if is_same else names
 
