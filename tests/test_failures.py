@@ -278,6 +278,12 @@ def test_a_worker_that_holds_the_gil_is_not_taken_for_dead(start_server, open_no
     assert (cell.result, cell.notices) == ("0", "")
 
 
+def test_a_notebook_that_holds_the_gil_does_not_blame_the_link(server, open_notebook):
+    notebook = open_notebook(server)
+    cell = notebook.run("import ctypes\nctypes.PyDLL(None).sleep(6)\n%kcoral 1")
+    assert (cell.result, cell.notices) == ("1", "")
+
+
 def test_a_stopping_server_lets_the_cell_finish(start_server, open_notebook, kernel, gate):
     server = start_server()
     busy, other = open_notebook(server, kernel), open_notebook(KCORAL_TOKEN=server.token)

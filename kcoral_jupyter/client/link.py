@@ -59,6 +59,7 @@ class Link:
         self._woken, self._wake = socket.socketpair()
         self._wake.setblocking(False)
         self._heard, self._pinged = time.monotonic(), 0.0
+        self._listened: float | None = None
         self._ack = self._unacked = 0
         self._patience = _SILENCE
         self._welcomed = False
@@ -78,7 +79,8 @@ class Link:
 
     @property
     def silence(self) -> float:
-        return time.monotonic() - self._heard
+        """Time that this thread spent starved of the GIL is no fault of the link."""
+        return max((self._listened or time.monotonic()) - self._heard, 0)
 
     def send(self, body: Body, payload: Frames = ()) -> None:
         """Safe from any thread."""
@@ -131,6 +133,7 @@ class Link:
                 dealer.connect(endpoint)
                 self._serve(dealer, monitor)
             finally:
+                self._listened = None
                 dealer.disable_monitor()
 
     def _serve(self, dealer: "zmq.Socket[Any]", monitor: "zmq.Socket[Any]") -> None:
@@ -152,7 +155,8 @@ class Link:
                 if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and self._hello.resume:
                     raise TokenError("The token for this session was revoked.")
                 raise Rebuffed("The connection was closed.")
-            quiet = min(self.silence, time.monotonic() - began)
+            self._listened = time.monotonic()
+            quiet = min(self.silence, self._listened - began)
             if quiet > (self._patience if self._hello.resume else _FIRST_HANDSHAKE):
                 # On a very slow link one chunk can take this long, so each time we wait longer.
                 self._patience *= 2 if self._welcomed else 1

@@ -58,6 +58,9 @@ def unpack(folder: Folder, reader: Reader, asked: set[str] | None = None) -> lis
                 target.unlink()
         except OSError as error:
             raise CannotMove(f"Cannot write {target}: {error.strerror}.") from None
+    for path in sorted((entry.path for entry in entries if entry.size is None), reverse=True):
+        with contextlib.suppress(OSError):  # A folder that still holds something stays.
+            folder.locate(path).rmdir()
     if entries:
         importlib.invalidate_caches()
     return entries

@@ -10,7 +10,7 @@ from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.side import Side
 from kcoral_jupyter.wire.jupyter import Message
 
-_PATIENCE = 2
+_PATIENCE = 10  # The first completion on a worker takes seconds.
 
 
 def matcher(side: Side, relay: Relay) -> Any:

@@ -35,9 +35,12 @@ class Extension:
         self._shell.Completer.custom_matchers.remove(self._matcher)
         registry.unregister(self._shell, self._config)
 
-    def _tell(self, channel: Any, message: Message) -> None:
-        if remote := self._workbench.remote:
-            remote.session.tell(channel, message)
+    def _tell(self, channel: Any, message: Message) -> bool:
+        remote = self._workbench.remote
+        if not remote or not remote.session.is_alive:
+            return False
+        remote.session.tell(channel, message)
+        return not remote.session.is_quiet
 
     def _command(self, name: str, line: str) -> None:
         self._workbench.command(name, line)

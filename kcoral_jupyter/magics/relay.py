@@ -13,7 +13,8 @@ _CALLBACK_PATIENCE = 10
 
 class Relay:
     def __init__(self, shell: Any) -> None:
-        self.tell: Callable[[Channel, Message], None] | None = None
+        self.tell: Callable[[Channel, Message], bool] = lambda channel, message: False
+        """Sends a message, and says whether an answer can be expected."""
         self.callbacks_ran = False
         self._kernel: Any = getattr(shell, "kernel", None)
         self._waiting: dict[str, queue.SimpleQueue[Message | None]] = {}
@@ -22,12 +23,9 @@ class Relay:
 
     def ask(self, channel: Channel, request: Message, patience: float) -> Message | None:
         """The reply, or for a message that has none the `idle` after it. None if it is late."""
-        if self.tell is None:
-            return None
         answers = self._waiting[request.id] = queue.SimpleQueue()
         try:
-            self.tell(channel, request)
-            return answers.get(timeout=patience)
+            return answers.get(timeout=patience) if self.tell(channel, request) else None
         except queue.Empty:
             return None
         finally:

@@ -1,5 +1,6 @@
 """The notebook's side of the one namespace, and what the user is told of its traffic."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -7,13 +8,14 @@ from kcoral_jupyter import wording
 from kcoral_jupyter.client.remote import Remote, Values
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
-from kcoral_jupyter.errors import CannotMove, ConnectError, KCoralError, UsageError
+from kcoral_jupyter.errors import CannotMove, ConnectError, UsageError
 from kcoral_jupyter.namespace import reads, results
 from kcoral_jupyter.namespace.outgoing import Parcel
 from kcoral_jupyter.namespace.reads import Reads
 from kcoral_jupyter.namespace.replica import BUDGET
 from kcoral_jupyter.namespace.side import Side
 from kcoral_jupyter.namespace.table import Standing
+from kcoral_jupyter.namespace.uses import Uses
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.wire import letters
 from kcoral_jupyter.wire.chunks import Reader
@@ -86,7 +88,6 @@ class Variables(Values):
     def receive(self, delivery: Delivery, is_late: bool) -> None:
         replica, is_meeting = self.side.replica, self._is_meeting
         own = set(self._shell.user_ns) if is_meeting else set()
-
         ack = getattr(delivery.letter, "last_ack", 0)
         kept = self._newer_here.get(ack, self._newer_here.get(0, set()))
 
@@ -133,11 +134,8 @@ class Variables(Values):
                     f"The worker holds {wording.size(size)}, too much to fetch to this machine."
                 )
             for name in names:
-                try:
+                with contextlib.suppress(Aborted, CannotMove):  # It will be named as lost.
                     self._prepare(remote, Reads(names={name}))
-                except KCoralError as error:
-                    if not isinstance(error, Aborted | CannotMove):
-                        raise
         self.side.replica.settle()
         absent, outdated = self.side.behind()
         if fetched := set(names) - {*absent, *outdated}:
@@ -196,7 +194,7 @@ class Variables(Values):
         if line := traffic.line():
             self._notify(notices.quiet(line))
 
-    def _prepare(self, remote: Remote, wanted: Reads) -> Any:
+    def _prepare(self, remote: Remote, wanted: Reads) -> Uses:
         def ask(parcel: Parcel) -> None:
             self.receive(remote.call(letters.Sync(), parcel), is_late=True)
 
@@ -215,16 +213,11 @@ class Variables(Values):
         walk.uses.absorb(wanted)
         bindings, away = replica.table.bindings, self._away
         named = walk.from_names(()).names
-        at_risk = named & (away.writes | away.names) | {
-            name
-            for name in named & bindings.keys()
-            if bindings[name].standing is not Standing.AHEAD
-        }
-        at_risk = {
-            n
-            for n in at_risk
-            if n in away.writes or (n in bindings and bindings[n].kind != "module")
-        }
+        at_risk = named & away.writes
+        for binding in filter(None, map(bindings.get, named)):
+            is_there = binding.standing is not Standing.AHEAD or binding.key in away.names
+            if is_there and binding.kind != "module":
+                at_risk.add(binding.key)
         if at_risk or any(entry.standing is not Standing.PRIVATE for entry in walk.known):
             raise ConnectError(
                 f"The link is down, and the last remote cell may have changed "
@@ -236,8 +229,8 @@ class Variables(Values):
         theirs = {name for name in theirs if results.is_users(name)}
         self.side.lost -= theirs
         if theirs:
-            replaced = f" They replace the notebook's {wording.names(theirs & own)}." * bool(
-                theirs & own
-            )
-            self._notify(notices.quiet(f"From the session: {wording.names(theirs)}.{replaced}"))
+            text = f"From the session: {wording.names(theirs)}."
+            if replaced := theirs & own:
+                text += f" They replace the notebook's {wording.names(replaced)}."
+            self._notify(notices.quiet(text))
         self._traffic = Traffic()

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from kcoral_jupyter import wording
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.namespace import imports, own_attributes, results
 from kcoral_jupyter.namespace.names import kind_name
@@ -34,6 +35,7 @@ class Side:
         self.site.cell_numbers = shell.compile._filename_map
         self.settings = Settings(shell, self.site)
         self.lost: set[str] = set()
+        self._told_unseen: set[str] = set()
         self._told_of_cpu = False
         self._begin()
         self._wrap("showtraceback", self._show_without_our_frames)
@@ -82,6 +84,13 @@ class Side:
             raise CannotMove(
                 "\n".join(each.message(self.is_worker) for each in blocked.obstacles)
             ) from None
+        unseen = set(filter(results.is_users, self.replica.obstacles)) - self._told_unseen
+        if uses.everything and unseen:
+            self._told_unseen |= unseen
+            self.site.remarks.append(
+                f"This cell may read any name, but will not find {wording.names(unseen)}, which "
+                "cannot move."
+            )
         self.results.provide(reads, aliases)
         imports.import_submodules(uses.chains, self.shell.user_ns)
         self.settings.note_words(uses.words | uses.names)

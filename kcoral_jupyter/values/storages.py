@@ -141,7 +141,7 @@ def view(storage: Any, dtype: torch.dtype, offset: int, shape: Any, strides: Any
 
 def owner_of(tensor: torch.Tensor, site: Site) -> Any:
     """The storage of a dense tensor, or the array that lends it that memory, or a `Block`."""
-    if tensor.device.type != "cpu" and not _shows_storage(tensor):
+    if tensor.device.type != "cpu" and not shows_storage(tensor):
         fresh, known = Block(tensor), _blocks.get(tensor)
         if known is None or known.nbytes() != fresh.nbytes():
             known = _blocks[tensor] = fresh
@@ -172,7 +172,7 @@ def widen(owner: Any, dtype: torch.dtype | None) -> None:
         raise Immovable("a tensor that shares memory with another dtype, which NumPy lacks")
 
 
-def _shows_storage(tensor: torch.Tensor) -> bool:
+def shows_storage(tensor: torch.Tensor) -> bool:
     try:
         return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and bool(
             tensor.untyped_storage().data_ptr() or not tensor.numel()

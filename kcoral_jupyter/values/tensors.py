@@ -183,9 +183,10 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 
 def _is_device_wrapper(tensor: torch.Tensor) -> bool:
     """Whether a tensor's class is only its device's way of holding it, as in a Python backend."""
-    if tensor.device.type == "cpu" or type(tensor) in (torch.Tensor, torch.nn.Parameter):
+    if tensor.device.type != torch._C._get_privateuse1_backend_name():
         return False
-    return tensor.device.type == torch._C._get_privateuse1_backend_name()
+    is_subclass = type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+    return is_subclass or not storages.shows_storage(tensor)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -74,5 +74,5 @@ class Reader:
         try:
             length = int.from_bytes(self.read(8), "big")
             return msgspec.msgpack.decode(self.read(length), type=kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             raise ProtocolError(f"A message was malformed: {error}") from None

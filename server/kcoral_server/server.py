@@ -112,7 +112,8 @@ class Server:
             session.change_client()
             session.log("attached")
             return session
-        shelves = [each for each in archive.ended() if each.owner == holder.name]
+        kept = [] if self._settings.folder else archive.ended()
+        shelves = [each for each in kept if each.owner == holder.name]
         for shelf in shelves:
             if shelf.answers_to(holder.name, hello.attach):
                 session = self._open(hello, holder, shelf)

@@ -46,7 +46,7 @@ class Session:
         self.farewell = packets.Ended("The session was closed.")
         self._loop, self._settings, self._on_end = loop, settings, on_end
         self._sequence, self._backlog = Sequence(), Backlog(MOST_BACKLOG)
-        self._heard = self._active = time.monotonic()
+        self._heard = self._said = self._active = time.monotonic()
         self._unacked = 0
         self._cells: dict[str, float] = {}
         self._text_parent = b"{}"
@@ -106,7 +106,7 @@ class Session:
         self.flush()
 
     def say(self, body: Body, number: int = 0, payload: Frames = ()) -> None:
-        self._unacked = 0
+        self._unacked, self._said = 0, time.monotonic()
         self.transmit(Packet(body, number, self._sequence.received), payload)
 
     def flush(self) -> None:
@@ -223,6 +223,8 @@ class Session:
             self._worker.kill("took too long to save")
         elif self.state is State.OPEN and now - max(self._heard, self._active) > max(grace, 2):
             self._give_up_on_client()
+        elif now - self._said > 0.7 and now - self._heard < 60:
+            self.say(packets.Ping())  # The client's own pings may be stuck behind a slow upload.
         self.flush()
 
     def _give_up_on_client(self) -> None:

@@ -63,6 +63,7 @@ def test_what_cannot_move_is_named_with_its_path(notebook):
     refused = notebook.fails("%%kcoral\nprint('ran')\ncfg", "CannotMove")
     assert culprit in refused.traceback and not refused.stdout
     assert culprit in notebook.fails("%%kcoral\nuse()", "NameError").traceback
+    assert "will not find `cfg`" in notebook.remote("globals().get('c' + 'fg')").notices
     notebook.remote(make.format("there"))
     refused = notebook.fails("print('ran')\nthere", "CannotMove")
     assert 'there["writer"].lock is a thread lock' in refused.traceback and not refused.stdout

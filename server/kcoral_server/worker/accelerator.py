@@ -14,10 +14,13 @@ POISONED = (
 
 def _backend() -> Any:
     """The module of the accelerator, if the user's code has used one."""
-    torch = sys.modules.get("torch")
-    device = hasattr(torch, "accelerator") and torch and torch.accelerator.current_accelerator()
-    module = device and torch and torch.get_device_module(device)
-    return module if module and getattr(module, "is_initialized", bool)() else None
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "accelerator"):
+        return None
+    device = torch.accelerator.current_accelerator()
+    modules = [torch.get_device_module(device)] if device else []
+    in_use = (each for each in (*modules, torch.cuda) if getattr(each, "is_initialized", bool)())
+    return next(in_use, None)
 
 
 def synchronize() -> Exception | None:

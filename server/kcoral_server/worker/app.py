@@ -41,8 +41,10 @@ def run(launch: Launch) -> None:
     faulthandler.enable(
         os.open(Path(launch.private, "stack"), os.O_WRONLY | os.O_CREAT), all_threads=False
     )
-    for pipe in (launch.pipe, *launch.raw_pipes):
-        os.set_inheritable(pipe, False)
+    # The server's numbers may be too high for `select`, and programs that we run need no copies.
+    pipe, *raw_pipes = map(os.dup, (launch.pipe, *launch.raw_pipes))
+    for inherited in (launch.pipe, *launch.raw_pipes):
+        os.close(inherited)
     sys.path[:] = [each for each in sys.path if each and os.path.realpath(each) != os.getcwd()]
 
     config = Config()
@@ -61,7 +63,7 @@ def run(launch: Launch) -> None:
         log_level="ERROR",
         **{f"{channel}_port": PORTS[channel] for channel in ("shell", "control", "stdin")},
     )
-    app.publisher = Publisher(PipeWriter(launch.pipe, launch.raw_pipes))
+    app.publisher = Publisher(PipeWriter(pipe, raw_pipes))
     app.initialize([])
     os.chdir(launch.folder)
     app.kernel.open_desk(launch, app.context)

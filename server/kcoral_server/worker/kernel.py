@@ -152,7 +152,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
     def _keep_line_numbers(self, lines: list[str]) -> list[str]:
         """In the notebook, the cell's first line is the magic."""
         is_below = self._label.below_magic and not self.shell.displayhook.exec_result
-        return ["#%%kcoral\n", *lines] if is_below else lines
+        return ["\n", *lines] if is_below else lines
 
     def _attend(self, stream: Any, ident: Any, message: Any) -> None:
         self.desk.attend(message["content"]["exchange"])
