@@ -32,7 +32,9 @@ def first_send(notebook: Any, make: str, name: str, repeats: int = 5) -> float:
 def main() -> None:
     with Bench() as bench:
         empty, laden = bench.notebook(), bench.notebook()
-        laden.run(f"import numpy as np\nshared = np.ones(1 << 25)\n{DICTS.format(200_000)}")
+        for notebook in (empty, laden):
+            notebook.run("import numpy as np\n%kcoral np;")
+        laden.run(f"shared = np.ones(1 << 25)\n{DICTS.format(200_000)}")
         laden.remote("len(shared), len(rows)\nthere = shared * 2")
         print("A cell that cannot reach 512 MiB of arrays and 200,000 dicts, median of 300:")
         for where in ("run", "remote"):
@@ -56,7 +58,7 @@ def main() -> None:
                 f"  {count:9,} dicts {took * 1000:7.0f} ms, {took / plain:.1f} times a pickle "
                 "round trip"
             )
-        empty.run("import numpy as np; del rows")
+        empty.run("del rows")
         for count in (2_000, 20_000):
             took = first_send(empty, f"{DICTS.format(count)}; again = rows[:]", "rows")
             print(f"  {count:9,} dicts {took * 1000:7.0f} ms, when each is in two lists")
