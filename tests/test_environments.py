@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import programs
+from tests.support import programs, scenarios
 
 ROOT = Path(__file__).parents[1]
 
@@ -124,3 +124,15 @@ def test_without_torch_tensors_arrive_as_arrays(installed, gpu_server, open_note
         "[tensor([1, 2, 3], device='sim:0')] True\n"
     )
     assert "needs the package `torch`" in notebook.fails("model", "CannotMove").traceback
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
+def test_the_language_scenarios_under_each_python(installed, version, start_server, open_notebook):
+    """Reference counts and the insides of classes differ by version."""
+    python = installed[version] / "python"
+    server = start_server(cli=installed[version] / "kcoral-jupyter")
+    stock, moved = open_notebook(python=python), open_notebook(server, python=python)
+    for scenario in scenarios.read("language"):
+        (steps,) = scenario.values
+        if "torch" not in str(steps):
+            scenarios.compare([*steps, ("local", "%reset -f")], stock, moved)

@@ -2,7 +2,9 @@
 
 import array
 import contextlib
+import gc
 import pickle
+import sys
 import types
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +14,8 @@ import cloudpickle
 
 from kcoral_jupyter.values import library
 
+_PICKLING = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"}
+_INLINE_VALUES = 1 << 2
 _IMMUTABLE_TYPE = 1 << 8
 _HEAP_TYPE = 1 << 9
 
@@ -29,6 +33,10 @@ class Content(NamedTuple):
 def take_apart(obj: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Content]:
     reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
     cls: Any = type(obj)
+    if not reducer and _would_mislead_pickle(cls):
+        items = list(obj) if isinstance(obj, list) else None
+        pairs = list(dict.items(obj)) if isinstance(obj, dict) else None
+        return _make_bare, (cls,), Content((attributes(obj), _slots(obj)), items, pairs)
     reduced = reducer(obj) if reducer else cls.__reduce_ex__(obj, 5)
     if isinstance(reduced, str):
         module = pickle.whichmodule(obj, reduced)  # type: ignore[attr-defined]
@@ -39,6 +47,37 @@ def take_apart(obj: Any) -> tuple[Callable[..., Any], tuple[Any, ...], Content]:
     state, items, pairs, setter = (*rest, None, None, None, None)[:4]
     items, pairs = (None if each is None else list(each) for each in (items, pairs))
     return make, args, Content(state, items, pairs, setter)
+
+
+def _would_mislead_pickle(cls: type) -> bool:
+    """Before Python 3.11, pickle asks `__getattr__` for a `__getstate__`, and believes it."""
+    if sys.version_info >= (3, 11) or not hasattr(cls, "__getattr__"):
+        return False
+    written = [each for each in cls.__mro__ if each not in (dict, list, object)]
+    return all(_is_pure_python(each) and _PICKLING.isdisjoint(vars(each)) for each in written)
+
+
+def _make_bare(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
+def hides_dict(obj: object) -> bool:
+    """From Python 3.13, the collector sees such an object's attributes, but not its `__dict__`."""
+    return sys.version_info >= (3, 13) and bool(type(obj).__flags__ & _INLINE_VALUES)
+
+
+def referents(obj: object) -> list[Any]:
+    """As `gc.get_referents`, with a `__dict__` in place of its values if anything else has it."""
+    if not hides_dict(obj) or (named := attributes(obj)) is None:
+        return gc.get_referents(obj)
+    holder = [named]
+    del named
+    is_shared = _count_first(holder) > _count_first([{}]) + 1
+    return [type(obj), *_slots(obj).values(), *(holder if is_shared else holder[0].values())]
+
+
+def _count_first(holder: list[Any]) -> int:
+    return sys.getrefcount(holder[0])
 
 
 def attributes(obj: object) -> dict[str, Any] | None:

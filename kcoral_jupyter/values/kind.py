@@ -50,7 +50,7 @@ class Kind:
 
     def parts(self, obj: Any, site: Site) -> list[Any]:
         """The objects that travel with `obj`."""
-        return gc.get_referents(obj)
+        return instances.referents(obj)
 
     def touches(self, obj: Any, site: Site) -> list[Any]:
         """Objects that code can change through `obj`, but that do not travel with it."""
@@ -102,6 +102,8 @@ class Value(Kind):
         return None
 
     def parts(self, obj: Any, site: Site) -> list[Any]:
+        if instances.hides_dict(obj):
+            return instances.referents(obj)
         found = gc.get_referents(obj)
         named = instances.attributes(obj) if type(obj).__dictoffset__ else None
         return [*(each for each in found if each is not named), *named.values()] if named else found

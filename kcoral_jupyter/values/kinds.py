@@ -41,7 +41,7 @@ _KINDS: dict[str, Kind | str] = {
         "weakref.WeakKeyDictionary weakref.WeakValueDictionary _weakrefset.WeakSet",
     ),
     **_all(_INSTANCE, "_io.BytesIO _io.StringIO"),
-    "_io._IOBase": standard.File("an open file"),
+    "_io._IOBase": standard.File("a file object"),
     **_all(standard.Fixture("a shell"), "IPython.InteractiveShell ipykernel.Kernel"),
     **_all(Fixed("a thread lock"), "_thread.lock _thread.RLock"),
     **_all(Fixed("a stack frame"), "builtins.frame builtins.traceback"),

@@ -92,7 +92,7 @@ class Packer:
         """How to make an object that has identity, and if need be how to fill it."""
         if type(obj) in CONTAINERS:
             # Small and flat, as the rows of a data set are: plain pickle is several times faster.
-            if len(obj) < 1000 and ATOMS.issuperset(map(type, gc.get_referents(obj))):
+            if len(obj) < 1000 and ATOMS.issuperset(map(type, standard.contents(obj))):
                 content = pickle.dumps((standard.refill, obj), 5)
                 return [_EMPTY[type(obj)], Pickled.of(content)]
             return [_EMPTY[type(obj)], self.dump((standard.refill, obj.copy()), limit=limit)]
@@ -114,7 +114,7 @@ class Packer:
         if self.register is None or not self.register.has_containers:
             return False
         # Asking for `__dict__` would create one, which changes how some objects pickle.
-        shared = [each for each in gc.get_referents(obj) if isinstance(each, dict)]
+        shared = [each for each in instances.referents(obj) if isinstance(each, dict)]
         shared = [each for each in shared if self.register.number(each)]
         return any(each is instances.attributes(obj) for each in shared)
 

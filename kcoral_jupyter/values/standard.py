@@ -20,8 +20,18 @@ class Container(Instance):
     def reference(self, obj: Any, site: Site) -> Form | None:
         return None
 
+    def parts(self, obj: Any, site: Site) -> list[Any]:
+        return contents(obj)
+
     def form(self, obj: Any, site: Site) -> Form:
         return Form(type(obj), (), refill, obj.copy())
+
+
+def contents(container: Any) -> list[Any]:
+    """The collector would do, except that it does not look into an instance's `__dict__`."""
+    if isinstance(container, dict):
+        return [*container, *container.values()]
+    return gc.get_referents(container)
 
 
 def refill(container: Any, content: Any) -> None:
