@@ -14,14 +14,6 @@ def size(count: float) -> str:
     return f"{count:.{1 if count < 100 else 0}f} {unit}"
 
 
-def duration(seconds: float) -> str:
-    """`duration(600) == "10 minutes"`"""
-    for length, unit in ((86400, "day"), (3600, "hour"), (60, "minute")):
-        if seconds >= length and seconds % length == 0:
-            return counted(int(seconds // length), unit)
-    return f"{seconds:g} s"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

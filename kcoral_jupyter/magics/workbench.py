@@ -54,7 +54,14 @@ class Workbench:
                 raise
             self._failure = ""
         else:
-            getattr(self, name.removeprefix("kcoral"))(arguments.COMMANDS[name].read(line))
+            actions = {
+                "kcoral_status": self._status,
+                "kcoral_restart": self._restart,
+                "kcoral_disconnect": self._disconnect,
+                "kcoral_send": self._send,
+                "kcoral_fetch": self._fetch,
+            }
+            actions[name](arguments.COMMANDS[name].read(line))
 
     def current(self, wait: bool = False) -> Remote | None:
         """The session, if one is open. News of its end is shown, and a saved one is rejoined."""
@@ -122,15 +129,7 @@ class Workbench:
             self._give_up_saved()
         old = self.current()
         if old and old.session.route.address == url:
-            welcome = old.session.welcome
-            is_same = (hello.gpus, hello.name) == (
-                old.hello.gpus,
-                welcome.name,
-            ) and not hello.attach
-            if is_same or hello.attach.casefold() in {
-                welcome.session,
-                welcome.name.casefold(),
-            } - {""}:
+            if _asks_for(hello, old):
                 self._show_banner(old)
                 return
             self._leave(old, discard=False)  # It may hold the slot or the name that is asked for.
@@ -179,9 +178,8 @@ class Workbench:
             remote.ensure_worker()
             facts = remote.facts()
         self._frontend.notify(status.banner(facts))
-        if self._values.travel and (
-            found := status.differences(Environment.here(), facts.environment)
-        ):
+        found = status.differences(Environment.here(), facts.environment)
+        if found and self._values.travel:
             self._frontend.notify(notices.warning("\n".join(found)))
 
     def _status(self, args: Namespace) -> None:
@@ -263,3 +261,11 @@ class Workbench:
         with remote.driving():
             remote.ensure_worker()
             remote.mirror.fetch(args.paths, args.force)
+
+
+def _asks_for(hello: Hello, remote: Remote) -> bool:
+    """Whether `%kcoral_connect` describes the session that is open, as on a second "Run All"."""
+    welcome = remote.session.welcome
+    if hello.attach:
+        return hello.attach.casefold() in (welcome.session, welcome.name.casefold())
+    return (hello.gpus, hello.name) == (remote.hello.gpus, welcome.name)

@@ -50,7 +50,6 @@ class Welcome(_Body, frozen=True):
     host: str = ""
     devices: list[str] = []
     remark: str = ""
-    grace: float = 0
     busy: bool = False
 
 

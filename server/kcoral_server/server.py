@@ -90,7 +90,6 @@ class Server:
             socket.gethostname(),
             [str(gpu) for gpu in session.placement.gpus],
             self.remark,
-            self._settings.grace,
             session.is_busy,
         )
 

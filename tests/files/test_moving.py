@@ -132,3 +132,10 @@ def test_leaving_the_folder_is_pointed_out(notebook):
 
 def test_a_file_name_that_is_not_text(notebook):
     assert notebook.remote("open(b'caf\\xe9', 'w').close()\n1").result == "1"
+
+
+def test_a_short_listing_is_pointed_out(notebook):
+    (notebook.folder / "unnamed").touch()
+    assert "%kcoral_send ." in notebook.remote("import os\nos.listdir()").notices
+    notebook.run("%kcoral_send .")
+    assert notebook.remote("os.listdir()").result == "['unnamed']"
