@@ -82,6 +82,26 @@ def _parser() -> argparse.ArgumentParser:
         help="disk for ended sessions (%(default)s)",
     )
     add(
+        "--cache-dir",
+        type=_folder,
+        metavar="DIR",
+        help="where uploads are kept (cache/ in KCORAL_HOME)",
+    )
+    add(
+        "--cache-gib",
+        type=_gibibytes,
+        default=usual.cache_bytes,
+        metavar="N",
+        help="each user's share of it; 0 is no cache (8)",
+    )
+    add(
+        "--spare-workers",
+        type=_within(0, 1000),
+        default=usual.spare_workers,
+        metavar="N",
+        help="how many users have a worker started ahead (%(default)s)",
+    )
+    add(
         "--log-dir", type=Path, metavar="DIR", help="where server.jsonl goes (logs/ in KCORAL_HOME)"
     )
 
@@ -110,6 +130,7 @@ def _serve(args: argparse.Namespace) -> None:
     settings = Settings(
         args.device, args.gpus, args.workers_per_gpu, args.num_workers,
         args.grace, args.keep_for, args.keep_gib << 30,
+        args.cache_dir, args.cache_gib, args.spare_workers,
     )  # fmt: skip
     commands.serve(args.host, args.port, args.log_dir, settings)
 
@@ -139,6 +160,16 @@ def _within(least: int, most: int) -> Callable[[str], int]:
         return int(text)
 
     return number
+
+
+def _gibibytes(text: str) -> int:
+    if not re.fullmatch(r"\d{1,7}(\.\d*)?|\.\d+", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB, such as 8 or 0.5")
+    return int(float(text) * (1 << 30))
+
+
+def _folder(text: str) -> Path:
+    return Path(text).expanduser().absolute()
 
 
 def _indices(text: str) -> list[int]:

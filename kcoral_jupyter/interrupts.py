@@ -1,5 +1,6 @@
 """Turn Ctrl+C from an exception that can strike anywhere into a request, answered when safe."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import signal
 import threading
@@ -22,11 +23,12 @@ def _installed(handler: Callable[..., Any]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Signals only ever reach the main thread.
         return
-    previous: Any = signal.signal(signal.SIGINT, handler)
+    # `signal.signal` raises and catches an error for each handler, which is slower than the call.
+    previous = _signal.signal(_signal.SIGINT, handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        _signal.signal(_signal.SIGINT, previous)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from kcoral_jupyter import messaging
 from kcoral_jupyter.client.routes import NoServer, Route
 from kcoral_jupyter.errors import ConnectError, KCoralError, ProtocolError, TokenError
 from kcoral_jupyter.wire import packets
@@ -147,8 +148,10 @@ class Link:
             ready = dict(poller.poll(20 if self._ack != self._sequence.received else 250))
             if self._woken.fileno() in ready:
                 self._woken.recv(4096)
-            while dealer.poll(0) and not self._closed.is_set():
-                self._receive([frame.buffer for frame in dealer.recv_multipart(copy=False)])
+            for frames in messaging.waiting(dealer, most=100_000):
+                if self._closed.is_set():
+                    return
+                self._receive(frames)
                 self._speak(dealer)
             if monitor in ready and not self._closed.is_set():
                 event = recv_monitor_message(monitor)["event"]
@@ -208,6 +211,6 @@ class Link:
             self._ack, self._unacked = self._sequence.received, 0
         frames = [packets.encode(Packet(body, number, self._ack)), *payload]
         try:
-            dealer.send_multipart(frames, zmq.NOBLOCK, copy=False)
+            messaging.send(dealer, frames)
         except zmq.Again:
             raise Rebuffed("The connection was closed.") from None

@@ -25,8 +25,10 @@ from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.letters import Letter
 from kcoral_jupyter.wire.packets import Body, Channel, Frames, Hello
 from kcoral_jupyter.wire.post import Aborted, Cancelled, Delivery, Enclosure, Post
+from kcoral_jupyter.wire.ring import Rings
 
 _DOWN = 5.0
+_ASKS_FROM = 2 << 20
 
 
 @dataclass
@@ -258,9 +260,21 @@ class Session:
     # Events
 
     def _new_post(self) -> Post:
-        post = Post(lambda body, payload: self.link.send(body, payload), self._wait)
+        self._rings: Rings | None = None
+        post = Post(self._emit, self._wait)
         post.on_progress = self._progress
         return post
+
+    def _equip_post(self, ready: packets.Ready) -> None:
+        if ready.has_cache:
+            self._post.asks_from = _ASKS_FROM
+        if ready.rings and self.route.same_folder:
+            with contextlib.suppress(OSError), open(ready.rings, "r+b") as file:
+                self._rings = Rings(file.fileno(), is_worker=False)
+                self.link.send(packets.Share())
+
+    def _emit(self, body: Body, payload: Frames) -> None:
+        self.link.send(*self._rings.stow(body, payload) if self._rings else (body, payload))
 
     def _deliver(self, body: Body, payload: Frames) -> None:
         """On the link's thread. What the running cell did not cause does not wait for it."""
@@ -326,10 +340,13 @@ class Session:
         match item:
             case (body, Message() as message):
                 self._on_message(body, message)
-            case (packets.Chunk() | packets.Credit() | packets.Cancel() as body, payload):
-                self._post.deliver(body, payload)
+            case (body, payload) if isinstance(body, packets.Postal):
+                self._post.deliver(
+                    *self._rings.unstow(body, payload) if self._rings else (body, payload)
+                )
             case (packets.Ready() as ready, _):
                 self.ready, self._is_starting = ready, False
+                self._equip_post(ready)
                 self.welcome = msgspec.structs.replace(self.welcome, busy=False)
             case (packets.Load() as load, _):
                 self._load = load
@@ -360,9 +377,9 @@ class Session:
             self._answer_input(message)
         elif message.is_idle:
             cell.awaited.discard("idle")
-        elif message.kind == "execute_input":
+        elif message.kind == "status":
             self.trail.cell = cell.id
-        elif message.kind != "status" and not message.metadata.get("raised_there"):
+        elif not message.metadata.get("raised_there"):
             self._show(message)
 
     def _show(self, message: Message) -> None:

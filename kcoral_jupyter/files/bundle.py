@@ -14,11 +14,12 @@ from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
 from kcoral_jupyter.wire.letters import FileEntry
 from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.wire.post import Enclosure
 
 _IN_PLACE_UP_TO = 64 << 20
 
 
-class Bundle:
+class Bundle(Enclosure):
     def __init__(self, folder: Folder, entries: list[FileEntry]) -> None:
         self.entries = entries
         self.size = sum(entry.size or 0 for entry in entries)

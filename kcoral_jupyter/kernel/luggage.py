@@ -13,7 +13,7 @@ from kcoral_jupyter.wire.chunks import CHUNK
 from kcoral_jupyter.wire.post import Delivery, Enclosure
 
 
-class Luggage(Values):
+class Luggage(Values, Enclosure):
     def __init__(self) -> None:
         self.size = 0
         self._names: list[str] = []

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
+from kcoral_jupyter import messaging
 from kcoral_jupyter.wire.jupyter import DELIMITER, SESSION, Message
 from kcoral_jupyter.wire.packets import Frames
 
@@ -103,7 +104,7 @@ class Sockets:
                 if (item := self._outgoing.get()) is None:
                     self._context.destroy()
                     return
-                self._sockets[item[0]].send_multipart(item[1])
+                messaging.send(self._sockets[item[0]], item[1])
 
     def _receive(self, channel: str, frames: list[bytes]) -> None:
         if channel == "hb":

@@ -238,7 +238,7 @@ class Arrival:
 
 
 def _read_pickle(reader: Reader, sizes: list[int]) -> tuple[Buffer, list[bytearray]]:
-    data, buffers = reader.read(sizes[0]), [bytearray(size) for size in sizes[1:]]
+    data, buffers = reader.copy(sizes[0]), [bytearray(size) for size in sizes[1:]]
     for buffer in buffers:
         reader.read_into(memoryview(buffer))
     return data, buffers

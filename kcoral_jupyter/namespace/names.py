@@ -1,6 +1,8 @@
 """Watch a namespace for names that are bound, rebound and deleted."""
 
 from collections.abc import Callable, Iterable
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any
 
 from kcoral_jupyter.namespace.table import Binding, Standing, Table
@@ -40,8 +42,7 @@ class Names:
                 self.suspects.add(name)
         self._released.clear()
         current = namespace.copy()
-        changed = {name for name, v in current.items() if snapshot.get(name, _ABSENT) is not v}
-        changed.update(snapshot.keys() - current.keys())
+        changed = _differences(snapshot, current)
         for name in changed:
             self._rebound(name, current.get(name, _ABSENT))
         self._snapshot = current
@@ -101,6 +102,15 @@ class Names:
             table.mark_changed(binding)
         elif was_known:
             table.unannounced[name] = Binding(name, Standing.PRIVATE)
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    """This runs several times a cell, and IPython adds a name for each, so the loops are in C."""
+    names = list(new)
+    if names[: len(old)] == list(old):
+        return {*compress(names, map(is_not, new.values(), old.values())), *names[len(old) :]}
+    before = map(old.get, names, repeat(_ABSENT))
+    return {*compress(names, map(is_not, new.values(), before)), *old.keys() - new.keys()}
 
 
 def kind_name(value: object) -> str:

@@ -11,12 +11,13 @@ from kcoral_jupyter.values.pickling import TooLarge
 from kcoral_jupyter.values.site import Site
 from kcoral_jupyter.wire.chunks import framed
 from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.wire.post import Enclosure
 
 _UNSENT = frozenset({Standing.PRIVATE, Standing.AHEAD})
 _GLANCE = 50_000
 
 
-class Parcel:
+class Parcel(Enclosure):
     """One parcel on its way out. It stays until the other side has answered."""
 
     def __init__(self, site: Site, table: Table, serial: int, ack: int) -> None:
@@ -28,6 +29,7 @@ class Parcel:
         self._site, self._table, self._ack = site, table, ack
         self._captures: dict[Key, Capture] = {}
         self._announced: dict[Key, Slot] = {}
+        self._is_hashed = False
 
     def include(self, keys: Iterable[Key]) -> None:
         """Add these if the other side lacks them, with all that they need. Say which cannot go."""
@@ -80,14 +82,14 @@ class Parcel:
         del self.camera
         return self
 
-    def pieces(self) -> Iterator[Buffer]:
+    def preview(self) -> Iterator[Buffer]:
+        """Memory is hashed as it is first read. What a thread changes later shows next turn."""
         yield self._ack.to_bytes(8, "big")
         yield framed(self.manifest)
         for capture in self._captures.values():
             for pickled in capture.pickles:
                 yield from pickled.pieces
                 yield from pickled.buffers
-            capture.pickles = []
         for record in self.manifest.records:
             capture = self._captures[record.key]
             if capture.memory is None:
@@ -96,9 +98,16 @@ class Parcel:
             hashes = capture.hashes = capture.hashes or [0] * len(every)
             for index in every if record.chunks is None else record.chunks:
                 chunk = capture.memory.chunk(index)
-                hashes[index] = memory.digest(chunk)
+                if not self._is_hashed:
+                    hashes[index] = memory.digest(chunk)
                 yield chunk
-            capture.slot.size, capture.memory = capture.memory.nbytes, None
+        self._is_hashed = True
+
+    def pieces(self) -> Iterator[Buffer]:
+        yield from self.preview()
+        for capture in self._captures.values():
+            capture.slot.size = capture.memory.nbytes if capture.memory else capture.slot.size
+            capture.pickles, capture.memory = [], None
 
     def delivered(self, refused: set[Key]) -> None:
         table = self._table

@@ -112,7 +112,7 @@ class Results:
     def _forget(self, should: Callable[[str], bool]) -> None:
         shell, namespace = self._shell, self._shell.user_ns
         self._replica.names.notice()
-        for name in [name for name in namespace if name[:1] == "_" and is_result(name)]:
+        for name in namespace.keys() & filter(is_result, self._replica.table.bindings):
             if isinstance(namespace[name], Forgotten) or not should(name):
                 continue
             value, marker = namespace[name], Forgotten(int(name[1:]))
@@ -123,4 +123,4 @@ class Results:
                 if getattr(shell.displayhook, alias) is value:
                     setattr(shell.displayhook, alias, marker)
             shell.push({name: marker}, interactive=False)
-        self._replica.names.notice()
+            self._replica.names.notice()

@@ -3,6 +3,7 @@
 import __future__
 
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
@@ -16,10 +17,7 @@ _POSTPONED = __future__.annotations.compiler_flag
 
 def read(shell: Any, site: Site, same_folder: bool) -> Values:
     def portable(path: str) -> str | None:
-        absolute = Path(os.path.abspath(path))
-        if site.folder and absolute.is_relative_to(site.folder):
-            return absolute.relative_to(site.folder).as_posix()
-        return str(absolute) if same_folder else None
+        return _portable(os.path.abspath(path), site.folder, same_folder)
 
     own = (p for p in sys.path if p and isinstance(p, str) and not p.startswith(_PREFIXES))
     reloader = autoreloader(shell)
@@ -38,6 +36,13 @@ def read(shell: Any, site: Site, same_folder: bool) -> Values:
 
 
 _PREFIXES = (sys.prefix, sys.base_prefix)
+
+
+@functools.lru_cache
+def _portable(absolute: str, folder: Path | None, same_folder: bool) -> str | None:
+    if folder and Path(absolute).is_relative_to(folder):
+        return Path(absolute).relative_to(folder).as_posix()
+    return absolute if same_folder else None
 
 
 def write(shell: Any, site: Site, values: Values) -> None:

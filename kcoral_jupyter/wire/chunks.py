@@ -9,7 +9,7 @@ from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire.packets import Buffer
 
 CHUNK = 1 << 20
-_WORTH_A_CHUNK = CHUNK // 8
+WORTH_A_CHUNK = CHUNK // 8
 _T = TypeVar("_T")
 
 
@@ -17,17 +17,21 @@ def cut(pieces: Iterable[Buffer]) -> Iterator[Buffer]:
     """Small pieces are gathered, and large ones are sliced without a copy."""
     gathered = bytearray()
     for piece in pieces:
-        large = len(piece) >= _WORTH_A_CHUNK
+        large = len(piece) >= WORTH_A_CHUNK
         if gathered and (large or len(gathered) + len(piece) > CHUNK):
             yield gathered
             gathered = bytearray()
         if large:
-            view = memoryview(piece)
-            yield from (view[start : start + CHUNK] for start in range(0, len(view), CHUNK))
+            yield from sliced(piece)
         else:
             gathered += piece
     if gathered:
         yield gathered
+
+
+def sliced(piece: Buffer) -> Iterator[memoryview]:
+    view = memoryview(piece)
+    return (view[start : start + CHUNK] for start in range(0, len(view), CHUNK))
 
 
 def framed(value: object) -> bytes:
@@ -58,11 +62,24 @@ class Reader:
         yield self._rest
         yield from self._chunks
 
+    def finish(self) -> None:
+        if any(map(len, self.rest())):
+            raise ProtocolError("A message was longer than it had said.")
+
     def read(self, count: int) -> Buffer:
+        if count and not self._rest:
+            self._rest = memoryview(next(self._chunks, b""))
         if count <= len(self._rest):
             piece, self._rest = self._rest[:count], self._rest[count:]
             return piece
-        return b"".join(self.pieces(count))
+        return self.copy(count)
+
+    def copy(self, count: int) -> bytearray:
+        """For what is kept while more is read. A view would hold on to all of its chunk."""
+        gathered = bytearray()
+        for piece in self.pieces(count):
+            gathered += piece
+        return gathered
 
     def read_into(self, target: memoryview) -> None:
         start = 0

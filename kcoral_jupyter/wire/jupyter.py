@@ -6,6 +6,8 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from kcoral_jupyter.errors import ProtocolError, headline
 from kcoral_jupyter.wire.packets import Buffer, Frames
 
@@ -14,6 +16,7 @@ OUTPUTS = frozenset(
     {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output"}
 )
 SESSION = uuid.uuid4().hex
+_encode = json.JSONEncoder(default=lambda date: date.isoformat()).encode
 
 
 @dataclass
@@ -72,7 +75,13 @@ def error(name: str, text: str) -> Message:
 
 def parse_part(frame: Buffer) -> dict[str, Any]:
     try:
-        part = json.loads(str(frame, "utf-8", "replace"))
+        try:
+            part = msgspec.json.decode(frame)
+        except (
+            ValueError,
+            msgspec.DecodeError,
+        ):  # Python's own JSON also has NaN, and halves of surrogate pairs.
+            part = json.loads(str(frame, "utf-8", "replace"))
     except (ValueError, RecursionError) as error:
         raise ProtocolError(f"A Jupyter message was malformed: {error}") from None
     if not isinstance(part, dict | None):
@@ -81,7 +90,7 @@ def parse_part(frame: Buffer) -> dict[str, Any]:
 
 
 def encode_part(part: dict[str, Any]) -> bytes:
-    return json.dumps(part, default=lambda date: date.isoformat()).encode()
+    return _encode(part).encode()
 
 
 def strip_routing(frames: Frames) -> Frames:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.segments import Segment
 
 
 class _Letter(Struct, tag=True, frozen=True, omit_defaults=True):
@@ -146,3 +147,4 @@ class Envelope(Struct, array_like=True):
 
     letter: Letter
     size: int
+    plan: list[Segment] = []

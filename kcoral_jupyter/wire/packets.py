@@ -74,20 +74,36 @@ class Jupyter(_Body, frozen=True):
 
 
 class Chunk(_Body, frozen=True):
-    """Part of a letter (see `post`), which is the one payload frame."""
+    """Part of a letter (see `post`). Its content is the payload frames, of 1 MiB at most."""
 
     exchange: int
     then: Literal["more", "end", "abort"]
+    size: _Count = 0
+    compressed: bool = False
+    stowed: tuple[_Count, list[_Count]] | None = None
+    """The place and sizes of the frames, if they are in shared memory instead (see `ring`)."""
 
 
 class Credit(_Body, frozen=True):
     count: _Count
+    pace: float | None = None
+    """How long the receiver waited for a plain chunk, in seconds a byte."""
+
+
+class Held(_Body, frozen=True):
+    """For each segment in a letter's plan, whether the receiver's cache has it."""
+
+    exchange: int
+    segments: list[bool]
 
 
 class Cancel(_Body, frozen=True):
     """Give up an exchange. The server sends 0, for any, when the notebook is long gone."""
 
     exchange: int
+
+
+Postal: TypeAlias = Chunk | Credit | Held | Cancel
 
 
 # From client to server.
@@ -110,12 +126,26 @@ class Start(_Body, frozen=True):
     """
 
 
+class Share(_Body, frozen=True):
+    """The client has opened `Ready.rings`, and takes over the server's end of them."""
+
+
 class Close(_Body, frozen=True):
     pass
 
 
 class Inspect(_Body, frozen=True):
     pass
+
+
+# From server to worker.
+
+
+class Assign(_Body, frozen=True):
+    """The first packet. `gpus` is for `CUDA_VISIBLE_DEVICES`."""
+
+    gpus: str
+    whole_kernel: bool
 
 
 # From server to client.
@@ -125,6 +155,9 @@ class Ready(_Body, frozen=True):
     environment: Environment
     pid: int
     folder: str
+    has_cache: bool = False
+    rings: str = ""
+    """Where a notebook on the same machine finds the memory that it can share."""
 
 
 class Died(_Body, frozen=True):
@@ -155,8 +188,8 @@ class Load(_Body, frozen=True):
 
 Body: TypeAlias = (
     Hello | Welcome | Refused | Ping
-    | Jupyter | Chunk | Credit | Cancel
-    | Interrupt | Kill | Start | Close | Inspect
+    | Jupyter | Postal
+    | Interrupt | Kill | Start | Share | Close | Inspect | Assign
     | Ready | Died | Ended | Missed | Load
 )  # fmt: skip
 
@@ -199,7 +232,7 @@ def decode(frames: Frames) -> tuple[Packet, Frames]:
     if isinstance(packet.body, Jupyter | Missed):
         fits = count >= 4
     else:
-        fits = count == isinstance(packet.body, Chunk)
+        fits = bool(count) == (isinstance(packet.body, Chunk) and not packet.body.stowed)
     if not fits:
         raise ProtocolError(f"A packet was malformed: it had {count} payload frames.")
     return packet, frames[1:]

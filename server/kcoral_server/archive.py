@@ -76,8 +76,8 @@ class Shelf:
         home.store(self.path / "session.json", fields)
 
 
-def new(owner: str, name: str) -> Shelf:
-    return Shelf(home.folder("sessions", secrets.token_hex(4)), owner, name)
+def new(owner: str) -> Shelf:
+    return Shelf(home.folder("sessions", secrets.token_hex(4)), owner, "")
 
 
 def ended() -> list[Shelf]:

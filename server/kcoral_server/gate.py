@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Protocol
 import zmq
 from zmq.utils import z85
 
+from kcoral_jupyter import messaging
 from kcoral_jupyter.errors import KCoralError, ProtocolError, TokenError, UsageError
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.keys import fingerprint
 from kcoral_jupyter.wire.packets import Frames, Hello, Packet
 from kcoral_server import logs
-from kcoral_server.loop import Loop, waiting
+from kcoral_server.loop import Loop
 from kcoral_server.session import Session
 from kcoral_server.settings import MOST_PACKETS_A_SECOND
 from kcoral_server.tokens import OPERATOR, Holder, Keyring
@@ -86,16 +87,16 @@ class Gate:
             logs.event("unknown token", address=address.decode(errors="replace"))
 
     def _receive(self) -> None:
-        for first, *frames in waiting(self._socket):
-            route = first.bytes
+        for first, *frames in messaging.waiting(self._socket):
+            route = bytes(first)
             if route in self._refused:
                 continue
             try:
-                packet, payload = packets.decode([frame.buffer for frame in frames])
+                packet, payload = packets.decode(frames)
                 if route in self._connections:
                     self._pass_on(self._connections[route], packet, payload)
                 else:
-                    self._greet(route, packet, frames[0])
+                    self._greet(route, packet, frames[0].obj)
             except (KCoralError, OSError) as error:
                 self._refuse(route, error)
 
@@ -136,7 +137,7 @@ class Gate:
             del self._refused[next(iter(self._refused))]
 
     def _send(self, route: bytes, packet: Packet, payload: Frames = ()) -> None:
-        self._socket.send_multipart([route, packets.encode(packet), *payload], copy=False)
+        messaging.send(self._socket, [route, packets.encode(packet), *payload])
 
 
 def _cannot_listen(endpoint: str, error: zmq.ZMQError) -> UsageError:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import zmq
@@ -53,14 +53,3 @@ def _call(callback: Callback) -> None:
         callback()
     except Exception:
         log.exception("internal error")  # One session's trouble must not end the others.
-
-
-def waiting(socket: "zmq.Socket[Any]", most: int = 200) -> Iterator[list[zmq.Frame]]:
-    """The messages that can be read at once, but not so many that other sockets starve."""
-    for _ in range(most):
-        try:
-            yield socket.recv_multipart(zmq.NOBLOCK, copy=False)
-        except zmq.Again:
-            return
-        if socket.closed:
-            return

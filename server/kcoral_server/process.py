@@ -18,13 +18,12 @@ import msgspec
 import psutil
 import zmq
 
-from kcoral_jupyter import wording
+from kcoral_jupyter import messaging, wording
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire import jupyter, packets
+from kcoral_jupyter.wire import jupyter, packets, ring
 from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
 from kcoral_server import keeper
-from kcoral_server.devices import Gpu
-from kcoral_server.loop import Loop, waiting
+from kcoral_server.loop import Loop
 from kcoral_server.output_pipe import PipeReader
 from kcoral_server.settings import MOST_QUEUED_FOR_WORKER
 from kcoral_server.worker.launch import PORTS, Launch
@@ -43,18 +42,24 @@ class Listener(Protocol):
 
 
 @dataclass(frozen=True)
-class Placement:
+class Quarters:
+    """What a worker has on disk."""
+
     folder: Path
-    gpus: list[Gpu]
-    whole_kernel: bool
-    shelf: Path | None
+    shelf: Path | None = None
     """Where the session keeps what outlives a worker."""
+    cache: Path | None = None
+    cache_bytes: int = 0
 
 
 class Worker:
-    def __init__(self, loop: Loop, placement: Placement, listener: Listener) -> None:
-        self.pid = 0
-        self._loop, self._listener = loop, listener
+    """It starts up, and then waits to be sent an `Assign`."""
+
+    def __init__(
+        self, loop: Loop, quarters: Quarters, listener: Listener, *, warm: bool = False
+    ) -> None:
+        self.pid, self.listener = 0, listener
+        self._loop = loop
         self._private = Path(tempfile.mkdtemp(prefix="kcoral-", dir=socket_root()))
         self._reader, self._paused, self._killed_for = PipeReader(), False, ""
         self._queued: defaultdict[object, deque[Frames]] = defaultdict(deque)
@@ -62,10 +67,12 @@ class Worker:
         self._decoders = {
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
         }
+        self._shared = ring.create()
+        self._rings: ring.Rings | None = ring.Rings(self._shared, is_worker=False)
         pipes = {name: os.pipe() for name in ("stdout", "stderr", "records")}
         self._pipes = {name: ends[0] for name, ends in pipes.items()}
         try:
-            self._keeper = self._spawn(placement, [ends[1] for ends in pipes.values()])
+            self._keeper = self._spawn(quarters, warm, [ends[1] for ends in pipes.values()])
         except OSError:
             self._close_pipes()
             raise
@@ -82,12 +89,16 @@ class Worker:
         self._watch_pipes()
 
     def send(self, body: Body, payload: Frames) -> None:
+        if isinstance(body, packets.Share):
+            self._rings = None
+            return
+        body, payload = self._rings.stow(body, payload) if self._rings else (body, payload)
         if isinstance(body, Jupyter):
             socket, frames = self._sockets[body.channel], [jupyter.DELIMITER, b"", *payload]
         else:
             socket, frames = self._sockets["post"], [packets.encode(Packet(body)), *payload]
-        if socket.poll(0, zmq.POLLOUT) and not self._queued[socket]:
-            socket.send_multipart(frames, copy=False)
+        if messaging.can_send(socket) and not self._queued[socket]:
+            messaging.send(socket, frames)
             return
         self._queued[socket].append(frames)
         self._queued_bytes += packets.weight(frames)
@@ -100,9 +111,9 @@ class Worker:
 
     def _send_queued(self, socket: "zmq.Socket[Any]") -> None:
         queue = self._queued[socket]
-        while queue and not socket.closed and socket.poll(0, zmq.POLLOUT):
+        while queue and not socket.closed and messaging.can_send(socket):
             self._queued_bytes -= packets.weight(queue[0])
-            socket.send_multipart(queue.popleft(), copy=False)
+            messaging.send(socket, queue.popleft())
         if queue and not socket.closed:
             self._loop.later(0.01, functools.partial(self._send_queued, socket))
 
@@ -129,14 +140,16 @@ class Worker:
         except psutil.Error:
             return 0
 
-    def _spawn(self, placement: Placement, writing: list[int]) -> "subprocess.Popen[bytes]":
+    def _spawn(
+        self, quarters: Quarters, warm: bool, writing: list[int]
+    ) -> "subprocess.Popen[bytes]":
         raw = [self._pipes["stdout"], self._pipes["stderr"]]
+        passed = [*writing, *raw, self._shared]
         launch = Launch(
-            str(self._private), str(placement.folder), writing[2], raw, placement.whole_kernel,
-            str(placement.shelf or ""),
+            str(self._private), str(quarters.folder), writing[2], raw, self._shared, warm,
+            str(quarters.shelf or ""), str(quarters.cache or ""), quarters.cache_bytes,
         )  # fmt: skip
         env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(str(gpu.index) for gpu in placement.gpus)
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts them.
         env["PATH"] = os.pathsep.join(
             [os.path.dirname(sys.executable), env.get("PATH", os.defpath)]
@@ -149,11 +162,11 @@ class Worker:
             msgspec.json.encode(launch).decode(),
         ]
         return subprocess.Popen(
-            [sys.executable, keeper.__file__, ",".join(map(str, [*writing, *raw])), *command],
+            [sys.executable, keeper.__file__, ",".join(map(str, passed)), *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            pass_fds=[*writing, *raw],
+            pass_fds=passed,
             cwd=self._private,  # So that a `random.py` beside the notebook cannot break its start.
             env=env,
             start_new_session=True,
@@ -175,17 +188,23 @@ class Worker:
                 self._loop.watch(pipe, functools.partial(self._hear_pipe, name))
 
     def _hear_socket(self, channel: Any) -> None:
-        for message in waiting(self._sockets[channel]):
+        for frames in messaging.waiting(self._sockets[channel]):
             self._hear_pipe("records")  # What was printed before it goes first.
-            frames = [frame.buffer for frame in message]
             try:
                 if channel == "post":
                     packet, payload = packets.decode(frames)
-                    self._listener.on_message(packet.body, payload)
+                    self._hear_post(packet.body, payload)
                 else:
-                    self._listener.on_message(Jupyter(channel), jupyter.strip_routing(frames))
+                    self.listener.on_message(Jupyter(channel), jupyter.strip_routing(frames))
             except (ProtocolError, ValueError) as error:
                 self.kill(f"was stopped, because it sent something unreadable ({error})")
+
+    def _hear_post(self, body: Body, payload: Frames) -> None:
+        if isinstance(body, packets.Ready):
+            body = msgspec.structs.replace(body, rings=f"/proc/{os.getpid()}/fd/{self._shared}")
+        self.listener.on_message(
+            *self._rings.unstow(body, payload) if self._rings else (body, payload)
+        )
 
     def _hear_pipe(self, name: str) -> None:
         try:
@@ -197,7 +216,7 @@ class Worker:
         except ProtocolError as error:
             self.kill(f"was stopped, because {error}")
         if name != "records" and (text := self._decoders[name].decode(self._read(name))):
-            self._listener.on_text(name, None, text)
+            self.listener.on_text(name, None, text)
 
     def _read(self, name: str) -> bytes:
         try:
@@ -211,9 +230,9 @@ class Worker:
     def _deliver(self, record: list[bytes]) -> None:
         if len(record) == 3:
             name, parent, text = record
-            self._listener.on_text(name.decode(), parent, text.decode(errors="replace"))
+            self.listener.on_text(name.decode(), parent, text.decode(errors="replace"))
         else:
-            self._listener.on_message(Jupyter("iopub"), record)
+            self.listener.on_message(Jupyter("iopub"), record)
 
     def _hear_keeper(self) -> None:
         assert self._keeper.stdout
@@ -233,7 +252,7 @@ class Worker:
             stack = (self._private / "stack").read_text(errors="replace")[:100_000]
         reason = self._killed_for or _reason(int(line) if line else -signal.SIGKILL)
         self._close()
-        self._listener.on_exit(reason, stack)
+        self.listener.on_exit(reason, stack)
 
     def _close(self) -> None:
         assert self._keeper.stdout
@@ -251,6 +270,8 @@ class Worker:
             self._loop.unwatch(pipe)
             os.close(pipe)
         self._pipes.clear()
+        self._rings = None
+        os.close(self._shared)
         shutil.rmtree(self._private, ignore_errors=True)
 
     def _reap(self) -> None:

@@ -11,7 +11,7 @@ from kcoral_jupyter.wire import packets
 from kcoral_server import archive, devices, logs
 from kcoral_server.gate import Gate
 from kcoral_server.loop import Loop
-from kcoral_server.process import Placement
+from kcoral_server.machine import Machine
 from kcoral_server.session import SAVED, Session, State
 from kcoral_server.settings import Settings
 from kcoral_server.tokens import Holder, Keyring
@@ -26,6 +26,7 @@ class Server:
         self.slots = devices.Slots(gpus, settings.workers_per_gpu, settings.num_workers)
         self.sessions: list[Session] = []
         self.loop = Loop()
+        self._machine = Machine(self.loop, settings)
         self.is_unwanted: Callable[[], bool] = lambda: False
         self._settings = settings
         self._stopping = False
@@ -43,6 +44,7 @@ class Server:
             self._prune()
         logs.event("started", quiet=True, endpoint=self.gate.endpoint)
         self.loop.run()
+        self._machine.close()
         self.loop.close()
         logs.event("stopped")
 
@@ -79,7 +81,7 @@ class Server:
                 "choose another --name."
             )
         else:
-            session = self._open(hello, holder, archive.new(holder.name, hello.name))
+            session = self._open(hello, holder, None)
         session.client = hello.client
         return session
 
@@ -88,7 +90,7 @@ class Server:
             session.shelf.id,
             session.shelf.name,
             socket.gethostname(),
-            [str(gpu) for gpu in session.placement.gpus],
+            [str(gpu) for gpu in session.gpus],
             self.remark,
             session.is_busy,
         )
@@ -127,15 +129,24 @@ class Server:
             + (f"You have: {listed}." if known else "Connect without --attach to open one.")
         )
 
-    def _open(self, hello: packets.Hello, holder: Holder, shelf: archive.Shelf) -> Session:
-        gpus, embedded = self.slots.take(hello.gpus), self._settings.folder
+    def _open(self, hello: packets.Hello, holder: Holder, shelf: archive.Shelf | None) -> Session:
+        gpus = self.slots.take(hello.gpus)
         try:
-            if not embedded:
+            if shelf is None:
+                shelf = self._machine.new_shelf(holder.name)
+                shelf.name = hello.name
+            if not self._settings.folder:
                 shelf.open()
-            placement = Placement(
-                embedded or shelf.files, gpus, hello.whole_kernel, None if embedded else shelf.path
+            session = Session(
+                self.loop,
+                self._settings,
+                holder,
+                shelf,
+                self._machine,
+                gpus,
+                hello.whole_kernel,
+                self._forget,
             )
-            session = Session(self.loop, self._settings, holder, shelf, placement, self._forget)
         except BaseException:
             self.slots.give_back(gpus)
             raise
@@ -147,7 +158,7 @@ class Server:
 
     def _forget(self, session: Session) -> None:
         self.sessions.remove(session)
-        self.slots.give_back(session.placement.gpus)
+        self.slots.give_back(session.gpus)
         self.gate.part(session)
         if self._stopping and not self.sessions:
             self.loop.running = False

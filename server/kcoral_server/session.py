@@ -11,13 +11,15 @@ from kcoral_jupyter.wire.sequence import Sequence
 from kcoral_server import logs
 from kcoral_server.archive import Shelf
 from kcoral_server.backlog import Backlog
+from kcoral_server.devices import Gpu
 from kcoral_server.loop import Loop
-from kcoral_server.process import Placement, Worker
+from kcoral_server.machine import Machine
+from kcoral_server.process import Worker
 from kcoral_server.settings import MOST_BACKLOG, Settings
 from kcoral_server.tokens import Holder
 
 _WINDOW = 2 << 20
-_ACK_EVERY = 1 << 20
+_ACK_EVERY = 4 << 20
 _AWAY = 5.0
 _GATHER = 0.015
 _SAVE_LIMIT = 1800
@@ -37,10 +39,13 @@ class Session:
         settings: Settings,
         holder: Holder,
         shelf: Shelf,
-        placement: Placement,
+        machine: Machine,
+        gpus: list[Gpu],
+        whole_kernel: bool,
         on_end: Callable[["Session"], None],
     ) -> None:
-        self.holder, self.shelf, self.placement = holder, shelf, placement
+        self.holder, self.shelf, self.gpus = holder, shelf, gpus
+        self._machine, self._whole_kernel = machine, whole_kernel
         self.state, self.client = State.OPEN, ""
         self.transmit: Callable[[Packet, Frames], None] = lambda packet, payload: None
         self.farewell = packets.Ended("The session was closed.")
@@ -52,7 +57,7 @@ class Session:
         self._text_parent = b"{}"
         self._ready: packets.Ready | None = None
         self._catching_up = self._awaits_input = self._flush_due = False
-        self._worker: Worker | None = Worker(loop, placement, self)
+        self._worker: Worker | None = self._start_worker()
 
     @property
     def is_busy(self) -> bool:
@@ -82,7 +87,7 @@ class Session:
             self._backlog.add(packets.Missed(), payload, is_output=True)
         self._catching_up = self.is_busy
         if self._worker is None:
-            self._worker = Worker(self._loop, self.placement, self)
+            self._worker = self._start_worker()
             return
         self._worker.send(packets.Start(), ())
         if self._awaits_input:
@@ -130,10 +135,10 @@ class Session:
             case packets.Close():
                 self.end("The session was closed.")
             case packets.Inspect():
-                gauges = [gpu.gauge() for gpu in self.placement.gpus]
+                gauges = [gpu.gauge() for gpu in self.gpus]
                 self._backlog.add(packets.Load(gauges, worker.memory() if worker else 0), ())
             case packets.Start():
-                self._worker = worker or Worker(self._loop, self.placement, self)
+                self._worker = worker or self._start_worker()
             case packets.Interrupt():
                 self.log("interrupt", quiet=True)
                 self.say(packets.Ping())
@@ -142,15 +147,12 @@ class Session:
             case packets.Kill(reason):
                 if worker:
                     worker.kill(reason)
-            case (
-                Jupyter("shell" | "control" | "stdin")
-                | packets.Chunk()
-                | packets.Credit()
-                | packets.Cancel()
-            ):
+            case Jupyter("iopub"):
+                raise ProtocolError("A client may not publish.")
+            case _ if isinstance(body, Jupyter | packets.Postal | packets.Share):
                 if worker:
-                    self._note_request(body, payload)
                     worker.send(body, payload)
+                    self._note_request(body, payload)
             case _:
                 raise ProtocolError(f"A client may not send {type(body).__name__}.")
 
@@ -164,8 +166,17 @@ class Session:
 
     # The worker's side
 
+    def _start_worker(self) -> Worker:
+        worker = self._machine.start(self.shelf, self)
+        visible = ",".join(str(gpu.index) for gpu in self.gpus)
+        worker.send(packets.Assign(visible, self._whole_kernel), ())
+        return worker
+
     def on_text(self, name: str, parent: bytes | None, text: str) -> None:
         self._backlog.add_text(name, parent or self._text_parent, text, self._catching_up)
+        self._flush_soon()
+
+    def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
             self._loop.later(_GATHER, self.flush)
@@ -175,13 +186,17 @@ class Session:
         if isinstance(body, packets.Ready):
             self._ready = body
         if not self._catching_up:
+            body = Jupyter("shell") if kind == "execute_reply" else body
             self._backlog.add(body, payload, kind in jupyter.OUTPUTS or kind == "comm_msg")
         elif kind in jupyter.OUTPUTS:
             self._backlog.add(packets.Missed(), payload, is_output=True)
         self._awaits_input |= kind == "input_request"
+        if kind == "status" and b'"busy"' in bytes(payload[3]):
+            self._flush_soon()  # A short cell's messages then wake the client only once.
+        else:
+            self.flush()
         if kind == "status":
             self._note_status(jupyter.Message.parse(payload), bytes(payload[1]))
-        self.flush()
 
     def _note_status(self, status: jupyter.Message, parent: bytes) -> None:
         if status.parent.get("msg_type") != "execute_request":
@@ -195,6 +210,7 @@ class Session:
             if self._catching_up and self._ready and not self._cells:
                 self._catching_up = False
                 self._backlog.add(self._ready, ())
+                self.flush()
 
     def on_exit(self, reason: str, stack: str) -> None:
         self._worker = self._ready = None

@@ -17,5 +17,8 @@ class Settings:
     grace: float = 600
     keep_for: float = 7 * 86400
     keep_bytes: int = 50 << 30
+    cache_dir: Path | None = None
+    cache_bytes: int = 8 << 30
+    spare_workers: int = 4
     folder: Path | None = None
     """The one folder of an embedded server, which needs no token and saves nothing."""

@@ -43,7 +43,7 @@ class Server:
         self._console = home / "console"
         with open(self._console, "w") as console:
             self.process = subprocess.Popen(
-                [cli, "server", "--port", str(port), *flags],
+                [cli, "server", "--port", str(port), "--spare-workers", "0", *flags],
                 env={**os.environ, "KCORAL_HOME": str(home), **env},
                 stdout=console,
                 stderr=subprocess.STDOUT,

@@ -1,6 +1,8 @@
 """Start ipykernel on Unix sockets, with its output going to the server's pipe."""
 
+import contextlib
 import faulthandler
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -47,10 +49,13 @@ def run(launch: Launch) -> None:
         os.close(inherited)
     sys.path[:] = [each for each in sys.path if each and os.path.realpath(each) != os.getcwd()]
 
+    if launch.warm:
+        with contextlib.suppress(Exception):  # A cell that needs torch will hear why it fails.
+            importlib.import_module("kcoral_jupyter.values.tensors")
+
     config = Config()
     config.Session.key = b""  # The sockets are in a folder that only we can enter.
     config.Session.check_pid = False  # A forked child may write to the pipe.
-    config.HistoryManager.enabled = launch.whole_kernel
     config.HistoryManager.hist_file = ":memory:"
     config.Kernel._execute_sleep = 0.0
     app = WorkerApp.instance(
@@ -65,6 +70,7 @@ def run(launch: Launch) -> None:
     )
     app.publisher = Publisher(PipeWriter(pipe, raw_pipes))
     app.initialize([])
+    app.log.setLevel("ERROR")  # Or it makes a record of each message, for its handler to drop.
     os.chdir(launch.folder)
     app.kernel.open_desk(launch, app.context)
     app.start()

@@ -39,7 +39,6 @@ class Desk:
         self.touched: list[Any] = []
         """Widgets' links that carried a message, and so may have run callbacks."""
         self._shell, self._with_values, self._deleted = shell, False, False
-        self._has_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
         self._told_of_listing = False
         self._names: list[str] = []
         self._shelf = Path(launch.shelf) if launch.shelf else None
@@ -92,7 +91,7 @@ class Desk:
     def _receive(self, enclosed: Reader) -> None:
         receipt = self.side.replica.receive(enclosed)
         self._deleted |= receipt.deleted
-        self.side.check_devices(receipt.arrived, self._has_gpu)
+        self.side.check_devices(receipt.arrived, bool(os.environ.get("CUDA_VISIBLE_DEVICES")))
 
     def _hand_over(self, budget: int = BUDGET, last_ack: int = 0) -> None:
         replica, parcels = self.side.replica, []

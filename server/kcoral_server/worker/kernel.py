@@ -16,7 +16,9 @@ from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.letters import Label
 from kcoral_jupyter.wire.packets import Ready
 from kcoral_jupyter.wire.post import Aborted
+from kcoral_jupyter.wire.ring import Rings
 from kcoral_server.worker import accelerator, whole_kernel
+from kcoral_server.worker.cache import DiskCache
 from kcoral_server.worker.desk import Desk
 from kcoral_server.worker.launch import PORTS, Launch
 from kcoral_server.worker.line import Line
@@ -33,7 +35,10 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
     _label = _NO_LABEL
 
     def open_desk(self, launch: Launch, context: Any) -> None:
-        line = Line(context, f"ipc://{launch.private}/kernel-{PORTS['post']}")
+        rings = Rings(launch.rings, is_worker=True)
+        os.close(launch.rings)
+        cache = DiskCache(Path(launch.cache), launch.cache_bytes) if launch.cache_bytes else None
+        line = Line(context, f"ipc://{launch.private}/kernel-{PORTS['post']}", rings, cache)
         self._debuggers_hook, sys.breakpointhook = sys.breakpointhook, self._breakpoint
         self._format = self.shell.displayhook.compute_format_data
         self.shell.displayhook.compute_format_data = self._format_with_card
@@ -43,9 +48,13 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         self.shell_handlers["kcoral_request"] = self._attend
         self.shell_handlers["kcoral_save"] = self._save
         self.shell_handlers["comm_msg"] = self._on_comm_message
-        if launch.whole_kernel:
+        ready = Ready(Environment.here(), os.getpid(), launch.folder, bool(cache))
+        assigned = line.assignment()
+        os.environ["CUDA_VISIBLE_DEVICES"] = assigned.gpus
+        self.shell.history_manager.enabled = assigned.whole_kernel
+        if assigned.whole_kernel:
             whole_kernel.install(self.shell, self.desk.command)
-        line.emit(Ready(Environment.here(), os.getpid(), launch.folder))
+        line.emit(ready)
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:
         ours = parent["metadata"].get("kcoral")
@@ -59,7 +68,8 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
             inputs += [""] * (label.count - len(inputs))
         try:
             with self.desk.line.serve(label.exchange):
-                await super().execute_request(stream, ident, parent)
+                # The reply takes the pipe, which spares it a trip through ipykernel's threads.
+                await super().execute_request(self.iopub_socket, ident, parent)
         finally:
             self._label = _NO_LABEL
 
@@ -76,6 +86,10 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
             reply = self._fail(error)
         self.desk.close_cell()
         return reply
+
+    def _publish_execute_input(self, code: str, parent: Any, execution_count: int) -> None:
+        if "kcoral" not in parent["metadata"]:  # The notebook shows its own.
+            super()._publish_execute_input(code, parent, execution_count)
 
     async def _run(self, code: str, *args: Any, **kwargs: Any) -> Reply:
         with interrupts.raising():

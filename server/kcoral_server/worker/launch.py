@@ -11,5 +11,9 @@ class Launch(Struct, frozen=True):
     folder: str
     pipe: int
     raw_pipes: list[int]
-    whole_kernel: bool
+    rings: int
+    warm: bool
+    """Whether nobody is waiting yet, so that there is time to import torch."""
     shelf: str
+    cache: str
+    cache_bytes: int

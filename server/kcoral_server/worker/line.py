@@ -9,12 +9,14 @@ from typing import Any
 
 import zmq
 
-from kcoral_jupyter import interrupts
+from kcoral_jupyter import interrupts, messaging
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.letters import Failed, Letter
 from kcoral_jupyter.wire.packets import Body, Frames, Packet
 from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure, Post
+from kcoral_jupyter.wire.ring import Rings
+from kcoral_jupyter.wire.segments import Cache
 
 Handler = Callable[[Delivery], None]
 
@@ -22,7 +24,9 @@ Handler = Callable[[Delivery], None]
 class Line:
     """An interrupt does not strike in here. It is noted, and ends the next wait."""
 
-    def __init__(self, context: "zmq.Context[Any]", endpoint: str) -> None:
+    def __init__(
+        self, context: "zmq.Context[Any]", endpoint: str, rings: Rings, cache: Cache | None
+    ) -> None:
         self.has_client = False
         self.serving = 0
         """The notebook's exchange that is under way, if any."""
@@ -30,7 +34,10 @@ class Line:
         self._socket = context.socket(zmq.DEALER)
         self._socket.sndhwm, self._socket.rcvhwm, self._socket.linger = 0, 32, 0
         self._socket.bind(endpoint)
-        self._post = Post(self.emit, self._wait)
+        self._poller = zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        self._rings, self._cache = rings, cache
+        self._post = self._new_post()
         self._exchanges = itertools.count(-1, -1)
         self._pid = os.getpid()
         self._abandoned = False
@@ -41,7 +48,13 @@ class Line:
         return is_main and self.has_client and bool(self.serving) and not self._post.is_mid_letter
 
     def emit(self, body: Body, payload: Frames = ()) -> None:
-        self._socket.send_multipart([packets.encode(Packet(body)), *payload], copy=False)
+        body, payload = self._rings.stow(body, payload)
+        messaging.send(self._socket, [packets.encode(Packet(body)), *payload])
+
+    def assignment(self) -> packets.Assign:
+        body = packets.decode(self._socket.recv_multipart())[0].body
+        assert isinstance(body, packets.Assign)
+        return body
 
     def interrupt(self) -> None:
         self.interrupted = True
@@ -106,6 +119,11 @@ class Line:
             raise CannotMove(delivery.letter.reason)
         return delivery
 
+    def _new_post(self) -> Post:
+        post = Post(self.emit, self._wait)
+        post.cache = self._cache
+        return post
+
     def _wait(self) -> None:
         if self._abandoned:
             self._post.receiving = None
@@ -113,19 +131,17 @@ class Line:
         if self.interrupted:
             self.interrupted = False
             raise KeyboardInterrupt
-        if self._socket.poll(50):
-            self._read_waiting()
+        if self._poller.poll(50):
+            self._read_waiting(most=1)
 
-    def _read_waiting(self) -> None:
-        while self._socket.poll(0):
-            packet, payload = packets.decode(
-                [f.buffer for f in self._socket.recv_multipart(copy=False)]
-            )
+    def _read_waiting(self, most: int = 10_000) -> None:
+        for frames in messaging.waiting(self._socket, most):
+            packet, payload = packets.decode(frames)
             match packet.body:
                 case packets.Start():
-                    self._post = Post(self.emit, self._wait)
+                    self._post = self._new_post()
                     self.has_client, self._abandoned = False, True
                 case packets.Cancel(0):
                     self._abandoned = True
-                case packets.Chunk() | packets.Credit() | packets.Cancel() as body:
-                    self._post.deliver(body, payload)
+                case body if isinstance(body, packets.Postal):
+                    self._post.deliver(*self._rings.unstow(body, payload))

@@ -14,6 +14,7 @@ from kcoral_jupyter.namespace.side import Side
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.wire.post import Enclosure
 
 
 class _Cover(Struct):
@@ -24,7 +25,7 @@ class _Cover(Struct):
     failure: str = ""
 
 
-class Packed:
+class Packed(Enclosure):
     """All values that can be pickled, for any Python that may come to read them."""
 
     def __init__(self, side: Side) -> None:

@@ -71,8 +71,7 @@ class Workspace:
 
     def name(self, texts: set[str]) -> None:
         """Have the files that a cell names brought up to date."""
-        cwd = self.folder.relative(".")
-        if self._record is None or cwd is None:
+        if not texts or self._record is None or (cwd := self.folder.relative(".")) is None:
             return
         paths = naming.candidates(texts, cwd)
         self._named = {path for path in paths if "/" in path and "*" not in path}

@@ -1,0 +1,42 @@
+"""Whole messages to and from ZeroMQ sockets, without pyzmq's enums, which cost more than I/O."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import zmq
+import zmq.backend
+
+from kcoral_jupyter.wire.packets import Frames
+
+Socket: Any = zmq.backend.Socket
+_EVENTS, _IN, _OUT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)
+_LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_WORTH_SHARING = 1 << 16
+
+# Once it has freed a block this large, glibc keeps as much for reuse. Otherwise it would give the
+# memory of each chunk back to the system, and fault it in again for the next.
+bytes(16 << 20)
+
+
+def can_send(socket: "zmq.Socket[Any]") -> bool:
+    return bool(Socket.get(socket, _EVENTS) & _OUT)
+
+
+def send(socket: "zmq.Socket[Any]", frames: Frames) -> None:
+    """Raises `zmq.Again` rather than wait. A large frame is not copied."""
+    for index, frame in enumerate(frames, 1 - len(frames)):
+        is_large, whole = len(frame) >= _WORTH_SHARING, getattr(frame, "obj", None)
+        if is_large and type(whole) is zmq.Frame and len(whole) == len(frame):
+            frame = whole  # type: ignore[assignment]
+        Socket.send(socket, frame, _MORE if index else _LAST, not is_large)
+
+
+def waiting(socket: "zmq.Socket[Any]", most: int = 200) -> Iterator[list[memoryview]]:
+    """The messages that can be read at once, but not so many that other sockets starve."""
+    for _ in range(most):
+        if socket.closed or not Socket.get(socket, _EVENTS) & _IN:
+            return
+        frames: list[Any] = [Socket.recv(socket, 0, False)]
+        while frames[-1].more:
+            frames.append(Socket.recv(socket, 0, False))
+        yield [memoryview(frame) for frame in frames]

@@ -1,0 +1,69 @@
+"""Leave out of a stream what its receiver has kept from an earlier one.
+
+The sender lists the stream's segments by hash, the receiver says which it has, and only the others
+travel. A cache belongs to one user, so the hash need not be a cryptographic one.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+import xxhash
+from msgspec import Struct
+
+from kcoral_jupyter.wire.chunks import WORTH_A_CHUNK, Reader, sliced
+from kcoral_jupyter.wire.packets import Buffer
+
+_SHORTEST = 16 << 10
+
+
+class Segment(Struct, array_like=True, frozen=True, gc=False):
+    size: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, content: Buffer) -> "Segment":
+        return cls(len(content), xxhash.xxh3_128_digest(content))
+
+
+class Cache(Protocol):
+    def expect(self, plan: list[Segment]) -> list[bool]:
+        """Which of these it has. It makes room for the others."""
+
+    def get(self, segment: Segment) -> Buffer: ...
+
+    def put(self, content: Buffer) -> None: ...
+
+
+def plan(pieces: Iterable[Buffer]) -> list[Segment]:
+    """A run of small pieces ends where their content says, so an edit moves no later boundary."""
+    found, run = [], bytearray()
+    for piece in pieces:
+        is_large = len(piece) >= WORTH_A_CHUNK
+        run += b"" if is_large else piece
+        may_end = len(run) >= _SHORTEST and not is_large and xxhash.xxh3_64_intdigest(piece) % 2
+        if run and (is_large or may_end or len(run) >= WORTH_A_CHUNK):
+            found.append(Segment.of(run))
+            run.clear()
+        if is_large:
+            found += map(Segment.of, sliced(piece))
+    return [*found, Segment.of(run)] if run else found
+
+
+def without(pieces: Iterable[Buffer], plan: list[Segment], held: list[bool]) -> Iterator[Buffer]:
+    reader = Reader(pieces)
+    for segment, is_held in zip(plan, held, strict=True):
+        yield from (piece for piece in reader.pieces(segment.size) if not is_held)
+    reader.finish()
+
+
+def restored(
+    reader: Reader, plan: list[Segment], held: list[bool], cache: Cache
+) -> Iterator[Buffer]:
+    for count, (segment, is_held) in enumerate(zip(plan, held, strict=True), 1):
+        if is_held:
+            content = cache.get(segment)
+        else:
+            cache.put(content := reader.read(segment.size))
+        if count == len(plan):  # Nobody will ask for more, and the letter must be seen to end.
+            reader.finish()
+        yield content
