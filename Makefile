@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo lab test lint
+.PHONY: demo lab test lint bench
 
 demo: .venv/has-demo
 	mkdir -p build
@@ -15,6 +15,9 @@ lab: .venv/has-demo
 
 test: .venv/has-dev build/pythons/made
 	"$(BIN)/pytest" -n 3
+
+bench: .venv/has-bench
+	"$(BIN)/python" -m benchmarks
 
 lint: .venv/has-dev
 	"$(BIN)/ruff" check .

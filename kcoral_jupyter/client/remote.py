@@ -154,12 +154,16 @@ class Remote:
         with self.driving():
             self.ensure_worker()
             edited = self.mirror.edited()
-            parcels = self._values.for_cell(request.content["code"], options.inputs)
-            run = letters.Run(options.inputs, options.cards, self.mirror.listing())
+
+            def compose() -> tuple[letters.Run, list[Enclosure]]:
+                run = letters.Run(options.inputs, options.cards, self.mirror.listing())
+                parcels = self._values.for_cell(request.content["code"], options.inputs)
+                self.mirror.sent(edited.entries)
+                return run, [edited, *parcels]
+
             label = Label(0, options.count, options.below_magic, self._values.travel)
             self.is_behind = True
-            self.mirror.sent(edited.entries)
-            self.session.start_cell(request, label, options.timeout, run, edited, *parcels)
+            self.session.start_cell(request, label, options.timeout, compose)
             reply = self.session.finish_cell(self._serve)
             self.ensure_worker()
             self.mirror.fetch_outdated(".py")  # `%autoreload` looks before a cell names them.

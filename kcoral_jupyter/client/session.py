@@ -28,7 +28,7 @@ from kcoral_jupyter.wire.post import Aborted, Cancelled, Delivery, Enclosure, Po
 from kcoral_jupyter.wire.ring import Rings
 
 _DOWN = 5.0
-_ASKS_FROM = 2 << 20
+_ASKS_FROM = 1 << 20
 
 
 @dataclass
@@ -197,9 +197,9 @@ class Session:
         request: Message,
         label: letters.Label,
         timeout: float | None,
-        run: letters.Run,
-        *enclosures: Enclosure,
+        compose: Callable[[], tuple[letters.Run, list[Enclosure]]],
     ) -> None:
+        """The request goes ahead, and finds its way in while the letter is composed."""
         exchange = self._exchange = next(self._exchanges)
         label = msgspec.structs.replace(label, exchange=exchange)
         request.metadata["kcoral"] = msgspec.to_builtins(label)
@@ -209,6 +209,8 @@ class Session:
         except UsageError:
             self.cell = None
             raise
+        with self._post.aborting(exchange):
+            run, enclosures = compose()
         with contextlib.suppress(Aborted):  # The worker will fail the cell, and say so.
             self._post.send(exchange, run, *enclosures)
         self._progress.finish()

@@ -1,6 +1,7 @@
 """The magics' arguments."""
 
 import argparse
+import functools
 import keyword
 import math
 import shlex
@@ -13,6 +14,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, name: str, description: str) -> None:
         super().__init__(name, description=description, add_help=False, allow_abbrev=False)
 
+    @functools.lru_cache  # noqa: B019
     def read(self, line: str) -> argparse.Namespace:
         lexer = shlex.shlex(line, posix=True)
         lexer.whitespace_split, lexer.escape = True, ""  # A backslash is part of a Windows path.

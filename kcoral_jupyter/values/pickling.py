@@ -185,6 +185,7 @@ _BY_NAME = set(
             _this_site,
             library.resolve,
             standard.refill,
+            standard.import_module,
             *ATOMS - {type(None)},
             *CONTAINERS,
         ),

@@ -107,12 +107,32 @@ class _Copied(Memory):
         return self._data[start // self._shown.itemsize : stop // self._shown.itemsize]
 
     def read(self, start: int, stop: int) -> memoryview:
-        part = self._part(start, stop).cpu().to(self._shown)
-        return arrays.raw_bytes(part, part.data_ptr(), stop - start).data
+        part = self._part(start, stop)
+        host = _staging(part).copy_(part).to(self._shown)
+        return arrays.raw_bytes(host, host.data_ptr(), stop - start).data
 
     def write(self, start: int, data: Buffer) -> None:
-        part = torch.frombuffer(bytearray(data), dtype=self._shown).to(self._held)
-        self._part(start, start + len(data)).copy_(part)
+        part = self._part(start, start + len(data))
+        host = _staging(part, self._shown)
+        arrays.raw_bytes(host, host.data_ptr(), len(data)).data[:] = data
+        part.copy_(host.to(self._held))
+
+
+def _staging(like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Host memory for one chunk. torch keeps pinned blocks, and reuses each once it has been sent.
+
+    So a transfer pins about a window's worth, and copies one chunk while others are on the wire.
+    """
+    pinned = like.device.type != "cpu" and _can_pin()
+    return torch.empty(len(like), dtype=dtype or like.dtype, device="cpu", pin_memory=pinned)
+
+
+@functools.cache
+def _can_pin() -> bool:
+    try:
+        return torch.empty(1, device="cpu", pin_memory=True).is_pinned()
+    except RuntimeError:
+        return False
 
 
 class _Staged(_Copied):

@@ -3,6 +3,7 @@
 The window runs from end to end, so the server in between never holds more than that.
 """
 
+import contextlib
 import itertools
 import time
 from collections import deque
@@ -83,7 +84,7 @@ class Post:
             self._emit(Cancel(self.receiving), ())
         total = sum(enclosure.size for enclosure in enclosures)
         pieces: Iterable[Buffer] = (piece for each in enclosures for piece in each.pieces())
-        try:
+        with self.aborting(exchange):
             if total < self.asks_from:
                 pieces = itertools.chain([framed(Envelope(letter, total))], pieces)
             else:
@@ -92,6 +93,12 @@ class Post:
                 pieces = segments.without(pieces, plan, held)
                 total -= sum(each.size for each in itertools.compress(plan, held))
             self._pour(exchange, pieces, total)
+
+    @contextlib.contextmanager
+    def aborting(self, exchange: int) -> Iterator[None]:
+        """On any error, tell the other end not to wait for the rest of a letter."""
+        try:
+            yield
         except BaseException as error:
             self._emit(Chunk(exchange, "abort"), [describe(error).encode(errors="replace")])
             raise

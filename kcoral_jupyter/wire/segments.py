@@ -31,7 +31,7 @@ class Cache(Protocol):
 
     def get(self, segment: Segment) -> Buffer: ...
 
-    def put(self, content: Buffer) -> None: ...
+    def put(self, segment: Segment, content: Buffer) -> None: ...
 
 
 def plan(pieces: Iterable[Buffer]) -> list[Segment]:
@@ -63,7 +63,7 @@ def restored(
         if is_held:
             content = cache.get(segment)
         else:
-            cache.put(content := reader.read(segment.size))
+            cache.put(segment, content := reader.read(segment.size))
         if count == len(plan):  # Nobody will ask for more, and the letter must be seen to end.
             reader.finish()
         yield content

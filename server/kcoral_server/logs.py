@@ -4,17 +4,31 @@ import datetime
 import json
 import logging
 import logging.handlers
+import time
+from collections import deque
 from pathlib import Path
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import UsageError
 
 _log = logging.getLogger("kcoral_server")
+_deferred: deque[tuple[str, dict[str, object]]] = deque()
 
 
 def event(name: str, /, *, quiet: bool = False, **fields: object) -> None:
     """A `quiet` event is for the file only."""
     _log.log(logging.DEBUG if quiet else logging.INFO, name, extra={"fields": fields})
+
+
+def later(name: str, /, **fields: object) -> None:
+    """A quiet event in the midst of a cell, which is not held up for it."""
+    _deferred.append((name, {"fields": fields, "when": time.time()}))
+
+
+def flush() -> None:
+    while _deferred:
+        name, extra = _deferred.popleft()
+        _log.debug(name, extra=extra)
 
 
 def start(folder: Path, *, console: bool) -> None:
@@ -35,7 +49,9 @@ def start(folder: Path, *, console: bool) -> None:
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        when = datetime.datetime.fromtimestamp(record.created, datetime.timezone.utc)
+        when = datetime.datetime.fromtimestamp(
+            getattr(record, "when", record.created), datetime.timezone.utc
+        )
         line = {"format": home.FORMAT, "time": when.isoformat(), "event": record.getMessage()}
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)

@@ -46,6 +46,7 @@ class Server:
         self.loop.run()
         self._machine.close()
         self.loop.close()
+        logs.flush()
         logs.event("stopped")
 
     def stop(self, *, now: bool = False) -> None:
@@ -165,6 +166,7 @@ class Server:
 
     def _tick(self) -> None:
         self.loop.later(_TICK, self._tick)
+        logs.flush()
         for session in list(self.sessions):
             session.tick()
             if self._stopping and session.is_settled:

@@ -72,6 +72,9 @@ class Session:
     def log(self, name: str, /, *, quiet: bool = False, **fields: object) -> None:
         logs.event(name, quiet=quiet, session=self.shelf.id, **fields)
 
+    def _log_soon(self, name: str, request: str, **fields: object) -> None:
+        logs.later(name, session=self.shelf.id, request=request[:100], **fields)
+
     # The client's side
 
     def resume(self, hello: Packet) -> None:
@@ -160,7 +163,7 @@ class Session:
         header = jupyter.parse_part(payload[0]) if isinstance(body, Jupyter) else {}
         if header.get("msg_type") == "execute_request":
             self._cells[str(header.get("msg_id"))] = time.monotonic()
-            self.log("cell started", quiet=True, request=str(header.get("msg_id"))[:100])
+            self._log_soon("cell started", str(header.get("msg_id")))
         elif header.get("msg_type") == "input_reply":
             self._awaits_input = False
 
@@ -206,7 +209,7 @@ class Session:
         elif began := self._cells.pop(status.parent_id, None):
             self._active, self._awaits_input = time.monotonic(), False
             seconds = round(self._active - began, 3)
-            self.log("cell ended", quiet=True, request=status.parent_id[:100], seconds=seconds)
+            self._log_soon("cell ended", status.parent_id, seconds=seconds)
             if self._catching_up and self._ready and not self._cells:
                 self._catching_up = False
                 self._backlog.add(self._ready, ())

@@ -50,9 +50,9 @@ class DiskCache:
             raise CannotMove("Part of an upload left the server's cache just now. Try again.")
         return bytes(content)
 
-    def put(self, content: Buffer) -> None:
+    def put(self, segment: Segment, content: Buffer) -> None:
         """A full disk costs a later upload, and no more."""
-        if (segment := Segment.of(content)) not in self._wanted:
+        if segment not in self._wanted:
             return
         self._wanted.remove(segment)
         self._aligned[: segment.size] = content
