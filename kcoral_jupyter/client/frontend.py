@@ -1,6 +1,9 @@
 """What a session needs from whoever is showing it: a shell with magics, or the proxy kernel."""
 
+import contextlib
+import getpass
 import os
+import sys
 import time
 import uuid
 from collections import deque
@@ -11,7 +14,26 @@ from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.wire.jupyter import Message
 
 
-class Frontend(Protocol):
+class Asker(Protocol):
+    @property
+    def can_ask(self) -> bool: ...
+
+    def ask(self, prompt: str, password: bool) -> str: ...
+
+
+class Terminal:
+    @property
+    def can_ask(self) -> bool:
+        with contextlib.suppress(AttributeError, ValueError):
+            return sys.stdin.isatty()
+        return False
+
+    def ask(self, prompt: str, password: bool) -> str:
+        """In a kernel, these two are ipykernel's while a cell runs."""
+        return getpass.getpass(prompt) if password else input(prompt)
+
+
+class Frontend(Asker, Protocol):
     def show(self, message: Message) -> None:
         """Show an iopub message under the running cell."""
 
@@ -24,11 +46,6 @@ class Frontend(Protocol):
     def notify(
         self, notice: Notice, display_id: str | None = None, update: bool = False
     ) -> None: ...
-
-    @property
-    def can_ask(self) -> bool: ...
-
-    def ask(self, prompt: str, password: bool) -> str: ...
 
 
 class LiveLine:

@@ -179,6 +179,9 @@ class Link:
                 self._closed.set()
             case _ if not self._sequence.accept(packet):
                 pass
+            case Welcome() if body.report:
+                self._closed.set()
+                self._opened.put(body)
             case Welcome():
                 self._welcomed = True
                 self._hello = msgspec.structs.replace(self._hello, resume=True, attach=body.session)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.letters import Holding, Label, Letter
-from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter.wire.packets import Hello, Use
 from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure
 
 
@@ -59,6 +60,19 @@ class Options:
     inputs: list[str] = field(default_factory=list)
     timeout: float | None = None
     cards: bool = True
+    use: Use = "shared"
+    time: bool = False
+    profile: bool = False
+
+    def take(self, args: Namespace) -> "Options":
+        """From the arguments of `%%kcoral`."""
+        self.timeout, self.use, self.time, self.profile = (
+            args.timeout,
+            args.use,
+            args.time,
+            args.profile,
+        )
+        return self
 
 
 class Remote:
@@ -70,7 +84,11 @@ class Remote:
         values: Values,
         run_command: Callable[[str, str], None],
     ) -> None:
-        self.session = Session(route, hello, frontend)
+        try:
+            self.session = Session(route, hello, frontend)
+        except BaseException:
+            route.close()
+            raise
         self.mirror = Mirror(self.call, frontend.notify, route.same_folder)
         self.hello = hello
         self.is_joined, self.lost = False, ""
@@ -104,6 +122,10 @@ class Remote:
         """Whether an exchange can be opened from inside other work, such as an import."""
         is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
         return is_main and not self.session.is_mid_exchange
+
+    def close(self, keep: bool = False) -> None:
+        self.session.close(keep)
+        self.session.route.close()
 
     def part(self) -> str:
         was_joined, self.is_joined, self.is_behind = self.is_joined, False, False
@@ -156,12 +178,18 @@ class Remote:
             edited = self.mirror.edited()
 
             def compose() -> tuple[letters.Run, list[Enclosure]]:
-                run = letters.Run(options.inputs, options.cards, self.mirror.listing())
+                run = letters.Run(
+                    options.inputs,
+                    options.cards,
+                    self.mirror.listing(),
+                    options.time,
+                    options.profile,
+                )
                 parcels = self._values.for_cell(request.content["code"], options.inputs)
                 self.mirror.sent(edited.entries)
                 return run, [edited, *parcels]
 
-            label = Label(0, options.count, options.below_magic, self._values.travel)
+            label = Label(0, options.count, options.below_magic, self._values.travel, options.use)
             self.is_behind = True
             self.session.start_cell(request, label, options.timeout, compose)
             reply = self.session.finish_cell(self._serve)

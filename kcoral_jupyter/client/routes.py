@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kcoral_jupyter import home
 from kcoral_jupyter.client.address import Address
-from kcoral_jupyter.client.frontend import Frontend
+from kcoral_jupyter.client.frontend import Asker
 from kcoral_jupyter.errors import ConnectError, TokenError
 from kcoral_jupyter.wire.keys import Token
 
@@ -35,7 +35,7 @@ class Route:
         """Where ZeroMQ can connect right now. This is asked before every attempt."""
         raise NotImplementedError
 
-    def tokens(self, frontend: Frontend) -> Iterator[Token | None]:
+    def tokens(self, asker: Asker) -> Iterator[Token | None]:
         """The tokens to try, in order. Raises when there are no more."""
         yield None
 
@@ -68,7 +68,7 @@ class Direct(Route):
                 raise problem
         return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
-    def tokens(self, frontend: Frontend) -> Iterator[Token | None]:
+    def tokens(self, asker: Asker) -> Iterator[Token | None]:
         url = self.address
         get_one = "Get one with `kcoral-jupyter token create NAME` on the server's machine"
         refused = f"The server at {url} refused the token {{}}: it is wrong or revoked. {get_one}."
@@ -82,9 +82,9 @@ class Direct(Route):
             yield Token.parse(own["token"], "The token of this machine's server")
         if problem := self.diagnose():
             raise problem
-        if frontend.can_ask:
+        if asker.can_ask:
             again = "The saved token was refused. " if remembered else ""
-            typed = frontend.ask(f"{again}Token for {url}: ", password=True)
+            typed = asker.ask(f"{again}Token for {url}: ", password=True)
             self._typed = Token.parse(typed, "What you entered")
             yield self._typed
             raise TokenError(refused.format("that you entered"))

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import queue
 import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,14 +11,13 @@ from dataclasses import dataclass, field
 import msgspec
 
 from kcoral_jupyter import interrupts, wording
-from kcoral_jupyter.client import crashes
+from kcoral_jupyter.client import crashes, opening
 from kcoral_jupyter.client.frontend import Frontend, LiveLine, Pacer, ProgressBar
-from kcoral_jupyter.client.link import Link, Rebuffed
 from kcoral_jupyter.client.routes import Route
 from kcoral_jupyter.client.stopping import SILENT_FOR, Action, Stopper
 from kcoral_jupyter.client.trail import Trail
 from kcoral_jupyter.display import notices
-from kcoral_jupyter.errors import CannotMove, SessionEnded, TokenError, UsageError, WorkerDied
+from kcoral_jupyter.errors import CannotMove, SessionEnded, UsageError, WorkerDied
 from kcoral_jupyter.wire import letters, packets
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.letters import Letter
@@ -55,39 +53,26 @@ class Session:
         self._frontend = frontend
         self._inbox: queue.SimpleQueue[tuple[Body, Frames | Message] | None] = queue.SimpleQueue()
         self._progress, self._link_line = ProgressBar(frontend), LiveLine(frontend)
+        self._waiting_line = LiveLine(frontend)
         self._pacer, self._stopper = Pacer(), Stopper()
         self._post = self._new_post()
         self._exchanges, self._exchange = itertools.count(1), 0
         self._load: packets.Load | None = None
         self._early_output: deque[str] = deque(maxlen=20)
         self._is_starting, self._said_down = True, False
-        self.link, self.welcome = self._open(
-            msgspec.structs.replace(hello, client=uuid.uuid4().hex)
+        self.link, self.welcome = opening.open_link(
+            route, hello, frontend, self._deliver, lambda: self._inbox.qsize() > 200
         )
-
-    def _open(self, hello: Hello) -> tuple[Link, packets.Welcome]:
-        try:
-            for token in self.route.tokens(self._frontend):
-                link = Link(
-                    self.route, token, hello, self._deliver, lambda: self._inbox.qsize() > 200
-                )
-                try:
-                    welcome = link.open()
-                except (Rebuffed, TokenError):
-                    if problem := self.route.diagnose():
-                        raise problem from None
-                else:
-                    self.route.accepted(token)
-                    return link, welcome
-        except BaseException:
-            self.route.close()
-            raise
-        raise AssertionError("A route must raise when it has no token left.")
 
     @property
     def is_alive(self) -> bool:
         """Whether there is a worker. Unlike `ready`, this does not wait for the driver to hear."""
         return self._is_alive
+
+    @property
+    def waited(self) -> float:
+        """How long the running cell has spent waiting for its turn."""
+        return self._stopper.waited
 
     @property
     def is_down(self) -> bool:
@@ -108,7 +93,6 @@ class Session:
             self.link.send(packets.Close())
         self.link.close(0 if keep or self.is_down or self.ended else 2)
         self._frontend.worker_lost()
-        self.route.close()
 
     def tell(self, channel: Channel, message: Message) -> None:
         """Send a Jupyter message to the worker, from any thread."""
@@ -135,6 +119,7 @@ class Session:
                 yield
         finally:
             self._progress.finish()
+            self._waiting_line.finish()
 
     def poll(self) -> None:
         """Take in what has happened meanwhile. Raises if the worker or the session has ended."""
@@ -350,6 +335,12 @@ class Session:
                 self.ready, self._is_starting = ready, False
                 self._equip_post(ready)
                 self.welcome = msgspec.structs.replace(self.welcome, busy=False)
+            case (packets.Waiting(reason), _):
+                self._stopper.set_waiting(bool(reason), time.monotonic())
+                if reason:
+                    self._waiting_line.set(notices.quiet(reason))
+                else:
+                    self._waiting_line.finish()
             case (packets.Load() as load, _):
                 self._load = load
             case (packets.Ended() as ended, _):

@@ -14,7 +14,7 @@ from typing import IO
 
 from kcoral_jupyter.client import installation
 from kcoral_jupyter.client.address import Address
-from kcoral_jupyter.client.frontend import Frontend
+from kcoral_jupyter.client.frontend import Asker
 from kcoral_jupyter.client.routes import Route
 from kcoral_jupyter.errors import ConnectError
 from kcoral_jupyter.wire.keys import Token
@@ -60,7 +60,7 @@ class Tunnel(Route):
             self._open()
         return f"tcp://127.0.0.1:{self._port}"
 
-    def tokens(self, frontend: Frontend) -> Iterator[Token | None]:
+    def tokens(self, asker: Asker) -> Iterator[Token | None]:
         yield self._token
 
     def diagnose(self) -> ConnectError:

@@ -24,6 +24,8 @@ class Action(enum.Enum):
 class Stopper:
     def __init__(self) -> None:
         self.was_pressed = self.timed_out = False
+        self.waited = 0.0
+        self._waiting_since: float | None = None
         self._unanswered = self._offered = False
         self._deadline = self._offer_at = self._kill_at = math.inf
 
@@ -32,6 +34,14 @@ class Stopper:
 
     def set_timeout(self, seconds: float | None, now: float) -> None:
         self._deadline = now + (seconds or math.inf)
+        self.set_waiting(self._waiting_since is not None, now, counts=False)
+
+    def set_waiting(self, is_waiting: bool, now: float, *, counts: bool = True) -> None:
+        """Time spent waiting for the GPU does not count towards the timeout."""
+        if self._waiting_since is not None:
+            self.waited += now - self._waiting_since
+            self._deadline += (now - self._waiting_since) * counts
+        self._waiting_since = now if is_waiting else None
 
     def step(self, now: float, silence: float, is_running: bool) -> Action | None:
         if self._unanswered:
@@ -43,7 +53,7 @@ class Stopper:
             return Action.INTERRUPT
         if self.was_pressed and (not is_running or silence > SILENT_FOR):
             return Action.GIVE_UP
-        if now >= self._deadline:
+        if now >= self._deadline and self._waiting_since is None:
             self.timed_out, self._deadline = True, math.inf
             self._kill_at = min(self._kill_at, now + _TIMEOUT_GRACE)
             return Action.INTERRUPT

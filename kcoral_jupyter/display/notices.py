@@ -73,10 +73,10 @@ def grid(
     return f'<div style="{layout};column-gap:16px">{"".join(cells)}</div>'
 
 
-def columns(rows: Sequence[Sequence[str]]) -> str:
+def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join(f"  {line}" for line in lines)
+    return "\n".join(indent + line for line in lines)
 
 
 def plain(text: str) -> str:

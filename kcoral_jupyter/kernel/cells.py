@@ -74,7 +74,7 @@ class Cells:
         line = steps.magic_line(content["code"])
         options = Options(count, below_magic=line is not None)
         if line is not None:
-            options.timeout = arguments.CELL.read(self._expanded(line, count)).timeout
+            options.take(arguments.CELL.read(self._expanded(line, count)))
         request = Message(message.header, {}, dict(message.metadata), content, message.buffers)
         self.connected()
         return self.workbench.run(request, options)

@@ -92,6 +92,26 @@ CELL.add_argument(
     metavar="S",
     help="interrupt after S seconds, and kill the worker 3 s later if need be",
 )
+CELL.add_argument(
+    "--time", action="store_true", help="report device time, wall time and peak memory"
+)
+CELL.add_argument("--profile", action="store_true", help="show torch.profiler's top operations")
+_use = CELL.add_mutually_exclusive_group()
+_use.add_argument(
+    "--exclusive",
+    action="store_const",
+    dest="use",
+    const="exclusive",
+    default="shared",
+    help="have the GPU alone, for clean timings",
+)
+_use.add_argument(
+    "--cpu-only",
+    action="store_const",
+    dest="use",
+    const="none",
+    help="neither wait for the GPU, nor make others wait",
+)
 
 CONNECT = Parser("%kcoral_connect", "Open a session on a server, or rejoin one.")
 CONNECT.add_argument(

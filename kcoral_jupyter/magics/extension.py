@@ -50,7 +50,7 @@ class Extension:
         args = arguments.CELL.read(line)
         self._workbench.connected()
         self._variables.check_defined(args.input, "-i")
-        self._run(cell, Options(self._count(), True, args.input, args.timeout))
+        self._run(cell, Options(self._count(), True, args.input).take(args))
         if args.output:
             self._variables.check_defined(args.output, "-o")
             self._fetch(args.output)

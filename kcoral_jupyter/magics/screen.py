@@ -1,16 +1,15 @@
 """Show a worker's output in the notebook's own shell, be that a kernel or a terminal."""
 
-import contextlib
-import getpass
 import sys
 from typing import Any
 
+from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.magics.relay import Relay
 from kcoral_jupyter.wire.jupyter import Message
 
 
-class Screen:
+class Screen(Terminal):
     def __init__(self, shell: Any) -> None:
         self.kernel = getattr(shell, "kernel", None)
         self.relay_station = Relay(shell)
@@ -70,12 +69,4 @@ class Screen:
 
     @property
     def can_ask(self) -> bool:
-        if self.kernel:
-            return bool(self.kernel._allow_stdin)
-        with contextlib.suppress(AttributeError, ValueError):
-            return sys.stdin.isatty()
-        return False
-
-    def ask(self, prompt: str, password: bool) -> str:
-        """In a kernel, these two are ipykernel's while a cell runs."""
-        return getpass.getpass(prompt) if password else input(prompt)
+        return bool(self.kernel._allow_stdin) if self.kernel else super().can_ask

@@ -8,7 +8,7 @@ from argparse import Namespace
 from typing import Any
 
 from kcoral_jupyter import wording
-from kcoral_jupyter.client import address, routes, ssh
+from kcoral_jupyter.client import address, opening
 from kcoral_jupyter.client.address import Address
 from kcoral_jupyter.client.frontend import Frontend
 from kcoral_jupyter.client.remote import Options, Remote, Values
@@ -26,8 +26,6 @@ from kcoral_jupyter.magics import arguments
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Hello
-
-_ROUTES = {"local": routes.Embedded, "tcp": routes.Direct, "ssh": ssh.Tunnel}
 
 
 class Workbench:
@@ -110,7 +108,7 @@ class Workbench:
     def close(self, keep: bool = False) -> None:
         if self.remote and os.getpid() == self._pid:
             remote, self.remote = self.remote, None
-            remote.session.close(keep)
+            remote.close(keep)
 
     def _default(self) -> Address:
         return address.parse(self._default_url) if self._default_url else address.default()
@@ -136,7 +134,7 @@ class Workbench:
         self._open(url, hello)
 
     def _open(self, url: Address, hello: Hello, trail: Trail | None = None) -> Remote:
-        new = Remote(_ROUTES[url.scheme](url), hello, self._frontend, self._values, self.command)
+        new = Remote(opening.route_to(url), hello, self._frontend, self._values, self.command)
         new.session.trail = trail or new.session.trail
         try:
             if self.remote:
@@ -147,7 +145,7 @@ class Workbench:
                 )
             self._show_banner(new)
         except BaseException:
-            new.session.close(keep=bool(hello.attach))
+            new.close(keep=bool(hello.attach))
             raise
         self.remote, self.target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
         self.saved = self._unsure = None

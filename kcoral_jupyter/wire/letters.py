@@ -10,6 +10,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.packets import Use
 from kcoral_jupyter.wire.segments import Segment
 
 
@@ -48,6 +49,7 @@ class Label(Struct, frozen=True):
     """Whether the code begins on the cell's second line."""
     raised_there: bool = False
     """Whether the notebook shows the cell's error by raising it."""
+    use: Use = "shared"
 
 
 class Run(_Letter, frozen=True):
@@ -56,6 +58,8 @@ class Run(_Letter, frozen=True):
     inputs: list[str] = []
     cards: bool = True
     listing: list[str] | None = None
+    time: bool = False
+    profile: bool = False
 
 
 class Done(_Letter, frozen=True):

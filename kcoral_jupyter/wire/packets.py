@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.errands import Errand, Report
 
 VERSION = 1
 MAX_FRAME = 64 << 20
@@ -22,6 +23,7 @@ _MAX_HEAD = 1 << 20
 Buffer: TypeAlias = bytes | bytearray | memoryview
 Frames: TypeAlias = Sequence[Buffer]
 Channel: TypeAlias = Literal["shell", "control", "stdin", "iopub"]
+Use: TypeAlias = Literal["shared", "exclusive", "none"]
 _Count = Annotated[int, Meta(ge=0)]
 _Word = Annotated[str, Meta(max_length=200)]
 
@@ -42,6 +44,9 @@ class Hello(_Body, frozen=True):
     name: _Word = ""
     attach: _Word = ""
     gpus: _Count | None = None
+    job: _Word = ""
+    """For a session that runs one thing and leaves nothing behind: what to call it."""
+    errand: Errand | None = None
 
 
 class Welcome(_Body, frozen=True):
@@ -51,6 +56,8 @@ class Welcome(_Body, frozen=True):
     devices: list[str] = []
     remark: str = ""
     busy: bool = False
+    report: Report | None = None
+    """The answer to an errand, for which there is no session."""
 
 
 class Refused(_Body, frozen=True):
@@ -138,7 +145,7 @@ class Inspect(_Body, frozen=True):
     pass
 
 
-# From server to worker.
+# Between server and worker.
 
 
 class Assign(_Body, frozen=True):
@@ -148,7 +155,26 @@ class Assign(_Body, frozen=True):
     whole_kernel: bool
 
 
+class Want(_Body, frozen=True):
+    """The worker changes its lease on the GPU in the midst of a cell."""
+
+    use: Use
+
+
+class Lease(_Body, frozen=True):
+    """Until one that is `granted` follows, the worker must wait. `gpus` is as in `Assign`."""
+
+    granted: bool
+    gpus: str
+
+
 # From server to client.
+
+
+class Waiting(_Body, frozen=True):
+    """With no reason, the wait is over."""
+
+    reason: str = ""
 
 
 class Ready(_Body, frozen=True):
@@ -189,8 +215,9 @@ class Load(_Body, frozen=True):
 Body: TypeAlias = (
     Hello | Welcome | Refused | Ping
     | Jupyter | Postal
-    | Interrupt | Kill | Start | Share | Close | Inspect | Assign
-    | Ready | Died | Ended | Missed | Load
+    | Interrupt | Kill | Start | Share | Close | Inspect
+    | Assign | Want | Lease
+    | Waiting | Ready | Died | Ended | Missed | Load
 )  # fmt: skip
 
 

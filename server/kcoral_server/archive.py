@@ -58,12 +58,15 @@ class Shelf:
     def close(self, missed: list[Frames]) -> None:
         """Keep the folder, if there is anything in it to come back for."""
         if not (missed or any(self.path.glob("values*")) or any(self.files.glob("*"))):
-            shutil.rmtree(self.path, ignore_errors=True)
+            self.discard()
             return
         self._record(0)
         messages = [[str(part, "utf-8", "replace") for part in each[:4]] for each in missed]
         if messages:
             home.store(self.path / "output.json", {"messages": messages})
+
+    def discard(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
 
     def take_missed(self) -> list[Frames]:
         fields = home.load(self.path / "output.json", "messages") or {"messages": []}
@@ -100,7 +103,7 @@ def prune(keep_for: float, keep_bytes: int) -> list[Shelf]:
             shelf.close([])  # Its time starts now.
         total += _size(shelf.path)
         if time.time() - shelf.ended > keep_for or (total > keep_bytes and rank):
-            shutil.rmtree(shelf.path, ignore_errors=True)
+            shelf.discard()
             deleted.append(shelf)
     return deleted
 

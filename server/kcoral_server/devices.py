@@ -1,6 +1,8 @@
 """Find GPUs with NVML, which starts no CUDA context, and hand out slots on them."""
 
+import contextlib
 import os
+import socket
 from collections import Counter
 from dataclasses import dataclass
 
@@ -8,6 +10,7 @@ import pynvml
 
 from kcoral_jupyter import wording
 from kcoral_jupyter.errors import ConnectError, UsageError
+from kcoral_jupyter.wire.errands import Device
 from kcoral_jupyter.wire.packets import Gauge
 
 
@@ -17,6 +20,8 @@ class Gpu:
     uuid: str
     name: str
     memory: int
+    arch: str | None = None
+    driver: str | None = None
 
     def __str__(self) -> str:
         return f"GPU {self.index}: {self.name}, {wording.size(self.memory)}"
@@ -69,7 +74,12 @@ def _describe(index: int) -> Gpu:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
     except pynvml.NVMLError:
         memory = 0  # It shares the host's.
-    return Gpu(index, pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), memory)
+    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    arch = driver = None
+    with contextlib.suppress(pynvml.NVMLError, AttributeError):  # An old library may lack these.
+        arch = "sm_{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+        driver = pynvml.nvmlSystemGetDriverVersion()
+    return Gpu(index, uuid, name, memory, arch, driver)
 
 
 def _visible(gpus: list[Gpu]) -> list[Gpu]:
@@ -108,6 +118,31 @@ class Slots:
             )
         self._taken.update(_or_cpu(free[:count]))
         return sorted(free[:count], key=lambda gpu: gpu.index)
+
+    def for_job(self, count: int | None) -> list[Gpu]:
+        if (count or 0) > len(self.gpus):
+            self.take(count)
+        return sorted(self.gpus, key=self._taken.__getitem__) if count != 0 else []
+
+    def describe(self) -> list[Device]:
+        host, found = socket.gethostname(), []
+        for gpu in self.gpus:
+            gauge, slots = gpu.gauge(), (self.per_gpu, self._taken[gpu])
+            found.append(
+                Device(
+                    host,
+                    gpu.index,
+                    gpu.name,
+                    *slots,
+                    gpu.uuid,
+                    gpu.arch,
+                    gpu.memory,
+                    gauge.used,
+                    gauge.utilisation,
+                    gpu.driver,
+                )
+            )
+        return found or [Device(host, None, "CPU", self.on_cpu, self._taken[None])]
 
     def give_back(self, gpus: list[Gpu]) -> None:
         self._taken.subtract(_or_cpu(gpus))

@@ -21,7 +21,7 @@ from kcoral_server.tokens import OPERATOR, Holder, Keyring
 
 
 class Host(Protocol):
-    def admit(self, hello: Hello, holder: Holder) -> Session | packets.Ended: ...
+    def admit(self, hello: Hello, holder: Holder) -> Session | packets.Ended | packets.Welcome: ...
     def welcome(self, session: Session) -> packets.Welcome: ...
 
 
@@ -114,7 +114,7 @@ class Gate:
         if holder is None:
             raise TokenError("The token was revoked.")
         session = self._host.admit(packet.body, holder)
-        if isinstance(session, packets.Ended):
+        if not isinstance(session, Session):
             self._send(route, Packet(session))
             return
         self.part(session)

@@ -67,7 +67,7 @@ class Machine:
 
     def quarters(self, shelf: Shelf) -> Quarters:
         settings = self._settings
-        if settings.folder:
+        if settings.folder and not shelf.server:
             return Quarters(settings.folder)
         key = hashlib.sha256(shelf.owner.encode()).hexdigest()[:16]
         cache = (settings.cache_dir or home.folder("cache")) / key
@@ -77,7 +77,7 @@ class Machine:
         if spare in self._spares:
             self._spares.remove(spare)
             spare.worker.kill("")
-            spare.shelf.close([])
+            spare.shelf.discard()
 
     def close(self) -> None:
         for spare in list(self._spares):

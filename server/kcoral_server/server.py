@@ -4,16 +4,20 @@ import os
 import signal
 import socket
 import threading
+import time
+import uuid
 from collections.abc import Callable
 
 from kcoral_jupyter.errors import ConnectError
-from kcoral_jupyter.wire import packets
+from kcoral_jupyter.wire import errands, packets
+from kcoral_jupyter.wire.environment import Environment
 from kcoral_server import archive, devices, logs
 from kcoral_server.gate import Gate
 from kcoral_server.loop import Loop
 from kcoral_server.machine import Machine
 from kcoral_server.session import SAVED, Session, State
 from kcoral_server.settings import Settings
+from kcoral_server.tenancy import Landlord
 from kcoral_server.tokens import Holder, Keyring
 
 _TICK = 0.25
@@ -28,6 +32,7 @@ class Server:
         self.loop = Loop()
         self._machine = Machine(self.loop, settings)
         self.is_unwanted: Callable[[], bool] = lambda: False
+        self._landlord, self._started, self._instance = Landlord(), time.time(), uuid.uuid4().hex
         self._settings = settings
         self._stopping = False
         self.gate = Gate(self.loop, endpoint, None if settings.folder else Keyring(), self)
@@ -64,7 +69,15 @@ class Server:
                 )
         self.loop.running = bool(self.sessions)
 
-    def admit(self, hello: packets.Hello, holder: Holder) -> Session | packets.Ended:
+    def admit(
+        self, hello: packets.Hello, holder: Holder
+    ) -> Session | packets.Ended | packets.Welcome:
+        if hello.errand:
+            devices, active = self.slots.describe(), len(self.sessions)
+            report = errands.Report(
+                self._instance, self._started, Environment.here(), devices, active, 0
+            )
+            return packets.Welcome(report=report)
         own = [each for each in self.sessions if each.holder.name == holder.name]
         for session in own:
             if session.client == hello.client:
@@ -91,7 +104,7 @@ class Server:
             session.shelf.id,
             session.shelf.name,
             socket.gethostname(),
-            [str(gpu) for gpu in session.gpus],
+            [str(gpu) for gpu in session.tenant.gpus],
             self.remark,
             session.is_busy,
         )
@@ -131,12 +144,12 @@ class Server:
         )
 
     def _open(self, hello: packets.Hello, holder: Holder, shelf: archive.Shelf | None) -> Session:
-        gpus = self.slots.take(hello.gpus)
+        gpus = self.slots.for_job(hello.gpus) if hello.job else self.slots.take(hello.gpus)
         try:
             if shelf is None:
                 shelf = self._machine.new_shelf(holder.name)
                 shelf.name = hello.name
-            if not self._settings.folder:
+            if hello.job or not self._settings.folder:
                 shelf.open()
             session = Session(
                 self.loop,
@@ -144,12 +157,14 @@ class Server:
                 holder,
                 shelf,
                 self._machine,
+                self._landlord,
                 gpus,
-                hello.whole_kernel,
+                hello,
                 self._forget,
             )
         except BaseException:
-            self.slots.give_back(gpus)
+            if not hello.job:
+                self.slots.give_back(gpus)
             raise
         self.sessions.append(session)
         session.log(
@@ -159,7 +174,8 @@ class Server:
 
     def _forget(self, session: Session) -> None:
         self.sessions.remove(session)
-        self.slots.give_back(session.gpus)
+        if not session.job:
+            self.slots.give_back(session.slot)
         self.gate.part(session)
         if self._stopping and not self.sessions:
             self.loop.running = False
@@ -167,6 +183,7 @@ class Server:
     def _tick(self) -> None:
         self.loop.later(_TICK, self._tick)
         logs.flush()
+        self._landlord.step()
         for session in list(self.sessions):
             session.tick()
             if self._stopping and session.is_settled:

@@ -16,6 +16,7 @@ from kcoral_server.loop import Loop
 from kcoral_server.machine import Machine
 from kcoral_server.process import Worker
 from kcoral_server.settings import MOST_BACKLOG, Settings
+from kcoral_server.tenancy import Landlord, Tenant
 from kcoral_server.tokens import Holder
 
 _WINDOW = 2 << 20
@@ -23,6 +24,7 @@ _ACK_EVERY = 4 << 20
 _AWAY = 5.0
 _GATHER = 0.015
 _SAVE_LIMIT = 1800
+_JOB_GRACE = 60
 SAVED = packets.Ended("The session ended while this notebook was away.", saved=True)
 
 
@@ -40,12 +42,15 @@ class Session:
         holder: Holder,
         shelf: Shelf,
         machine: Machine,
+        landlord: Landlord,
         gpus: list[Gpu],
-        whole_kernel: bool,
+        hello: packets.Hello,
         on_end: Callable[["Session"], None],
     ) -> None:
-        self.holder, self.shelf, self.gpus = holder, shelf, gpus
-        self._machine, self._whole_kernel = machine, whole_kernel
+        self.holder, self.shelf, self.slot, self.job = holder, shelf, gpus, hello.job
+        self._machine, self._whole_kernel = machine, hello.whole_kernel
+        count = min(1, len(gpus)) if hello.gpus is None else hello.gpus
+        self.tenant = Tenant(landlord, gpus, count, hello.job, self._tell_worker, self._tell_client)
         self.state, self.client = State.OPEN, ""
         self.transmit: Callable[[Packet, Frames], None] = lambda packet, payload: None
         self.farewell = packets.Ended("The session was closed.")
@@ -54,7 +59,7 @@ class Session:
         self._heard = self._said = self._active = time.monotonic()
         self._unacked = 0
         self._cells: dict[str, float] = {}
-        self._text_parent = b"{}"
+        self._text_parent, self._leasing = b"{}", ""
         self._ready: packets.Ready | None = None
         self._catching_up = self._awaits_input = self._flush_due = False
         self._worker: Worker | None = self._start_worker()
@@ -138,7 +143,7 @@ class Session:
             case packets.Close():
                 self.end("The session was closed.")
             case packets.Inspect():
-                gauges = [gpu.gauge() for gpu in self.gpus]
+                gauges = [gpu.gauge() for gpu in self.tenant.gpus]
                 self._backlog.add(packets.Load(gauges, worker.memory() if worker else 0), ())
             case packets.Start():
                 self._worker = worker or self._start_worker()
@@ -163,6 +168,10 @@ class Session:
         header = jupyter.parse_part(payload[0]) if isinstance(body, Jupyter) else {}
         if header.get("msg_type") == "execute_request":
             self._cells[str(header.get("msg_id"))] = time.monotonic()
+            label = jupyter.parse_part(payload[2]).get("kcoral")
+            if isinstance(label, dict):
+                self._leasing = str(header.get("msg_id"))
+                self.tenant.want(label.get("use", "shared"))
             self._log_soon("cell started", str(header.get("msg_id")))
         elif header.get("msg_type") == "input_reply":
             self._awaits_input = False
@@ -171,9 +180,16 @@ class Session:
 
     def _start_worker(self) -> Worker:
         worker = self._machine.start(self.shelf, self)
-        visible = ",".join(str(gpu.index) for gpu in self.gpus)
-        worker.send(packets.Assign(visible, self._whole_kernel), ())
+        worker.send(packets.Assign(self.tenant.visible, self._whole_kernel), ())
         return worker
+
+    def _tell_worker(self, body: Body) -> None:
+        if self._worker:
+            self._worker.send(body, ())
+
+    def _tell_client(self, body: Body) -> None:
+        self._backlog.add(body, ())
+        self.flush()
 
     def on_text(self, name: str, parent: bytes | None, text: str) -> None:
         self._backlog.add_text(name, parent or self._text_parent, text, self._catching_up)
@@ -185,6 +201,9 @@ class Session:
             self._loop.later(_GATHER, self.flush)
 
     def on_message(self, body: Body, payload: Frames) -> None:
+        if isinstance(body, packets.Want):
+            self.tenant.want(body.use, worker_waits=body.use != "none")
+            return
         kind = _kind(body, payload)
         if isinstance(body, packets.Ready):
             self._ready = body
@@ -208,6 +227,8 @@ class Session:
             self._text_parent = parent
         elif began := self._cells.pop(status.parent_id, None):
             self._active, self._awaits_input = time.monotonic(), False
+            if status.parent_id == self._leasing:
+                self.tenant.want("none")
             seconds = round(self._active - began, 3)
             self._log_soon("cell ended", status.parent_id, seconds=seconds)
             if self._catching_up and self._ready and not self._cells:
@@ -218,6 +239,7 @@ class Session:
     def on_exit(self, reason: str, stack: str) -> None:
         self._worker = self._ready = None
         self._cells.clear()
+        self.tenant.want("none")
         self._active, self._catching_up, self._awaits_input = time.monotonic(), False, False
         if self.state is State.OPEN:
             self.log("worker ended", reason=reason)
@@ -240,6 +262,8 @@ class Session:
             self.end("The token for this session was revoked.")
         elif self.state is State.SAVING and now - self._active > _SAVE_LIMIT and self._worker:
             self._worker.kill("took too long to save")
+        elif self.job and now - self._heard > min(max(grace, 2), _JOB_GRACE):
+            self.end("The job's client went away.")
         elif self.state is State.OPEN and now - max(self._heard, self._active) > max(grace, 2):
             self._give_up_on_client()
         elif now - self._said > 0.7 and now - self._heard < 60:
@@ -260,7 +284,7 @@ class Session:
         """End for a stopping server. Work that a notebook has had no chance to fetch is saved."""
         if self.state is not State.OPEN:
             return
-        if was_busy or time.monotonic() - self._heard > _AWAY:
+        if not self.job and (was_busy or time.monotonic() - self._heard > _AWAY):
             rejoin = f"The session was saved: when it is back, use `--attach {self.shelf.id}`."
             self._save(packets.Ended(f"{reason} {rejoin}"))
         else:
@@ -289,7 +313,9 @@ class Session:
         self.state = State.ENDING
         self.log("session ended", reason=self.farewell.reason)
         try:
-            if self._settings.folder is None:
+            if self.job:
+                self.shelf.discard()
+            elif self._settings.folder is None:
                 self.shelf.close(missed)
         except KCoralError as error:
             self.log("could not keep the session's folder", error=str(error))

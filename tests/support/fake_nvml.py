@@ -33,3 +33,11 @@ def nvmlDeviceGetMemoryInfo(handle):
 
 def nvmlDeviceGetUtilizationRates(handle):
     return SimpleNamespace(gpu=37)
+
+
+def nvmlDeviceGetCudaComputeCapability(handle):
+    return 9, 0
+
+
+def nvmlSystemGetDriverVersion():
+    return "580.1"

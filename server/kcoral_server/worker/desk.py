@@ -72,7 +72,7 @@ class Desk:
                 "The worker's folder has only the files that cells have named, so a listing of it "
                 "may be short. `%kcoral_send .` sends them all."
             )
-        self.line.check()
+        self.line.await_lease()
 
     def close_cell(self) -> None:
         _LIBC.fflush(None)

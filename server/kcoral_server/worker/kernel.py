@@ -50,7 +50,6 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         self.shell_handlers["comm_msg"] = self._on_comm_message
         ready = Ready(Environment.here(), os.getpid(), launch.folder, bool(cache))
         assigned = line.assignment()
-        os.environ["CUDA_VISIBLE_DEVICES"] = assigned.gpus
         self.shell.history_manager.enabled = assigned.whole_kernel
         if assigned.whole_kernel:
             whole_kernel.install(self.shell, self.desk.command)

@@ -41,6 +41,7 @@ class Line:
         self._exchanges = itertools.count(-1, -1)
         self._pid = os.getpid()
         self._abandoned = False
+        self._has_lease, self._gpus = True, ""
 
     @property
     def can_ask(self) -> bool:
@@ -54,6 +55,7 @@ class Line:
     def assignment(self) -> packets.Assign:
         body = packets.decode(self._socket.recv_multipart())[0].body
         assert isinstance(body, packets.Assign)
+        self._gpus = os.environ["CUDA_VISIBLE_DEVICES"] = body.gpus
         return body
 
     def interrupt(self) -> None:
@@ -82,6 +84,19 @@ class Line:
         if self.interrupted or self._post.cancelled == self.serving:
             self._post.cancelled, self.interrupted = None, False
             raise KeyboardInterrupt
+
+    def await_lease(self) -> None:
+        self.check()
+        while not self._has_lease:
+            self._wait()
+            self.check()
+
+    def want(self, use: packets.Use) -> None:
+        """Change the running cell's lease on the GPU, and wait for it."""
+        self._has_lease = use == "none"
+        self.emit(packets.Want(use))
+        with self.patiently():
+            self.await_lease()
 
     def receive(self, exchange: int, meanwhile: Handler | None = None) -> Delivery:
         """The letter of one exchange. Any before it were given up, or else are for `meanwhile`."""
@@ -141,6 +156,10 @@ class Line:
                 case packets.Start():
                     self._post = self._new_post()
                     self.has_client, self._abandoned = False, True
+                case packets.Lease(granted, gpus):
+                    self._has_lease = granted
+                    if gpus and not self._gpus:
+                        self._gpus = os.environ["CUDA_VISIBLE_DEVICES"] = gpus
                 case packets.Cancel(0):
                     self._abandoned = True
                 case body if isinstance(body, packets.Postal):

@@ -1,37 +1,15 @@
-"""The `kcoral-jupyter` command. Only this module knows both packages."""
+"""`server` and `token`, which are run on the GPU machine."""
 
 import argparse
 import re
-import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from kcoral_jupyter import __version__
-from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.options import duration, within
 from kcoral_server.settings import Settings
 
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
-
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
-    try:
-        args.run(args)
-    except KCoralError as error:
-        print(f"kcoral-jupyter: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "kcoral-jupyter", description="Run notebook cells on a GPU that is somewhere else."
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
+def add_commands(commands: Any) -> None:
     usual = Settings()
     server = commands.add_parser("server", help="serve this machine's GPUs, or its CPU")
     server.set_defaults(run=_serve)
@@ -46,37 +24,37 @@ def _parser() -> argparse.ArgumentParser:
     add("--gpus", type=_indices, metavar="0,1", help="which GPUs, as nvidia-smi numbers them (all)")
     add(
         "--workers-per-gpu",
-        type=_within(1, 1000),
+        type=within(1, 1000),
         default=usual.workers_per_gpu,
         metavar="N",
         help="sessions on each GPU (%(default)s)",
     )
     add(
         "--num-workers",
-        type=_within(1, 1000),
+        type=within(1, 1000),
         default=usual.num_workers,
         metavar="N",
         help="sessions with no GPU (%(default)s)",
     )
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines connect (%(default)s)")
-    add("--port", type=_within(0, 65535), default=8000, help="0 takes a free one (%(default)s)")
+    add("--port", type=within(0, 65535), default=8000, help="0 takes a free one (%(default)s)")
     add(
         "--grace",
-        type=_duration,
+        type=duration,
         default=usual.grace,
         metavar="TIME",
         help="how long an idle session waits for its notebook before it is saved and ended (10m)",
     )
     add(
         "--keep-for",
-        type=_duration,
+        type=duration,
         default=usual.keep_for,
         metavar="TIME",
         help="how long an ended session is kept (7d)",
     )
     add(
         "--keep-gib",
-        type=_within(0, 1 << 20),
+        type=within(0, 1 << 20),
         default=usual.keep_bytes >> 30,
         metavar="N",
         help="disk for ended sessions (%(default)s)",
@@ -96,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--spare-workers",
-        type=_within(0, 1000),
+        type=within(0, 1000),
         default=usual.spare_workers,
         metavar="N",
         help="how many users have a worker started ahead (%(default)s)",
@@ -112,16 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     actions.add_parser("list", help="show who has one")
     actions.add_parser("revoke", help="refuse a token, and end its sessions").add_argument("name")
 
-    kernel = commands.add_parser("install-kernel", help="add a launcher entry for one GPU machine")
-    kernel.set_defaults(run=_install_kernel)
-    kernel.add_argument(
-        "--url", default="", help="the server; by default KCORAL_URL when the kernel starts"
-    )
-    kernel.add_argument("--name", default="", help="the entry's name; by default from the URL")
-
     commands.add_parser("serve-over-ssh").set_defaults(run=_serve_over_ssh)
     commands.choices["serve-over-ssh"].add_argument("link")
-    return parser
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -147,21 +117,6 @@ def _serve_over_ssh(args: argparse.Namespace) -> None:
     private.for_ssh(args.link)
 
 
-def _install_kernel(args: argparse.Namespace) -> None:
-    from kcoral_jupyter.kernel import spec
-
-    print(spec.install(args.url, args.name))
-
-
-def _within(least: int, most: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.strip().isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
-        return int(text)
-
-    return number
-
-
 def _gibibytes(text: str) -> int:
     if not re.fullmatch(r"\d{1,7}(\.\d*)?|\.\d+", text.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of GiB, such as 8 or 0.5")
@@ -177,11 +132,3 @@ def _indices(text: str) -> list[int]:
     if not words or not all(word.isdecimal() for word in words):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of GPU numbers, such as 0,1")
     return sorted(set(map(int, words)))
-
-
-def _duration(text: str) -> float:
-    spelled = text.lower().replace(" ", "")
-    spelled += "s" * spelled[-1:].isdecimal()
-    if not re.fullmatch(r"(\d+(\.\d+)?[dhms])+", spelled):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time, such as 90s, 10m or 1h30m")
-    return sum(float(n) * _UNITS[unit] for n, unit in re.findall(r"([\d.]+)(\w)", spelled))
