@@ -293,7 +293,7 @@ def test_a_stopping_server_lets_the_cell_finish(start_server, open_notebook, ker
     assert "stopping" in other.fails(f"%kcoral_connect {server.url}", "ConnectError").traceback
     gate.open()
     assert busy.finish(cell).result == "'finished'" and server.process.wait(60) == 0
-    assert len(list(server.home.glob("sessions/*/values"))) == 1
+    assert len(list(server.home.glob("sessions/*/worker/values"))) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 """What goes over the wire, counted in bytes, and workers that are started ahead."""
 
-import time
-
 import psutil
 import pytest
 
+from tests.support.programs import require
 from tests.support.server import eventually
 from tests.support.slowlink import SlowLink
 
@@ -83,6 +82,7 @@ def test_the_notebook_imports_torch_only_when_a_local_cell_needs_it(notebook):
 def test_a_users_next_session_finds_a_worker_waiting(
     start_server, open_notebook, kernel, after_pip
 ):
+    require("bwrap")
     server = start_server("--spare-workers", "2")
     is_warm = "import sys\n'torch' in sys.modules"
     first = open_notebook(server, kernel)
@@ -91,7 +91,7 @@ def test_a_users_next_session_finds_a_worker_waiting(
     stranger = open_notebook(server, kernel, KCORAL_TOKEN=server.new_token("stranger"))
     assert stranger.remote(is_warm).result == "False"
     if after_pip:
-        first.remote(f"import os, site\nos.utime(site.getsitepackages()[0], ({time.time()},) * 2)")
+        first.remote("import os, site\nos.mkdir(site.getsitepackages()[0] + '/new_package')")
     second = open_notebook(server, kernel)
     assert second.remote(is_warm).result == str(not after_pip)
     assert second.remote("import torch\ntorch.cuda.is_initialized()").result == "False"

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -54,10 +55,11 @@ def add_commands(commands: Any) -> None:
     )
     add(
         "--keep-gib",
-        type=within(0, 1 << 20),
-        default=usual.keep_bytes >> 30,
+        type=_gibibytes,
+        dest="keep_bytes",
+        default=usual.keep_bytes,
         metavar="N",
-        help="disk for ended sessions (%(default)s)",
+        help="disk for ended sessions (50)",
     )
     add(
         "--cache-dir",
@@ -68,6 +70,7 @@ def add_commands(commands: Any) -> None:
     add(
         "--cache-gib",
         type=_gibibytes,
+        dest="cache_bytes",
         default=usual.cache_bytes,
         metavar="N",
         help="each user's share of it; 0 is no cache (8)",
@@ -75,12 +78,38 @@ def add_commands(commands: Any) -> None:
     add(
         "--spare-workers",
         type=within(0, 1000),
-        default=usual.spare_workers,
+        default=4,
         metavar="N",
         help="how many users have a worker started ahead (%(default)s)",
     )
     add(
-        "--log-dir", type=Path, metavar="DIR", help="where server.jsonl goes (logs/ in KCORAL_HOME)"
+        "--sandbox",
+        type=str.lower,
+        choices=["bubblewrap", "none"],
+        default="bubblewrap",
+        help="bubblewrap, the default, is used if it works",
+    )
+    add(
+        "--sandbox-path",
+        type=_existing,
+        action="append",
+        dest="sandbox_paths",
+        default=[],
+        metavar="PATH",
+        help="let workers read this too, such as a data set",
+    )
+    add(
+        "--sandbox-env",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="let workers have this environment variable too",
+    )
+    add(
+        "--log-dir",
+        type=_folder,
+        metavar="DIR",
+        help="where server.jsonl goes (logs/ in KCORAL_HOME)",
     )
 
     token = commands.add_parser("token", help="manage who may run code on this machine's server")
@@ -97,12 +126,8 @@ def add_commands(commands: Any) -> None:
 def _serve(args: argparse.Namespace) -> None:
     from kcoral_server import commands
 
-    settings = Settings(
-        args.device, args.gpus, args.workers_per_gpu, args.num_workers,
-        args.grace, args.keep_for, args.keep_gib << 30,
-        args.cache_dir, args.cache_gib, args.spare_workers,
-    )  # fmt: skip
-    commands.serve(args.host, args.port, args.log_dir, settings)
+    chosen = {each.name: getattr(args, each.name) for each in fields(Settings) if each.name in args}
+    commands.serve(args.host, args.port, Settings(**chosen | {"sandbox": args.sandbox != "none"}))
 
 
 def _token(args: argparse.Namespace) -> None:
@@ -125,6 +150,12 @@ def _gibibytes(text: str) -> int:
 
 def _folder(text: str) -> Path:
     return Path(text).expanduser().absolute()
+
+
+def _existing(text: str) -> Path:
+    if not (path := _folder(text)).exists():
+        raise argparse.ArgumentTypeError(f"there is no {text!r}")
+    return path
 
 
 def _indices(text: str) -> list[int]:

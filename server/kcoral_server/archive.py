@@ -1,10 +1,10 @@
 """Sessions' folders on disk, which outlast the sessions for a stated time and size.
 
-sessions/ID/session.json   who owns it, and when it ended
-            files/         the worker's working folder
-            synced.json    which of those the notebook has
-            values         what the worker saved
-            output.json    what the notebook missed
+sessions/ID/session.json          who owns it, and when it ended
+            output.json           what the notebook missed
+            worker/files/         the worker's working folder
+                   synced.json    which of those the notebook has
+                   values         what the worker saved
 """
 
 import contextlib
@@ -37,12 +37,17 @@ class Shelf:
         return self.path.name
 
     @property
+    def workers(self) -> Path:
+        """All of it that a sandboxed worker sees."""
+        return self.path / "worker"
+
+    @property
     def files(self) -> Path:
-        return self.path / "files"
+        return self.workers / "files"
 
     @property
     def values(self) -> Path:
-        return self.path / "values"
+        return self.workers / "values"
 
     @property
     def was_saved(self) -> bool:
@@ -57,7 +62,7 @@ class Shelf:
 
     def close(self, missed: list[Frames]) -> None:
         """Keep the folder, if there is anything in it to come back for."""
-        if not (missed or any(self.path.glob("values*")) or any(self.files.glob("*"))):
+        if not (missed or any(self.workers.glob("values*")) or any(self.files.glob("*"))):
             self.discard()
             return
         self._record(0)

@@ -2,7 +2,6 @@
 
 import ipaddress
 import socket
-from pathlib import Path
 
 from kcoral_jupyter import __version__, home, wording
 from kcoral_jupyter.errors import UsageError
@@ -12,10 +11,10 @@ from kcoral_server.settings import Settings
 from kcoral_server.tokens import Keyring
 
 
-def serve(host: str, port: int, log_dir: Path | None, settings: Settings) -> None:
+def serve(host: str, port: int, settings: Settings) -> None:
     address = _resolve(host)
     literal = f"[{address}]" if address.version == 6 else str(address)
-    logs.start(log_dir or home.folder("logs"), console=True)
+    logs.start(settings.log_dir or home.folder("logs"), console=True)
     server = Server(f"tcp://{literal}:{port or '*'}", settings)
     port = int(server.gate.endpoint.rpartition(":")[2])
     slots = server.slots
@@ -25,6 +24,10 @@ def serve(host: str, port: int, log_dir: Path | None, settings: Settings) -> Non
         lines.append(f"  {server.remark}, so cells will run on the CPU.")
     if not slots.gpus:
         lines.append(f"  CPU ({wording.counted(slots.on_cpu, 'slot')})")
+    if server.machine.warning:
+        lines.append(f"  Warning: workers run without a sandbox, as {server.machine.warning}.")
+    else:
+        lines.append(f"  Sandbox: {'bubblewrap' if settings.sandbox else 'none'}")
     name = socket.gethostname() if address.is_unspecified else literal
     lines += [
         "",

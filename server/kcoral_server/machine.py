@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import site
 from pathlib import Path
 
 from kcoral_jupyter import home
@@ -13,6 +12,7 @@ from kcoral_server import archive, logs
 from kcoral_server.archive import Shelf
 from kcoral_server.loop import Loop
 from kcoral_server.process import Listener, Quarters, Worker
+from kcoral_server.sandbox import Sandbox, Unavailable, layer
 from kcoral_server.settings import Settings
 
 _SPARE_LASTS = 4 * 3600
@@ -24,9 +24,9 @@ class _Spare:
 
     def __init__(self, machine: "Machine", shelf: Shelf) -> None:
         self.shelf, self._machine = shelf, machine
-        self.packages = _packages()
         self.is_alive = True
         self.worker = Worker(machine.loop, machine.quarters(shelf), self, warm=True)
+        self.packages = _packages(shelf.owner)
 
     def on_text(self, name: str, parent: bytes | None, text: str) -> None:
         """What an import printed is no cell's output."""
@@ -42,6 +42,17 @@ class _Spare:
 class Machine:
     def __init__(self, loop: Loop, settings: Settings) -> None:
         self.loop, self._settings = loop, settings
+        self._cache = settings.cache_dir or home.folder("cache")
+        self._sandbox, self.warning = None, ""
+        if settings.sandbox:
+            own = [home.folder(), settings.log_dir or home.folder()]
+            own += [self._cache] * bool(settings.cache_bytes)
+            try:
+                self._sandbox = Sandbox(
+                    settings.sandbox_paths, list(map(home.make_private, own)), settings.sandbox_env
+                )
+            except Unavailable as why:
+                self.warning = str(why)
         self._spares: list[_Spare] = []
         self._promised: dict[str, _Spare] = {}
 
@@ -58,7 +69,7 @@ class Machine:
 
     def start(self, shelf: Shelf, listener: Listener) -> Worker:
         spare = self._promised.pop(shelf.id, None)
-        if spare and spare.is_alive and spare.packages == _packages():
+        if spare and spare.is_alive and spare.packages == _packages(shelf.owner):
             spare.worker.listener = listener
             return spare.worker
         if spare:
@@ -69,9 +80,11 @@ class Machine:
         settings = self._settings
         if settings.folder and not shelf.server:
             return Quarters(settings.folder)
-        key = hashlib.sha256(shelf.owner.encode()).hexdigest()[:16]
-        cache = (settings.cache_dir or home.folder("cache")) / key
-        return Quarters(shelf.files, shelf.path, cache, settings.cache_bytes)
+        user = _user_folder(shelf.owner)
+        cache = self._cache / user.name if settings.cache_bytes else None
+        return Quarters(
+            shelf.files, shelf.workers, cache, settings.cache_bytes, user, self._sandbox
+        )
 
     def forget(self, spare: _Spare) -> None:
         if spare in self._spares:
@@ -98,10 +111,14 @@ class Machine:
             self.loop.later(_SPARE_LASTS, lambda: self.forget(spare))
 
 
-def _packages() -> list[int]:
+def _user_folder(owner: str) -> Path:
+    return home.folder("users", hashlib.sha256(owner.encode()).hexdigest()[:16])
+
+
+def _packages(owner: str) -> list[int]:
     """Changes whenever pip does anything, after which a spare may hold outdated modules."""
     stamps = []
-    for folder in map(Path, [*site.getsitepackages(), site.getusersitepackages()]):
+    for folder in layer.package_folders(_user_folder(owner)):
         with contextlib.suppress(OSError):
             stamps.append(os.stat(folder).st_mtime_ns)
     return stamps

@@ -28,9 +28,7 @@ _SILENCE = 30
 
 def embedded(path: str, folder: str) -> None:
     """Serve on a Unix socket, until standard input closes or the parent is gone."""
-    settings = Settings(
-        workers_per_gpu=_PLENTY, grace=float("inf"), spare_workers=0, folder=Path(folder)
-    )
+    settings = Settings(workers_per_gpu=_PLENTY, grace=float("inf"), folder=Path(folder))
     server, parent = Server(f"ipc://{path}", settings), os.getppid()
 
     def stop() -> None:
@@ -79,7 +77,7 @@ def detached() -> None:
         if not _try_lock(lock):
             return
         logs.start(home.folder("logs", "ssh"), console=False)
-        settings = Settings(workers_per_gpu=_PLENTY, num_workers=_PLENTY, spare_workers=0)
+        settings = Settings(workers_per_gpu=_PLENTY, num_workers=_PLENTY)
         server = Server(f"ipc://{place / 'socket'}", settings)
         server.is_unwanted = lambda: not server.sessions and _try_lock(users)
         server.run()

@@ -18,13 +18,14 @@ import msgspec
 import psutil
 import zmq
 
-from kcoral_jupyter import messaging, wording
+from kcoral_jupyter import home, messaging, wording
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire import jupyter, packets, ring
 from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
 from kcoral_server import keeper
 from kcoral_server.loop import Loop
 from kcoral_server.output_pipe import PipeReader
+from kcoral_server.sandbox import Sandbox
 from kcoral_server.settings import MOST_QUEUED_FOR_WORKER
 from kcoral_server.worker.launch import PORTS, Launch
 
@@ -50,6 +51,9 @@ class Quarters:
     """Where the session keeps what outlives a worker."""
     cache: Path | None = None
     cache_bytes: int = 0
+    user: Path | None = None
+    """Where the owner's home and packages are, in a sandbox."""
+    sandbox: Sandbox | None = None
 
 
 class Worker:
@@ -68,6 +72,7 @@ class Worker:
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
         }
         self._shared = ring.create()
+        self._stack = tempfile.TemporaryFile(dir=self._private)  # noqa: SIM115
         self._rings: ring.Rings | None = ring.Rings(self._shared, is_worker=False)
         pipes = {name: os.pipe() for name in ("stdout", "stderr", "records")}
         self._pipes = {name: ends[0] for name, ends in pipes.items()}
@@ -144,25 +149,18 @@ class Worker:
         self, quarters: Quarters, warm: bool, writing: list[int]
     ) -> "subprocess.Popen[bytes]":
         raw = [self._pipes["stdout"], self._pipes["stderr"]]
-        passed = [*writing, *raw, self._shared]
+        passed = [*writing, *raw, self._shared, self._stack.fileno()]
         launch = Launch(
-            str(self._private), str(quarters.folder), writing[2], raw, self._shared, warm,
+            str(self._private), str(quarters.folder), writing[2], raw, self._shared, passed[-1],
+            warm, bool(quarters.sandbox),
             str(quarters.shelf or ""), str(quarters.cache or ""), quarters.cache_bytes,
         )  # fmt: skip
-        env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        prefix, python, env = _enclosure(quarters, self._private)
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts them.
-        env["PATH"] = os.pathsep.join(
-            [os.path.dirname(sys.executable), env.get("PATH", os.defpath)]
-        )
-        command = [
-            sys.executable,
-            "-u",
-            "-m",
-            "kcoral_server.worker",
-            msgspec.json.encode(launch).decode(),
-        ]
+        env["CUDA_VISIBLE_DEVICES"] = ""
+        worker = [python, "-u", "-m", "kcoral_server.worker", msgspec.json.encode(launch).decode()]
         return subprocess.Popen(
-            [sys.executable, keeper.__file__, ",".join(map(str, passed)), *command],
+            [*prefix, sys.executable, keeper.__file__, ",".join(map(str, passed)), *worker],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -247,9 +245,7 @@ class Worker:
             self._hear_pipe(name)
         for channel in self._sockets:
             self._hear_socket(channel)
-        stack = ""
-        with contextlib.suppress(OSError):
-            stack = (self._private / "stack").read_text(errors="replace")[:100_000]
+        stack = os.pread(self._stack.fileno(), 100_000, 0).decode(errors="replace")
         reason = self._killed_for or _reason(int(line) if line else -signal.SIGKILL)
         self._close()
         self.listener.on_exit(reason, stack)
@@ -272,6 +268,7 @@ class Worker:
         self._pipes.clear()
         self._rings = None
         os.close(self._shared)
+        self._stack.close()
         shutil.rmtree(self._private, ignore_errors=True)
 
     def _reap(self) -> None:
@@ -279,6 +276,15 @@ class Worker:
             self._keeper.wait()
         elif self._keeper.poll() is None:
             self._loop.later(0.05, self._reap)
+
+
+def _enclosure(quarters: Quarters, private: Path) -> tuple[list[str], str, dict[str, str]]:
+    if quarters.sandbox and quarters.user:
+        own = filter(None, (private, quarters.shelf, quarters.cache))
+        return quarters.sandbox.enclose(quarters.user, map(home.make_private, own))
+    env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
+    return [], sys.executable, env
 
 
 def socket_root() -> str:

@@ -30,7 +30,7 @@ class Server:
         self.slots = devices.Slots(gpus, settings.workers_per_gpu, settings.num_workers)
         self.sessions: list[Session] = []
         self.loop = Loop()
-        self._machine = Machine(self.loop, settings)
+        self.machine = Machine(self.loop, settings)
         self.is_unwanted: Callable[[], bool] = lambda: False
         self._landlord, self._started, self._instance = Landlord(), time.time(), uuid.uuid4().hex
         self._settings = settings
@@ -49,7 +49,7 @@ class Server:
             self._prune()
         logs.event("started", quiet=True, endpoint=self.gate.endpoint)
         self.loop.run()
-        self._machine.close()
+        self.machine.close()
         self.loop.close()
         logs.flush()
         logs.event("stopped")
@@ -147,7 +147,7 @@ class Server:
         gpus = self.slots.for_job(hello.gpus) if hello.job else self.slots.take(hello.gpus)
         try:
             if shelf is None:
-                shelf = self._machine.new_shelf(holder.name)
+                shelf = self.machine.new_shelf(holder.name)
                 shelf.name = hello.name
             if hello.job or not self._settings.folder:
                 shelf.open()
@@ -156,7 +156,7 @@ class Server:
                 self._settings,
                 holder,
                 shelf,
-                self._machine,
+                self.machine,
                 self._landlord,
                 gpus,
                 hello,

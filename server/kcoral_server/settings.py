@@ -1,5 +1,6 @@
 """What an operator can set, and the limits that they cannot."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,10 @@ class Settings:
     keep_bytes: int = 50 << 30
     cache_dir: Path | None = None
     cache_bytes: int = 8 << 30
-    spare_workers: int = 4
+    spare_workers: int = 0
+    log_dir: Path | None = None
+    sandbox: bool = False
+    sandbox_paths: Sequence[Path] = ()
+    sandbox_env: Sequence[str] = ()
     folder: Path | None = None
     """The one folder of an embedded server, which needs no token and saves nothing."""

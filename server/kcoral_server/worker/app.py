@@ -5,13 +5,13 @@ import faulthandler
 import importlib
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
 from kcoral_server.output_pipe import PipeWriter
+from kcoral_server.worker import landlock
 from kcoral_server.worker.kernel import WorkerKernel
 from kcoral_server.worker.launch import PORTS, Launch
 from kcoral_server.worker.streams import Publisher, Stream
@@ -40,9 +40,10 @@ class WorkerApp(IPKernelApp):  # type: ignore[misc]
 
 def run(launch: Launch) -> None:
     os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
-    faulthandler.enable(
-        os.open(Path(launch.private, "stack"), os.O_WRONLY | os.O_CREAT), all_threads=False
-    )
+    if launch.sandboxed:
+        landlock.keep_to_ourselves()
+    os.set_inheritable(launch.stack, False)
+    faulthandler.enable(launch.stack, all_threads=False)
     # The server's numbers may be too high for `select`, and programs that we run need no copies.
     pipe, *raw_pipes = map(os.dup, (launch.pipe, *launch.raw_pipes))
     for inherited in (launch.pipe, *launch.raw_pipes):
