@@ -14,6 +14,15 @@ def size(count: float) -> str:
     return f"{count:.{1 if count < 100 else 0}f} {unit}"
 
 
+def duration(seconds: float) -> str:
+    """`duration(5400) == "1h30m"`, in the two largest units."""
+    parts, left = list[str](), round(seconds)
+    for unit, length in ("d", 86400), ("h", 3600), ("m", 60), ("s", 1):
+        count, left = divmod(left, length)
+        parts += [f"{count}{unit}" * bool(count)] if count or parts else []
+    return "".join(parts[:2]) or "0s"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -74,7 +74,8 @@ def test_arrays_cross_shared_memory_intact(open_notebook):
 
 def test_the_notebook_imports_torch_only_when_a_local_cell_needs_it(notebook):
     notebook.remote("import torch\nn = torch.ones(3).sum().item()")
-    assert notebook.run("import sys\nn, 'torch' in sys.modules").result == "(3.0, False)"
+    assert notebook.run("n").result == "3.0"
+    assert "libtorch" not in str(psutil.Process(notebook.pid).memory_maps())
     assert notebook.run("torch.ones(2).sum().item()").result == "2.0"
 
 

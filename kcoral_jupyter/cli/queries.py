@@ -2,14 +2,16 @@
 
 import argparse
 import contextlib
+import sys
 from typing import Any
 
 import msgspec
 
-from kcoral_jupyter import wording
+from kcoral_jupyter import options, wording
 from kcoral_jupyter.client import address, opening
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.display import notices
+from kcoral_jupyter.errors import ConnectError, UsageError
 from kcoral_jupyter.wire import errands
 
 
@@ -22,10 +24,16 @@ def add_commands(commands: Any) -> None:
         return parser
 
     add("devices", _devices, "show a server's GPUs")
+    add("sessions", _sessions, "show the queue, and what is running or has just ended")
+    options.add_terms(add("request", _request, "ask for a slot ahead of time, and print its id"))
+    release = add("release", _release, "cancel a queued request, or end an active one")
+    release.add_argument("id", type=options.label, metavar="ID")
 
 
 def _ask(args: argparse.Namespace, errand: errands.Errand) -> errands.Report:
     url = address.parse(args.url) if args.url else address.default()
+    if url.scheme == "local" and not isinstance(errand, errands.Describe):
+        raise UsageError("This needs a running server. Name it with --url, or in KCORAL_URL.")
     with contextlib.closing(opening.route_to(url)) as route:
         return opening.run_errand(route, errand, Terminal())
 
@@ -48,3 +56,40 @@ def _devices(args: argparse.Namespace) -> None:
         row = each.host, each.index, each.name, each.arch, memory or None, busy, each.driver, slots
         rows.append(["-" if cell is None else str(cell) for cell in row])
     _print(args, devices, rows)
+
+
+def _sessions(args: argparse.Namespace) -> None:
+    entries = _ask(args, errands.Enumerate()).requests
+    rows = [["ID", "NAME", "OWNER", "WORKSPACE", "PRIORITY", "GPUS", "STATUS"]]
+    for each in entries:
+        name = "".join(filter(str.isprintable, each.name)) or "-"
+        gpus = "".join(filter(str.isprintable, f"{each.gpus} {each.gpu_shape}"))
+        rows.append(
+            [each.id, name, each.owner, each.workspace, str(each.priority), gpus, _status(each)]
+        )
+    _print(args, entries, rows)
+
+
+def _request(args: argparse.Namespace) -> None:
+    terms = errands.Terms(args.gpus, args.gpu_shape or "", args.priority, args.duration)
+    (entry,) = _ask(args, errands.Reserve(args.name or "", terms)).requests
+    if entry.status == "failed":
+        raise ConnectError("The session could not start. The server's log says why.")
+    _print(args, entry, [[entry.id]])
+    print(
+        f"It is {_status(entry)}. Use it with `%kcoral_connect --attach {entry.id}`.",
+        file=sys.stderr,
+    )
+
+
+def _release(args: argparse.Namespace) -> None:
+    (entry,) = _ask(args, errands.Release(args.id)).requests
+    _print(args, entry, [[f"Session {entry.id} was {entry.status}."]])
+
+
+def _status(entry: errands.Entry) -> str:
+    if entry.place:
+        return f"queued in place {entry.place}"
+    where = f" on {entry.host}" * bool(entry.host and entry.status == "active")
+    left = f", {wording.duration(entry.seconds_left)} left" if entry.seconds_left else ""
+    return entry.status + where + left

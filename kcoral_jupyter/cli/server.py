@@ -6,7 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter.options import duration, within
+from kcoral_jupyter.options import duration, priority, within
+from kcoral_jupyter.wire.errands import TOP_PRIORITY
 from kcoral_server.settings import Settings
 
 
@@ -45,6 +46,27 @@ def add_commands(commands: Any) -> None:
         default=usual.grace,
         metavar="TIME",
         help="how long an idle session waits for its notebook before it is saved and ended (10m)",
+    )
+    add(
+        "--idle-timeout",
+        type=duration,
+        metavar="TIME",
+        help="save and end a session that has run no cell for this long (never)",
+    )
+    add(
+        "--quota",
+        type=_quota,
+        action="append",
+        dest="quotas",
+        default=[],
+        metavar="WORKSPACE=N",
+        help="the most GPUs that a workspace's sessions may hold",
+    )
+    add(
+        "--metrics-port",
+        type=within(0, 65535),
+        metavar="PORT",
+        help="serve /metrics and /healthz over HTTP (off)",
     )
     add(
         "--keep-for",
@@ -113,9 +135,23 @@ def add_commands(commands: Any) -> None:
     )
 
     token = commands.add_parser("token", help="manage who may run code on this machine's server")
-    token.set_defaults(run=_token, name="")
+    token.set_defaults(run=_token)
     actions = token.add_subparsers(dest="action", required=True)
-    actions.add_parser("create", help="print a new token, once").add_argument("name")
+    add = actions.add_parser("create", help="print a new token, once").add_argument
+    add("name")
+    add(
+        "--workspace",
+        default="default",
+        metavar="W",
+        help="whose sessions it sees, and whose quota it uses (%(default)s)",
+    )
+    add(
+        "--max-priority",
+        type=priority,
+        default=TOP_PRIORITY,
+        metavar="P",
+        help="the highest that it may ask for (%(default)s)",
+    )
     actions.add_parser("list", help="show who has one")
     actions.add_parser("revoke", help="refuse a token, and end its sessions").add_argument("name")
 
@@ -127,13 +163,23 @@ def _serve(args: argparse.Namespace) -> None:
     from kcoral_server import commands
 
     chosen = {each.name: getattr(args, each.name) for each in fields(Settings) if each.name in args}
-    commands.serve(args.host, args.port, Settings(**chosen | {"sandbox": args.sandbox != "none"}))
+    commands.serve(
+        args.host,
+        args.port,
+        args.metrics_port,
+        Settings(**chosen | {"sandbox": args.sandbox != "none"}),
+    )
 
 
 def _token(args: argparse.Namespace) -> None:
     from kcoral_server import commands
 
-    commands.token(args.action, args.name)
+    if args.action == "create":
+        commands.create_token(args.name, args.workspace, args.max_priority)
+    elif args.action == "revoke":
+        commands.revoke_token(args.name)
+    else:
+        commands.list_tokens()
 
 
 def _serve_over_ssh(args: argparse.Namespace) -> None:
@@ -156,6 +202,13 @@ def _existing(text: str) -> Path:
     if not (path := _folder(text)).exists():
         raise argparse.ArgumentTypeError(f"there is no {text!r}")
     return path
+
+
+def _quota(text: str) -> tuple[str, int]:
+    workspace, _, count = text.rpartition("=")
+    if not workspace.strip():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a quota, such as vision=2")
+    return workspace.strip().lower(), within(0, 100_000)(count)
 
 
 def _indices(text: str) -> list[int]:

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
+from kcoral_jupyter.wire.chunks import CHUNK
 from kcoral_jupyter.wire.jupyter import Message
 
 
@@ -81,7 +82,9 @@ class ProgressBar:
             self.finish()
             self._transfer, self._began = (verb, total), now
         self._done = done
-        if 0 < done < total and now - self._began > 1 and now - self._drawn > 0.2:
+        if total - done <= CHUNK:  # No credit comes for the last of it.
+            self._line.finish()
+        elif done > 0 and now - self._began > 1 and now - self._drawn > 0.2:
             self._drawn = now
             self._line.set(notices.progress(verb, done, total, done / (now - self._began)))
 

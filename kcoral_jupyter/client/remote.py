@@ -18,7 +18,7 @@ from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.letters import Holding, Label, Letter
-from kcoral_jupyter.wire.packets import Hello, Use
+from kcoral_jupyter.wire.packets import Hello, Parting, Use
 from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure
 
 
@@ -123,8 +123,8 @@ class Remote:
         is_main = threading.current_thread() is threading.main_thread() and os.getpid() == self._pid
         return is_main and not self.session.is_mid_exchange
 
-    def close(self, keep: bool = False) -> None:
-        self.session.close(keep)
+    def close(self, how: Parting) -> None:
+        self.session.close(how)
         self.session.route.close()
 
     def part(self) -> str:

@@ -87,11 +87,9 @@ class Session:
     def is_mid_exchange(self) -> bool:
         return self._post.is_mid_letter or bool(self.cell and "done" in self.cell.awaited)
 
-    def close(self, keep: bool = False) -> None:
-        """With `keep`, the session stays on the server, as if this notebook had crashed."""
-        if not keep:
-            self.link.send(packets.Close())
-        self.link.close(0 if keep or self.is_down or self.ended else 2)
+    def close(self, how: packets.Parting = "leave") -> None:
+        self.link.send(packets.Close(how))
+        self.link.close(0 if self.is_down or self.ended else 2)
         self._frontend.worker_lost()
 
     def tell(self, channel: Channel, message: Message) -> None:
@@ -198,7 +196,6 @@ class Session:
             run, enclosures = compose()
         with contextlib.suppress(Aborted):  # The worker will fail the cell, and say so.
             self._post.send(exchange, run, *enclosures)
-        self._progress.finish()
         self._stopper.set_timeout(timeout, time.monotonic())
 
     def finish_cell(self, serve: Callable[[Delivery], None]) -> Message:
@@ -341,6 +338,8 @@ class Session:
                     self._waiting_line.set(notices.quiet(reason))
                 else:
                     self._waiting_line.finish()
+            case (packets.Remark(text), _):
+                self._frontend.notify(notices.warning(text))
             case (packets.Load() as load, _):
                 self._load = load
             case (packets.Ended() as ended, _):

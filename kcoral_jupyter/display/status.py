@@ -23,7 +23,7 @@ class Facts:
 
 def banner(facts: Facts, names: list[list[str]] | None = None) -> Notice:
     welcome, packages = facts.welcome, facts.environment.packages
-    title = f"Connected to {welcome.host} ({facts.url})"
+    title = f"Connected to {facts.load.host} ({facts.url})"
     rows: list[tuple[str, str, float | None]] = []
     for gauge in facts.load.gauges:
         label, _, model = gauge.name.partition(": ")
@@ -43,6 +43,8 @@ def banner(facts: Facts, names: list[list[str]] | None = None) -> Notice:
         ),
         ("Round trip", f"{facts.round_trip * 1000:.1f} ms", None),
     ]
+    if facts.load.time_left is not None:
+        rows.append(("Time left", wording.duration(facts.load.time_left), None))
     text = f"{title}\n{columns([row[:2] for row in rows])}"
     cells = [[a, plain(b) + ("" if share is None else meter(share, 80))] for a, b, share in rows]
     html = f"<b>{plain(title)}</b>{grid(cells)}"

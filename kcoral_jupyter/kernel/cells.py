@@ -24,12 +24,13 @@ class Cells:
         self._front = front
         self._count = 0
 
-    def connected(self) -> Remote:
+    def connected(self, only_if_free: bool = False) -> Remote:
         """A first connection that nobody asked for is made quietly. Its banner waits."""
-        self.workbench.current()
+        if not only_if_free:
+            self.workbench.current()
         self._front.holds_notices = self.workbench.remote is None
         try:
-            remote = self.workbench.connected()
+            remote = self.workbench.connected(only_if_free)
         finally:
             self._front.holds_notices = False
         with remote.driving():

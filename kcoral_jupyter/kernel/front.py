@@ -139,7 +139,8 @@ class Front:
     def notify(self, notice: Notice, display_id: str | None = None, update: bool = False) -> None:
         """A notice with no visible cell to go under waits for the next one."""
         self._held = [each for each in self._held if not (each.is_banner and notice.is_banner)]
-        if self.cell and not (self.holds_notices or self.cell.message.content.get("silent")):
+        is_held = self.holds_notices and not display_id
+        if self.cell and not (is_held or self.cell.message.content.get("silent")):
             kind = "update_display_data" if update else "display_data"
             self.publish(kind, notice.content(display_id), self.cell)
         elif not display_id:

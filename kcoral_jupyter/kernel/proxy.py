@@ -46,7 +46,7 @@ class Proxy:
                 self._do(self._jobs.get(timeout=1))
                 with self._lock:
                     self._unfinished -= 1
-        self._cells.workbench.close(keep=True)
+        self._cells.workbench.close("keep")
 
     # On the sockets' thread
 
@@ -127,11 +127,11 @@ class Proxy:
             self._execute(request)
 
     def _connect_and_forward(self, request: Request) -> None:
-        """After one failure, only a cell tries again, since only a cell can show the reason."""
+        """Only a cell can show a reason or a place in the queue, so only a cell waits for one."""
         if not self._is_unreachable:
             try:
                 with interrupts.raising():
-                    self._cells.connected()
+                    self._cells.connected(only_if_free=True)
             except (KCoralError, KeyboardInterrupt):
                 self._is_unreachable = True
         if not self._forward(request):

@@ -7,6 +7,7 @@ import math
 import shlex
 from typing import NoReturn
 
+from kcoral_jupyter import options
 from kcoral_jupyter.errors import UsageError
 
 
@@ -55,18 +56,6 @@ def _seconds(text: str) -> float:
     return seconds
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or len(text) > 3:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of GPUs")
-    return int(text)
-
-
-def _label(text: str) -> str:
-    if not text.strip() or len(text) > 64 or not text.isprintable():
-        raise argparse.ArgumentTypeError("use 1 to 64 printable characters")
-    return text.strip()
-
-
 CELL = Parser(
     "%%kcoral",
     "Run the cell on the worker. What it reads is sent, and what it assigns or changes is there "
@@ -113,19 +102,20 @@ _use.add_argument(
     help="neither wait for the GPU, nor make others wait",
 )
 
-CONNECT = Parser("%kcoral_connect", "Open a session on a server, or rejoin one.")
+CONNECT = Parser(
+    "%kcoral_connect",
+    "Open a session on a server, or rejoin one. With a session open, "
+    "`--duration` alone sets the time that it has left.",
+)
 CONNECT.add_argument(
     "url",
     nargs="?",
     help="local, tcp://host:port or ssh://[user@]host[:port]; by default KCORAL_URL, else local",
 )
-CONNECT.add_argument(
-    "--gpus", type=_count, metavar="N", help="how many GPUs; by default 1, if there is any"
-)
-CONNECT.add_argument("--name", type=_label, help="a name by which to rejoin the session")
+options.add_terms(CONNECT)
 CONNECT.add_argument(
     "--attach",
-    type=_label,
+    type=options.label,
     metavar="ID_OR_NAME",
     help="rejoin a session, with its variables and missed output",
 )

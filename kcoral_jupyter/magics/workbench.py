@@ -7,6 +7,8 @@ import os
 from argparse import Namespace
 from typing import Any
 
+from msgspec.structs import replace
+
 from kcoral_jupyter import wording
 from kcoral_jupyter.client import address, opening
 from kcoral_jupyter.client.address import Address
@@ -25,7 +27,7 @@ from kcoral_jupyter.errors import (
 from kcoral_jupyter.magics import arguments
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter.wire.packets import Extend, Hello, Parting
 
 
 class Workbench:
@@ -68,18 +70,23 @@ class Workbench:
             self._frontend.show(error)
         return self.remote
 
-    def connected(self) -> Remote:
+    def connected(self, only_if_free: bool = False) -> Remote:
         if self._failure:
             raise ConnectError(
                 "This cell did not run, because the last %kcoral_connect failed. Run that again "
                 f"first.\nThe reason was: {self._failure}"
             )
+        if only_if_free:
+            self._check(wait=True)
+            if self.saved:
+                raise ConnectError("The session was saved, and the next cell rejoins it.")
         if remote := self.current(wait=True):
             return remote
         if unsure := self._unsure:
             with contextlib.suppress(ConnectError):
                 return self._attach_again(unsure)
-        return self._open(*self.target or (self._default(), self._hello()))
+        url, hello = self.target or (self._default(), self._hello())
+        return self._open(url, replace(hello, only_if_free=only_if_free))
 
     def _check(self, wait: bool = False) -> None:
         if remote := self.remote:
@@ -105,29 +112,36 @@ class Workbench:
             self._frontend.show(error)
         return {"status": "error", **error.content} if error else {"status": "ok"}
 
-    def close(self, keep: bool = False) -> None:
+    def close(self, how: Parting = "leave") -> None:
         if self.remote and os.getpid() == self._pid:
             remote, self.remote = self.remote, None
-            remote.close(keep)
+            remote.close(how)
 
     def _default(self) -> Address:
         return address.parse(self._default_url) if self._default_url else address.default()
 
-    def _hello(self, gpus: int | None = None, name: str = "", attach: str = "") -> Hello:
-        return Hello("", whole_kernel=not self._values.travel, gpus=gpus, name=name, attach=attach)
+    def _hello(self, **fields: Any) -> Hello:
+        return Hello("", whole_kernel=not self._values.travel, **fields)
 
     def _connect(self, args: Namespace) -> None:
         url = address.parse(args.url) if args.url else self._default()
+        if args.duration and self.target and not args.url:
+            url = self.target[0]
         if args.python and url.scheme != "ssh":
             raise UsageError("--python is only for an ssh:// URL.")
         url = dataclasses.replace(url, python=args.python or url.python)
-        hello = self._hello(args.gpus, args.name or "", args.attach or "")
+        hello = self._hello(
+            name=args.name or "", attach=args.attach or "", gpus=args.gpus,
+            shape=args.gpu_shape or "", priority=args.priority, duration=args.duration,
+        )  # fmt: skip
         self._check()
         if self.saved and self.saved.session.route.address != url:
             self._give_up_saved()
         old = self.current()
         if old and old.session.route.address == url:
             if _asks_for(hello, old):
+                if hello.duration:
+                    old.session.link.send(Extend(hello.duration))
                 self._show_banner(old)
                 return
             self._leave(old, discard=False)  # It may hold the slot or the name that is asked for.
@@ -145,14 +159,17 @@ class Workbench:
                 )
             self._show_banner(new)
         except BaseException:
-            new.close(keep=bool(hello.attach))
+            new.close("keep" if hello.attach else "leave")
             raise
-        self.remote, self.target = new, (url, self._hello(hello.gpus, new.session.welcome.name))
+        self.remote, self.target = (
+            new,
+            (url, replace(hello, name=new.session.welcome.name, attach="", only_if_free=False)),
+        )
         self.saved = self._unsure = None
         return new
 
     def _attach_again(self, old: Remote) -> Remote:
-        hello = self._hello(old.hello.gpus, attach=old.session.welcome.session)
+        hello = replace(old.hello, attach=old.session.welcome.session, only_if_free=False)
         return self._open(old.session.route.address, hello, old.session.trail)
 
     def _rejoin(self) -> Trail:
@@ -222,7 +239,7 @@ class Workbench:
 
     def _leave(self, remote: Remote, discard: bool) -> None:
         lost = self._part(remote, discard, "%kcoral_disconnect")
-        self.close()
+        self.close("release")
         if files := remote.mirror.unfetched():
             lost += (
                 f" Left on the server: {wording.listed(files)}. To fetch them later, connect with "
@@ -266,4 +283,6 @@ def _asks_for(hello: Hello, remote: Remote) -> bool:
     welcome = remote.session.welcome
     if hello.attach:
         return hello.attach.casefold() in (welcome.session, welcome.name.casefold())
-    return (hello.gpus, hello.name) == (remote.hello.gpus, welcome.name)
+    had = remote.hello.gpus, remote.hello.shape, welcome.name
+    asked = hello.gpus, hello.shape, hello.name
+    return asked == had or (bool(hello.duration) and asked == (None, "", ""))

@@ -6,14 +6,14 @@ mismatch can always be named.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.errands import Errand, Report
+from kcoral_jupyter.wire.errands import Count, Errand, Priority, Report, Seconds, Word
 
 VERSION = 1
 MAX_FRAME = 64 << 20
@@ -23,9 +23,8 @@ _MAX_HEAD = 1 << 20
 Buffer: TypeAlias = bytes | bytearray | memoryview
 Frames: TypeAlias = Sequence[Buffer]
 Channel: TypeAlias = Literal["shell", "control", "stdin", "iopub"]
+Parting: TypeAlias = Literal["release", "leave", "keep"]
 Use: TypeAlias = Literal["shared", "exclusive", "none"]
-_Count = Annotated[int, Meta(ge=0)]
-_Word = Annotated[str, Meta(max_length=200)]
 
 
 class _Body(Struct, tag=True, frozen=True, omit_defaults=True):
@@ -38,13 +37,17 @@ class _Body(Struct, tag=True, frozen=True, omit_defaults=True):
 class Hello(_Body, frozen=True):
     """The first packet on every connection. `client` is random, and the same on a reconnect."""
 
-    client: _Word
+    client: Word
     resume: bool = False
     whole_kernel: bool = False
-    name: _Word = ""
-    attach: _Word = ""
-    gpus: _Count | None = None
-    job: _Word = ""
+    name: Word = ""
+    attach: Word = ""
+    gpus: Count | None = None
+    shape: Word = ""
+    priority: Priority | None = None
+    duration: Seconds | None = None
+    only_if_free: bool = False
+    job: Word = ""
     """For a session that runs one thing and leaves nothing behind: what to call it."""
     errand: Errand | None = None
 
@@ -52,8 +55,6 @@ class Hello(_Body, frozen=True):
 class Welcome(_Body, frozen=True):
     session: str = ""
     name: str = ""
-    host: str = ""
-    devices: list[str] = []
     remark: str = ""
     busy: bool = False
     report: Report | None = None
@@ -85,14 +86,14 @@ class Chunk(_Body, frozen=True):
 
     exchange: int
     then: Literal["more", "end", "abort"]
-    size: _Count = 0
+    size: Count = 0
     compressed: bool = False
-    stowed: tuple[_Count, list[_Count]] | None = None
+    stowed: tuple[Count, list[Count]] | None = None
     """The place and sizes of the frames, if they are in shared memory instead (see `ring`)."""
 
 
 class Credit(_Body, frozen=True):
-    count: _Count
+    count: Count
     pace: float | None = None
     """How long the receiver waited for a plain chunk, in seconds a byte."""
 
@@ -123,7 +124,7 @@ class Interrupt(_Body, frozen=True):
 class Kill(_Body, frozen=True):
     """End the worker. `Died` answers, unless the worker had died already."""
 
-    reason: _Word
+    reason: Word
 
 
 class Start(_Body, frozen=True):
@@ -138,7 +139,15 @@ class Share(_Body, frozen=True):
 
 
 class Close(_Body, frozen=True):
-    pass
+    """To "leave" ends the session too, unless it was requested ahead of time."""
+
+    how: Parting = "leave"
+
+
+class Extend(_Body, frozen=True):
+    """Have the session end this long from now."""
+
+    seconds: Seconds
 
 
 class Inspect(_Body, frozen=True):
@@ -177,6 +186,10 @@ class Waiting(_Body, frozen=True):
     reason: str = ""
 
 
+class Remark(_Body, frozen=True):
+    text: str
+
+
 class Ready(_Body, frozen=True):
     environment: Environment
     pid: int
@@ -210,14 +223,16 @@ class Gauge(Struct, frozen=True):
 class Load(_Body, frozen=True):
     gauges: list[Gauge]
     worker_memory: int
+    host: str = ""
+    time_left: float | None = None
 
 
 Body: TypeAlias = (
     Hello | Welcome | Refused | Ping
     | Jupyter | Postal
-    | Interrupt | Kill | Start | Share | Close | Inspect
+    | Interrupt | Kill | Start | Share | Close | Extend | Inspect
     | Assign | Want | Lease
-    | Waiting | Ready | Died | Ended | Missed | Load
+    | Waiting | Remark | Ready | Died | Ended | Missed | Load
 )  # fmt: skip
 
 
@@ -225,8 +240,8 @@ class Packet(Struct, array_like=True, frozen=True):
     """`number` counts from 1, or is 0 for none. `ack` is the last number that arrived."""
 
     body: Body
-    number: _Count = 0
-    ack: _Count = 0
+    number: Count = 0
+    ack: Count = 0
 
 
 class OtherVersion(ProtocolError):

@@ -61,12 +61,13 @@ class Post:
         self._compressor = compression.Compressor()
         self._held: Held | None = None
         self._credit = WINDOW
-        self._owed = self._expected = 0
+        self._owed = self._expected = self._poured = self._pouring = 0
 
     def deliver(self, body: Postal, payload: Frames) -> None:
         match body:
             case Credit(count, pace):
                 self._credit += count
+                self.on_progress("Sending", self._poured + self._credit - WINDOW, self._pouring)
                 if pace is not None:
                     self._compressor.note(pace, time.monotonic())
             case Cancel(exchange):
@@ -106,21 +107,21 @@ class Post:
     def _ask(self, exchange: int, envelope: Envelope) -> list[bool]:
         self._held = None
         for chunk in cut([framed(envelope)]):
-            self._emit_chunk(exchange, [chunk], 0, is_last=False)
+            self._emit_chunk(exchange, [chunk], is_last=False)
         while not (self._held and self._held.exchange == exchange):
             self._wait_to_send(exchange)
         return self._held.segments
 
     def _pour(self, exchange: int, pieces: Iterable[Buffer], total: int) -> None:
-        batches, done = self._batched(cut(pieces)), 0
+        batches, self._poured, self._pouring = self._batched(cut(pieces)), 0, total
+        self.on_progress("Sending", 0, total)
         batch: list[Buffer] = next(batches, [b""])
         for following in batches:
-            done += self._emit_chunk(exchange, batch, done, is_last=False)
+            self._emit_chunk(exchange, batch, is_last=False)
             while self._credit <= 0:
-                self.on_progress("Sending", done - WINDOW, total)
                 self._wait_to_send(exchange)
             batch = following
-        self._emit_chunk(exchange, batch, done, is_last=True)
+        self._emit_chunk(exchange, batch, is_last=True)
 
     def _batched(self, chunks: Iterable[Buffer]) -> Iterator[list[Buffer]]:
         batch: list[Buffer] = []
@@ -132,14 +133,14 @@ class Post:
         if batch:
             yield batch
 
-    def _emit_chunk(self, exchange: int, batch: Frames, sent: int, *, is_last: bool) -> int:
+    def _emit_chunk(self, exchange: int, batch: Frames, *, is_last: bool) -> None:
         size, packed = sum(map(len, batch)), None
         if len(batch) == 1:
-            packed = self._compressor.compressed(batch[0], sent, time.monotonic())
+            packed = self._compressor.compressed(batch[0], self._poured, time.monotonic())
         head = Chunk(exchange, "end" if is_last else "more", size, bool(packed))
         self._emit(head, [packed] if packed else batch)
         self._credit -= size
-        return size
+        self._poured += size
 
     def _wait_to_send(self, exchange: int) -> None:
         if self.cancelled == exchange:

@@ -12,13 +12,15 @@ import os
 import secrets
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.wire.errands import Terms
 from kcoral_jupyter.wire.packets import Frames
 
 
@@ -31,6 +33,8 @@ class Shelf:
     name: str
     server: int = 0
     ended: float = 0
+    terms: Terms = field(default_factory=Terms)
+    """What it asked for, which it asks for again when it is restored."""
 
     @property
     def id(self) -> str:
@@ -62,7 +66,12 @@ class Shelf:
 
     def close(self, missed: list[Frames]) -> None:
         """Keep the folder, if there is anything in it to come back for."""
-        if not (missed or any(self.workers.glob("values*")) or any(self.files.glob("*"))):
+        if not (
+            missed
+            or self.was_saved
+            or any(self.workers.glob("values*"))
+            or any(self.files.glob("*"))
+        ):
             self.discard()
             return
         self._record(0)
@@ -81,7 +90,7 @@ class Shelf:
     def _record(self, server: int) -> None:
         self.server, self.ended = server, time.time()
         fields = {"owner": self.owner, "name": self.name, "server": server, "ended": self.ended}
-        home.store(self.path / "session.json", fields)
+        home.store(self.path / "session.json", fields | {"terms": msgspec.to_builtins(self.terms)})
 
 
 def new(owner: str) -> Shelf:
@@ -95,7 +104,8 @@ def ended() -> list[Shelf]:
         with contextlib.suppress(KCoralError):
             keys = "owner", "name", "server", "ended"
             if fields := home.load(path, *keys):
-                shelves.append(Shelf(path.parent, *(fields[key] for key in keys)))
+                shelves.append(shelf := Shelf(path.parent, *(fields[key] for key in keys)))
+                shelf.terms = msgspec.convert(fields.get("terms", {}), Terms)
     unused = (each for each in shelves if not (each.server and psutil.pid_exists(each.server)))
     return sorted(unused, key=lambda shelf: -shelf.ended)
 

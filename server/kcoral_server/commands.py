@@ -3,31 +3,26 @@
 import ipaddress
 import socket
 
-from kcoral_jupyter import __version__, home, wording
+from kcoral_jupyter import __version__, home
+from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError
-from kcoral_server import logs
+from kcoral_server import logs, metrics
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
 from kcoral_server.tokens import Keyring
 
 
-def serve(host: str, port: int, settings: Settings) -> None:
+def serve(host: str, port: int, metrics_port: int | None, settings: Settings) -> None:
     address = _resolve(host)
     literal = f"[{address}]" if address.version == 6 else str(address)
     logs.start(settings.log_dir or home.folder("logs"), console=True)
     server = Server(f"tcp://{literal}:{port or '*'}", settings)
     port = int(server.gate.endpoint.rpartition(":")[2])
-    slots = server.slots
     lines = [f"kcoral-jupyter {__version__} is listening on {literal}:{port}"]
-    lines += [f"  {gpu} ({wording.counted(slots.per_gpu, 'slot')})" for gpu in slots.gpus]
-    if server.remark:
-        lines.append(f"  {server.remark}, so cells will run on the CPU.")
-    if not slots.gpus:
-        lines.append(f"  CPU ({wording.counted(slots.on_cpu, 'slot')})")
-    if server.machine.warning:
-        lines.append(f"  Warning: workers run without a sandbox, as {server.machine.warning}.")
-    else:
-        lines.append(f"  Sandbox: {'bubblewrap' if settings.sandbox else 'none'}")
+    lines += [f"  {line}" for line in server.placement.summary()]
+    if metrics_port is not None:
+        metrics_port = metrics.serve(server, str(address), metrics_port)
+        lines.append(f"  Metrics: http://{literal}:{metrics_port}/metrics")
     name = socket.gethostname() if address.is_unspecified else literal
     lines += [
         "",
@@ -40,17 +35,18 @@ def serve(host: str, port: int, settings: Settings) -> None:
     server.run()
 
 
-def token(action: str, name: str) -> None:
-    keyring = Keyring()
-    if action == "create":
-        print(keyring.create(name).reveal())
-    elif action == "revoke":
-        keyring.revoke(name)
-        print(f"Revoked the token of {name}.")
-    else:
-        rows = [("NAME", "CREATED"), *((each.name, each.created) for each in keyring.holders())]
-        width = max(len(name) for name, _ in rows)
-        print("\n".join(f"{name:{width}}  {created}" for name, created in rows))
+def create_token(name: str, workspace: str, max_priority: int) -> None:
+    print(Keyring().create(name, workspace, max_priority).reveal())
+
+
+def revoke_token(name: str) -> None:
+    Keyring().revoke(name)
+    print(f"Revoked the token of {name}.")
+
+
+def list_tokens() -> None:
+    rows = [(h.name, h.workspace, str(h.max_priority), h.created) for h in Keyring().holders()]
+    print(notices.columns([("NAME", "WORKSPACE", "MAX PRIORITY", "CREATED"), *rows], indent=""))
 
 
 def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

@@ -1,15 +1,13 @@
-"""Find GPUs with NVML, which starts no CUDA context, and hand out slots on them."""
+"""Find GPUs with NVML, which starts no CUDA context."""
 
 import contextlib
 import os
-import socket
-from collections import Counter
 from dataclasses import dataclass
 
 import pynvml
 
 from kcoral_jupyter import wording
-from kcoral_jupyter.errors import ConnectError, UsageError
+from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.wire.errands import Device
 from kcoral_jupyter.wire.packets import Gauge
 
@@ -35,6 +33,11 @@ class Gpu:
         except pynvml.NVMLError:
             pass  # Not every card reports these.
         return Gauge(f"GPU {self.index}: {self.name}", used, self.memory, utilisation)
+
+    def device(self, host: str, slots: int, taken: int) -> Device:
+        gauge = self.gauge()
+        readings = self.memory, gauge.used, gauge.utilisation, self.driver
+        return Device(host, self.index, self.name, slots, taken, self.uuid, self.arch, *readings)
 
 
 def choose(device: str, indices: list[int] | None) -> tuple[list[Gpu], str]:
@@ -90,63 +93,3 @@ def _visible(gpus: list[Gpu]) -> list[Gpu]:
     words = [word.strip() for word in listed.split(",")]
     prefixes = tuple(word for word in words if word.startswith("GPU-"))
     return [gpu for gpu in gpus if str(gpu.index) in words or gpu.uuid.startswith(prefixes)]
-
-
-class Slots:
-    """A server offers either `per_gpu` slots on each GPU, or `on_cpu` slots and no GPU."""
-
-    def __init__(self, gpus: list[Gpu], per_gpu: int, on_cpu: int) -> None:
-        self.gpus, self.per_gpu, self.on_cpu = gpus, per_gpu, on_cpu
-        self._taken: Counter[Gpu | None] = Counter()
-
-    def take(self, count: int | None) -> list[Gpu]:
-        """The least loaded GPUs; by default one, if the server has any."""
-        count = min(1, len(self.gpus)) if count is None else count
-        if count > len(self.gpus):
-            have = wording.counted(len(self.gpus), "GPU") if self.gpus else "none"
-            raise ConnectError(
-                f"{wording.counted(count, 'GPU')} asked for, but the server has {have}."
-            )
-        free = sorted(
-            (g for g in self.gpus if self._taken[g] < self.per_gpu), key=self._taken.__getitem__
-        )
-        if len(free) < count or (not count and self._taken[None] >= self.on_cpu):
-            flag = "--workers-per-gpu" if count else "--num-workers"
-            raise ConnectError(
-                "The server has no free slot. Run %kcoral_disconnect in another notebook, or start "
-                f"the server with a higher {flag}."
-            )
-        self._taken.update(_or_cpu(free[:count]))
-        return sorted(free[:count], key=lambda gpu: gpu.index)
-
-    def for_job(self, count: int | None) -> list[Gpu]:
-        if (count or 0) > len(self.gpus):
-            self.take(count)
-        return sorted(self.gpus, key=self._taken.__getitem__) if count != 0 else []
-
-    def describe(self) -> list[Device]:
-        host, found = socket.gethostname(), []
-        for gpu in self.gpus:
-            gauge, slots = gpu.gauge(), (self.per_gpu, self._taken[gpu])
-            found.append(
-                Device(
-                    host,
-                    gpu.index,
-                    gpu.name,
-                    *slots,
-                    gpu.uuid,
-                    gpu.arch,
-                    gpu.memory,
-                    gauge.used,
-                    gauge.utilisation,
-                    gpu.driver,
-                )
-            )
-        return found or [Device(host, None, "CPU", self.on_cpu, self._taken[None])]
-
-    def give_back(self, gpus: list[Gpu]) -> None:
-        self._taken.subtract(_or_cpu(gpus))
-
-
-def _or_cpu(gpus: list[Gpu]) -> list[Gpu | None]:
-    return [*gpus] or [None]

@@ -3,7 +3,7 @@
 import errno
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import zmq
 from zmq.utils import z85
@@ -15,14 +15,10 @@ from kcoral_jupyter.wire.keys import fingerprint
 from kcoral_jupyter.wire.packets import Frames, Hello, Packet
 from kcoral_server import logs
 from kcoral_server.loop import Loop
+from kcoral_server.reception import Reception
 from kcoral_server.session import Session
 from kcoral_server.settings import MOST_PACKETS_A_SECOND
 from kcoral_server.tokens import OPERATOR, Holder, Keyring
-
-
-class Host(Protocol):
-    def admit(self, hello: Hello, holder: Holder) -> Session | packets.Ended | packets.Welcome: ...
-    def welcome(self, session: Session) -> packets.Welcome: ...
 
 
 @dataclass
@@ -45,8 +41,11 @@ class _Connection(NamedTuple):
 class Gate:
     """With no keyring there is no check, which is only for a socket in a private folder."""
 
-    def __init__(self, loop: Loop, endpoint: str, keyring: Keyring | None, host: Host) -> None:
-        self._keyring, self._host = keyring, host
+    def __init__(
+        self, loop: Loop, endpoint: str, keyring: Keyring | None, reception: Reception
+    ) -> None:
+        self._keyring, self._reception = keyring, reception
+        self.received = self.sent = 0
         self._connections: dict[bytes, _Connection] = {}
         self._refused: dict[bytes, None] = {}
         self._socket = socket = loop.context.socket(zmq.ROUTER)
@@ -73,7 +72,7 @@ class Gate:
             self._ignore(route)
             if farewell:
                 self._send(route, Packet(farewell))
-        session.transmit = lambda packet, payload: None
+        session.feed.transmit = lambda packet, payload: None
 
     def _check_key(self) -> None:
         assert self._keyring
@@ -89,6 +88,7 @@ class Gate:
     def _receive(self) -> None:
         for first, *frames in messaging.waiting(self._socket):
             route = bytes(first)
+            self.received += sum(map(len, frames))
             if route in self._refused:
                 continue
             try:
@@ -113,23 +113,23 @@ class Gate:
         holder = self._keyring.holder(frame.get("User-Id")) if self._keyring else Holder(OPERATOR)
         if holder is None:
             raise TokenError("The token was revoked.")
-        session = self._host.admit(packet.body, holder)
+        session = self._reception.admit(packet.body, holder)
         if not isinstance(session, Session):
             self._send(route, Packet(session))
             return
         self.part(session)
         self._connections[route] = _Connection(session, RateLimit())
-        session.transmit = lambda packet, payload: self._send(route, packet, payload)
-        session.resume(packet)
-        session.say(self._host.welcome(session))
-        session.flush()
+        session.feed.transmit = lambda packet, payload: self._send(route, packet, payload)
+        session.feed.resume(packet)
+        session.feed.say(self._reception.welcome(session))
+        session.feed.flush()
 
     def _refuse(self, route: bytes, error: Exception) -> None:
         logs.event("refused", reason=str(error)[:300])
         self._send(route, Packet(packets.Refused(str(error), isinstance(error, TokenError))))
         self._ignore(route)
         if connection := self._connections.pop(route, None):
-            connection.session.end(str(error))
+            connection.session.end(str(error), "failed")
 
     def _ignore(self, route: bytes) -> None:
         self._refused[route] = None
@@ -137,7 +137,9 @@ class Gate:
             del self._refused[next(iter(self._refused))]
 
     def _send(self, route: bytes, packet: Packet, payload: Frames = ()) -> None:
-        messaging.send(self._socket, [route, packets.encode(packet), *payload])
+        frames = [packets.encode(packet), *payload]
+        self.sent += sum(map(len, frames))
+        messaging.send(self._socket, [route, *frames])
 
 
 def _cannot_listen(endpoint: str, error: zmq.ZMQError) -> UsageError:

@@ -17,6 +17,7 @@ _deferred: deque[tuple[str, dict[str, object]]] = deque()
 
 def event(name: str, /, *, quiet: bool = False, **fields: object) -> None:
     """A `quiet` event is for the file only."""
+    flush()
     _log.log(logging.DEBUG if quiet else logging.INFO, name, extra={"fields": fields})
 
 

@@ -12,7 +12,7 @@ import tempfile
 from collections import defaultdict, deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import psutil
@@ -25,21 +25,13 @@ from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
 from kcoral_server import keeper
 from kcoral_server.loop import Loop
 from kcoral_server.output_pipe import PipeReader
+from kcoral_server.placement import Listener
 from kcoral_server.sandbox import Sandbox
 from kcoral_server.settings import MOST_QUEUED_FOR_WORKER
 from kcoral_server.worker.launch import PORTS, Launch
 
 _NOT_INHERITED = ("KCORAL_TOKEN", "KCORAL_URL", "JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
 _READ = 1 << 16
-
-
-class Listener(Protocol):
-    def on_text(self, name: str, parent: bytes | None, text: str) -> None:
-        """`parent` is None for what C code or a child process wrote."""
-
-    def on_message(self, body: Body, payload: Frames) -> None: ...
-
-    def on_exit(self, reason: str, stack: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -56,9 +48,7 @@ class Quarters:
     sandbox: Sandbox | None = None
 
 
-class Worker:
-    """It starts up, and then waits to be sent an `Assign`."""
-
+class Process:
     def __init__(
         self, loop: Loop, quarters: Quarters, listener: Listener, *, warm: bool = False
     ) -> None:
@@ -128,7 +118,6 @@ class Worker:
                 os.killpg(self.pid, signal.SIGINT)
 
     def kill(self, reason: str) -> None:
-        """`on_exit` follows, with this reason."""
         self._killed_for = self._killed_for or reason
         assert self._keeper.stdin
         self._keeper.stdin.close()

@@ -16,6 +16,8 @@ class Settings:
     workers_per_gpu: int = 4
     num_workers: int = 8
     grace: float = 600
+    idle_timeout: float | None = None
+    quotas: Sequence[tuple[str, int]] = ()
     keep_for: float = 7 * 86400
     keep_bytes: int = 50 << 30
     cache_dir: Path | None = None

@@ -5,8 +5,9 @@ from collections.abc import Callable, Hashable
 
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Body, Use
-from kcoral_server.devices import Gpu
 from kcoral_server.leases import Claim, Leases
+from kcoral_server.placement import Seat
+from kcoral_server.scheduler import Request
 
 
 class Landlord:
@@ -25,13 +26,13 @@ class Tenant:
     def __init__(
         self,
         landlord: Landlord,
-        gpus: list[Gpu],
-        count: int,
-        job: str,
+        seat: Seat,
+        request: Request,
         tell_worker: Callable[[Body], None],
         tell_client: Callable[[Body], None],
     ) -> None:
-        self.gpus, self._count, self._job = gpus, count, job
+        self.gpus, self._count, self._job = seat.gpus, request.gpus, request.job
+        self._host = seat.host
         self._landlord, self._tell_worker, self._tell_client = landlord, tell_worker, tell_client
         self._claim: Claim | None = None
         self._worker_waits = self._client_waits = False
@@ -57,7 +58,7 @@ class Tenant:
             # With no GPU, jobs run side by side, and only a cell that asks has the CPU alone.
             alone = use == "exclusive" and bool(self.gpus or not self._job)
             what = self._job or ("an --exclusive cell" if alone else "a cell")
-            choices: list[Hashable] = [*self.gpus] or ["CPU"]
+            choices: list[Hashable] = [*self.gpus] or [self._host]
             self._claim = Claim(what, choices, max(self._count, 1), alone, time.monotonic())
             landlord.leases.add(self._claim)
             landlord.tenants[self._claim] = self

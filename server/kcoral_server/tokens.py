@@ -9,9 +9,11 @@ import zmq
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError, UsageError
+from kcoral_jupyter.wire.errands import TOP_PRIORITY
 from kcoral_jupyter.wire.keys import Token, fingerprint
 
 OPERATOR = "(operator)"
+DEFAULT_WORKSPACE = "default"
 _NAME = re.compile(r"\w[\w .@+'-]{0,63}")
 
 
@@ -20,10 +22,18 @@ class Holder:
     name: str
     created: str = ""
     path: Path | None = None
+    workspace: str = DEFAULT_WORKSPACE
+    max_priority: int = TOP_PRIORITY
 
     @property
     def is_revoked(self) -> bool:
         return self.path is not None and not self.path.exists()
+
+    def may_use(self, owner: str) -> bool:
+        return self.name in (owner, OPERATOR)
+
+    def may_see(self, workspace: str) -> bool:
+        return self.name == OPERATOR or workspace == self.workspace
 
 
 class Keyring:
@@ -37,12 +47,8 @@ class Keyring:
         if kept != self.operator:
             home.store(home.folder("server", "operator.json"), {"token": self.operator.reveal()})
 
-    def create(self, name: str) -> Token:
-        name = name.strip()
-        if not _NAME.fullmatch(name):
-            raise UsageError(
-                f"{name!r} cannot name a token. Use up to 64 letters, digits, spaces and .@+'-_"
-            )
+    def create(self, name: str, workspace: str, max_priority: int) -> Token:
+        name, workspace = _checked(name, "token"), workspace_name(workspace)
         if self._named(name):
             raise UsageError(
                 f"There is already a token named {name}. Choose another name, or revoke it first."
@@ -50,7 +56,15 @@ class Keyring:
         token = Token(self.operator.server_key, zmq.curve_keypair()[1])
         created = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         path = self._tokens / f"{fingerprint(token.public_key)}.json"
-        home.store(path, {"name": name, "created": created})
+        home.store(
+            path,
+            {
+                "name": name,
+                "created": created,
+                "workspace": workspace,
+                "max_priority": max_priority,
+            },
+        )
         return token
 
     def revoke(self, name: str) -> None:
@@ -80,7 +94,22 @@ class Keyring:
 
 def _read(path: Path) -> Holder | None:
     fields = home.load(path, "name", "created")
-    return Holder(fields["name"], fields["created"], path) if fields else None
+    if not fields:
+        return None
+    rights = {key: fields[key] for key in ("workspace", "max_priority") if key in fields}
+    return Holder(fields["name"], fields["created"], path, **rights)
+
+
+def workspace_name(text: str) -> str:
+    return _checked(text, "workspace").lower()
+
+
+def _checked(name: str, what: str) -> str:
+    if not _NAME.fullmatch(name := name.strip()):
+        raise UsageError(
+            f"{name!r} cannot name a {what}. Use up to 64 letters, digits, spaces and .@+'-_"
+        )
+    return name
 
 
 def _kept(name: str, field: str, fresh: str) -> str:

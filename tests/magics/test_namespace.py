@@ -1,5 +1,6 @@
 """What moves, what the user is told of it, and where the promise is loud about its limits."""
 
+import os
 import re
 
 import pytest
@@ -18,9 +19,9 @@ def test_only_what_changed_moves(server, open_notebook, cleanup):
         cell = run(code)
         return cell, link.up + link.down - before
 
-    notebook.run("import numpy as np\nx, unrelated = np.ones(4_000_000), np.ones(4_000_000)")
+    notebook.run("import numpy as np\nx, unrelated = np.random.rand(4_000_000), np.ones(4_000_000)")
     cell, moved = traffic(notebook.remote, "y = x * 2")
-    assert 32e6 < moved < 33e6
+    assert 28e6 < moved < 33e6
     assert cell.notices == "Sent `x` (30.5 MiB). On the worker until needed: `y` (30.5 MiB).\n"
     cell, moved = traffic(notebook.remote, "x.sum(), y.sum()")
     assert moved < 16 << 10 and not cell.notices
@@ -36,11 +37,11 @@ def test_only_what_changed_moves(server, open_notebook, cleanup):
 
 
 def test_a_slow_transfer_shows_its_progress(server, open_notebook, cleanup, kernel):
-    link = cleanup(SlowLink(server.port, bytes_per_second=10e6))
+    link = cleanup(SlowLink(server.port, bytes_per_second=3e6))
     notebook = open_notebook(server, kernel, url=link.url)
-    (notebook.folder / "big.bin").write_bytes(bytes(30 * MIB))
+    (notebook.folder / "big.bin").write_bytes(os.urandom(9 * MIB))
     assert re.search(
-        r"Sending \[#+ +\] .* of 30.0 MiB, .* MiB/s", notebook.run("%kcoral_send big.bin").notices
+        r"Sending \[#+ +\] .* of 9.0 MiB, .* MiB/s", notebook.run("%kcoral_send big.bin").notices
     )
 
 

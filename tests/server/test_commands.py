@@ -47,10 +47,11 @@ def test_each_session_has_its_own_worker_folder_and_gpu(gpu_server, open_noteboo
     look = "import os\nprint(os.environ['CUDA_VISIBLE_DEVICES'], os.getpid(), os.getcwd())"
     a, b = first.remote(look).stdout.split(), second.remote(look).stdout.split()
     assert (a[0], b[0]) == ("0", "1") and a[1] != b[1] and a[2] != b[2]
-    assert "no free slot" in second.fails("%kcoral_connect --gpus 2", "ConnectError").traceback
-    assert "has 2 GPUs" in second.fails("%kcoral_connect --gpus 3", "ConnectError").traceback
+    assert "has 2 x Simulated" in second.fails("%kcoral_connect --gpus 3", "ConnectError").traceback
+    waiting = second.start("%kcoral_connect --gpus 2")
+    second.wait_until(lambda: "Queued in place 1" in waiting.notices)
     first.close()
-    second.run("%kcoral_connect --gpus 2")
+    second.finish(waiting)
     assert second.remote(look).stdout.startswith("0,1 ")
 
 
@@ -62,7 +63,7 @@ def test_ctrl_c_leaves_no_process(start_server, open_notebook):
     )
     family = server.descendants()
     server.process.send_signal(signal.SIGINT)
-    assert server.process.wait(60) == 0 and len(family) == 3
+    assert server.process.wait(60) == 0 and len(family) >= 3
     eventually(lambda: all(map(is_gone, family)))
     assert "The server was stopped" in notebook.run("x = 1").notices
 

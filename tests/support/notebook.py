@@ -64,20 +64,27 @@ class Notebook:
             "KCORAL_HOME": str(state / "kcoral"),
             "IPYTHONDIR": str(state / "ipython"),
         }
-        self.manager = KernelManager(kernel_name=kernel, **options or {})
-        if python:
-            self.manager.kernel_spec.argv[0] = str(python)
         self.log = state.with_suffix(".log")
         self._log = log = open(self.log, "w")  # noqa: SIM115
-        self.manager.start_kernel(
-            cwd=str(folder),
-            env={**os.environ, **own, **env},
-            stdout=log,
-            stderr=subprocess.STDOUT,
-        )
-        self.client = self.manager.client()
-        self.client.start_channels()
-        self.client.wait_for_ready(PATIENCE)
+        for is_last in (False, True):
+            self.manager = KernelManager(kernel_name=kernel, **options or {})
+            if python:
+                self.manager.kernel_spec.argv[0] = str(python)
+            self.manager.start_kernel(
+                cwd=str(folder),
+                env={**os.environ, **own, **env},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+            self.client = self.manager.client()
+            self.client.start_channels()
+            try:
+                self.client.wait_for_ready(PATIENCE)
+                break
+            except RuntimeError:  # Jupyter picks ports before the kernel binds them.
+                self.client.stop_channels()
+                if is_last or "Address already in use" not in self.log.read_text():
+                    raise
         self.cells = {}
 
     @property

@@ -1,5 +1,6 @@
 """A real server on loopback, started by its command."""
 
+import json
 import os
 import re
 import socket
@@ -11,8 +12,8 @@ import psutil
 from tests.support.notebook import BIN, PATIENCE
 
 
-def command(home, *args, cli=BIN / "kcoral-jupyter"):
-    env = {**os.environ, "KCORAL_HOME": str(home)}
+def command(home, *args, cli=BIN / "kcoral-jupyter", **env):
+    env = {**os.environ, "KCORAL_HOME": str(home), **env}
     return subprocess.run([cli, *args], env=env, capture_output=True, text=True, timeout=PATIENCE)
 
 
@@ -57,10 +58,18 @@ class Server:
     def console(self):
         return self._console.read_text()
 
-    def new_token(self, name):
-        made = command(self.home, "token", "create", name)
+    def new_token(self, name, *flags):
+        made = command(self.home, "token", "create", name, *flags)
         assert made.returncode == 0, made.stderr
         return made.stdout.strip()
+
+    def ask(self, *args, token=""):
+        """Run a client's command: as the operator, or with a token."""
+        return command(self.home, *args, "--url", self.url, KCORAL_TOKEN=token)
+
+    def statuses(self, token=""):
+        listed = json.loads(self.ask("sessions", "--json", token=token).stdout)
+        return {each["name"]: each["status"] for each in listed}
 
     def descendants(self):
         return [each.pid for each in psutil.Process(self.process.pid).children(recursive=True)]

@@ -37,6 +37,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
     def open_desk(self, launch: Launch, context: Any) -> None:
         rings = Rings(launch.rings, is_worker=True)
         os.close(launch.rings)
+        self._values = Path(launch.shelf, "values")
         cache = DiskCache(Path(launch.cache), launch.cache_bytes) if launch.cache_bytes else None
         line = Line(context, f"ipc://{launch.private}/kernel-{PORTS['post']}", rings, cache)
         self._debuggers_hook, sys.breakpointhook = sys.breakpointhook, self._breakpoint
@@ -172,7 +173,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
 
     def _save(self, stream: Any, ident: Any, message: Any) -> None:
         try:
-            self.desk.save(Path(message["content"]["path"]))
+            self.desk.save(self._values)
         except Exception as error:
             print(f"The session's values could not be saved: {describe(error)}", file=sys.stderr)
         os._exit(0)

@@ -1,0 +1,92 @@
+"""`/healthz` and `/metrics` over HTTP. They name no user and no session, and need no token."""
+
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from kcoral_jupyter.errors import UsageError
+from kcoral_server.server import Server
+
+_STALLED = 10
+_WAITS = (0.1, 1, 10, 60, 300, 1800, 3600, 4 * 3600)
+
+
+class _Collector:
+    """The server's own thread takes the readings, so that a scrape touches none of its state."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._read()
+
+    def collect(self) -> list[Metric]:
+        return self._readings
+
+    def _read(self) -> None:
+        self._server.loop.later(1, self._read)
+        self._readings = list(self._families())
+
+    def _families(self) -> Iterator[Metric]:
+        server, where = self._server, ["host", "device"]
+        yield (slots := GaugeMetricFamily("kcoral_slots", "Slots on offer.", labels=where))
+        yield (taken := GaugeMetricFamily("kcoral_slots_taken", "Slots in use.", labels=where))
+        for device in server.placement.devices():
+            labels = [device.host, "cpu" if device.index is None else str(device.index)]
+            slots.add_metric(labels, device.slots)
+            taken.add_metric(labels, device.slots_taken)
+        queued, active = server.scheduler.queued, server.scheduler.holding
+        longest = max((time.monotonic() - each.submitted for each in queued), default=0)
+        yield GaugeMetricFamily("kcoral_requests_active", "Requests with a slot.", len(active))
+        yield GaugeMetricFamily("kcoral_requests_queued", "Requests that wait.", len(queued))
+        yield GaugeMetricFamily("kcoral_longest_wait_seconds", "Of those that wait.", longest)
+        yield CounterMetricFamily("kcoral_received_bytes", "From clients.", server.gate.received)
+        yield CounterMetricFamily("kcoral_sent_bytes", "To clients.", server.gate.sent)
+
+
+def serve(server: Server, host: str, port: int) -> int:
+    """Returns the port."""
+    registry = CollectorRegistry()
+    registry.register(_Collector(server))
+    waits = Histogram(
+        "kcoral_wait_seconds", "From a request to its slot.", buckets=_WAITS, registry=registry
+    )
+    server.on_activation = lambda request: waits.observe(time.monotonic() - request.submitted)
+
+    def page(path: str) -> tuple[int, bytes]:
+        if path == "/metrics":
+            return 200, generate_latest(registry)
+        if path != "/healthz":
+            return 404, b"Try /healthz or /metrics.\n"
+        is_stalled = time.monotonic() - server.last_tick > _STALLED
+        return (503, b"stalled\n") if is_stalled else (200, b"ok\n")
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            status, body = page(self.path.partition("?")[0])
+            self.send_response(status)
+            self.send_header("Content-Type", CONTENT_TYPE_LATEST)
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *args: Any) -> None:
+            pass
+
+    class Http(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, *args: Any) -> None:
+            """A scraper that hangs up is no news."""
+
+    try:
+        http = Http((host, port), Handler)
+    except OSError as error:
+        raise UsageError(f"Cannot listen on --metrics-port {port}: {error.strerror}.") from None
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+    return http.server_port
