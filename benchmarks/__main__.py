@@ -1,16 +1,18 @@
 """Print the tables of docs/performance.md, and draw its chart."""
 
 import argparse
+import os
 from pathlib import Path
 
-from benchmarks import chart, race, targets
+from benchmarks import chart, crowd, race, targets
 from benchmarks.bench import Bench
 
-parts = {"race": race.run, **{part.__name__: part for part in targets.ALL}}
+parts = {"race": race.run, **{part.__name__: part for part in (*targets.ALL, crowd.crowd)}}
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
 parser.add_argument("--chart", type=Path, default=Path("build/performance.png"))
 args, flags = parser.parse_known_args()
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
 
 for name in args.only:
     with Bench("--num-workers", "64", "--workers-per-gpu", "64", *flags) as bench:

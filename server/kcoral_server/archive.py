@@ -57,6 +57,14 @@ class Shelf:
     def was_saved(self) -> bool:
         return self.values.exists() or (self.path / "output.json").exists()
 
+    @property
+    def is_in_use(self) -> bool:
+        """A container's server has the same process id at every start, so its age counts too."""
+        try:
+            return bool(self.server) and psutil.Process(self.server).create_time() < self.ended + 1
+        except psutil.Error:
+            return False
+
     def answers_to(self, owner: str, word: str) -> bool:
         return owner == self.owner and word.casefold() in (self.id, self.name.casefold())
 
@@ -106,7 +114,7 @@ def ended() -> list[Shelf]:
             if fields := home.load(path, *keys):
                 shelves.append(shelf := Shelf(path.parent, *(fields[key] for key in keys)))
                 shelf.terms = msgspec.convert(fields.get("terms", {}), Terms)
-    unused = (each for each in shelves if not (each.server and psutil.pid_exists(each.server)))
+    unused = (each for each in shelves if not each.is_in_use)
     return sorted(unused, key=lambda shelf: -shelf.ended)
 
 

@@ -44,6 +44,9 @@ class Loop:
             while self._timers and self._timers[0][0] <= now:
                 _call(heapq.heappop(self._timers)[2])
 
+    def stop(self) -> None:
+        self.running = False
+
     def close(self) -> None:
         self.context.destroy()
 

@@ -26,6 +26,7 @@ class Reception:
         self.sessions: dict[Request, Session] = {}
         self.is_open = True
         self._house, self._advance = house, advance
+        self._environment = Environment.here()
         self._instance, self._started = uuid.uuid4().hex, time.time()
 
     def admit(self, hello: Hello, holder: Holder) -> Session | Ended | Welcome:
@@ -155,7 +156,7 @@ class Reception:
         return errands.Report(
             self._instance,
             self._started,
-            Environment.here(),
+            self._environment,
             self._house.placement.devices(),
             len(scheduler.holding),
             len(scheduler.queued),

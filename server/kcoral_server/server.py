@@ -19,6 +19,7 @@ from kcoral_server.tenancy import Landlord
 from kcoral_server.tokens import Keyring
 
 _TICK = 0.25
+_LAST_WORDS = 0.1  # A socket that closes with unread input resets, and takes its output with it.
 _STOPPED = "The server was stopped."
 
 
@@ -72,7 +73,7 @@ class Server:
             else:
                 owner = session.request.owner
                 session.log("waiting for a running cell; signal again to stop now", owner=owner)
-        self.loop.running = bool(self.sessions)
+        self._stop_if_done()
 
     def _advance(self) -> None:
         scheduler = self.scheduler
@@ -99,8 +100,11 @@ class Server:
             for request in self.scheduler.queued:
                 request.is_ready |= request.id == session.request.id
         self.loop.later(0, self._advance)
+        self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
         if not (self.reception.is_open or self.sessions):
-            self.loop.running = False
+            self.loop.later(_LAST_WORDS, self.loop.stop)
 
     def _tick(self) -> None:
         self.loop.later(_TICK, self._tick)

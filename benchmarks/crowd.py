@@ -1,0 +1,66 @@
+"""Many clients on six slots: the order of service, and what a cell costs the server."""
+
+import json
+import os
+import random
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from benchmarks.bench import Bench
+from kcoral_jupyter.client import address, opening
+from kcoral_jupyter.client.frontend import Terminal
+from kcoral_jupyter.client.remote import Options, Remote, Values
+from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.wire.packets import Hello
+
+SLOTS, CELLS = 6, 200
+
+
+class Headless(Terminal):
+    """A front end with no screen, since fifty kernels would drown the server's own cost."""
+
+    def show(self, *args: object, **options: object) -> None:
+        pass
+
+    relay = worker_lost = notify = show
+
+
+def serve(clients: int) -> float:
+    """The server's seconds of CPU for each cell, with its share of queueing and starting."""
+    with Bench("--device", "cpu", "--num-workers", str(SLOTS), "--spare-workers", "0") as bench:
+        os.environ["KCORAL_TOKEN"] = bench.token
+        server, rng = bench.server, random.Random(clients)
+
+        def join(name: str, priority: int) -> Remote:
+            hello = Hello("", whole_kernel=True, name=name, priority=priority)
+            route = opening.route_to(address.parse(server.url))
+            return Remote(route, hello, Headless(), Values(), print)
+
+        def work(remote: Remote) -> None:
+            for count in range(1, CELLS + 1):
+                request = Message.new("execute_request", {"code": "pass"})
+                assert remote.run(request, Options(count)).content["status"] == "ok"
+            remote.close("release")
+
+        blockers = [server.ask("request").stdout.strip() for _ in range(SLOTS)]
+        priorities = {f"client{n}": rng.choice([1, 101, 300]) for n in range(clients)}
+        process = psutil.Process(server.process.pid)
+        before = sum(process.cpu_times()[:2])
+        with ThreadPoolExecutor(clients) as pool:
+            done = pool.map(work, [join(*each) for each in priorities.items()])
+            for blocker in blockers:
+                server.ask("release", blocker)
+            list(done)
+        spent = sum(process.cpu_times()[:2]) - before
+        events = map(json.loads, (server.home / "logs/server.jsonl").read_text().splitlines())
+        served = [e["name"] for e in events if e["event"] == "session opened" and e["name"]]
+    assert served == sorted(priorities, key=lambda name: -priorities[name]), served
+    return spent / clients / CELLS
+
+
+def crowd(bench: Bench) -> Iterator[tuple[str, str]]:
+    for clients in (5, 50):
+        cost = f"all served in order; {serve(clients) * 1000:.2f} ms of the server's CPU a cell"
+        yield f"{clients} clients on {SLOTS} slots", cost
