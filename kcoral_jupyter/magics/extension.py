@@ -4,6 +4,7 @@ from typing import Any
 
 from kcoral_jupyter import wording
 from kcoral_jupyter.client.remote import Options
+from kcoral_jupyter.cuda import arguments as cuda
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.magics import arguments, completion, registry, remote_errors
 from kcoral_jupyter.magics.local_cells import LocalCells
@@ -25,6 +26,7 @@ class Extension:
         self._matcher = completion.matcher(self._variables.side, self._screen.relay_station)
         shell.Completer.custom_matchers.append(self._matcher)
         self._config = registry.register(shell, self._cell, self._line, self._command)
+        registry.register_cuda(shell, self._cuda)
 
     def close(self) -> None:
         if self._workbench.remote:
@@ -54,6 +56,12 @@ class Extension:
         if args.output:
             self._variables.check_defined(args.output, "-o")
             self._fetch(args.output)
+
+    def _cuda(self, line: str, cell: str) -> None:
+        """The worker has this magic too, and does the work."""
+        cuda.CUDA.read(line)
+        self._workbench.connected()
+        self._run(f"%%{cuda.NAME} {line}\n{cell}", Options(self._count()))
 
     def _line(self, line: str, local_ns: dict[str, Any]) -> Any:
         if not line.strip():

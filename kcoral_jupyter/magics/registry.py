@@ -8,6 +8,7 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 from traitlets import Bool
 from traitlets.config import Configurable
 
+from kcoral_jupyter.cuda import arguments as cuda
 from kcoral_jupyter.magics import arguments
 
 
@@ -40,8 +41,14 @@ def register(
     return settings
 
 
+def register_cuda(shell: Any, cell: Callable[[str, str], None]) -> None:
+    function = functools.partial(cell)
+    function.__doc__ = cuda.CUDA.format_help()
+    shell.register_magic_function(function, "cell", cuda.NAME)
+
+
 def unregister(shell: Any, settings: KCoral) -> None:
     shell.configurables.remove(settings)
     for magics in shell.magics_manager.magics.values():
-        for name in ("kcoral", *arguments.COMMANDS):
+        for name in ("kcoral", cuda.NAME, *arguments.COMMANDS):
             magics.pop(name, None)

@@ -1,0 +1,108 @@
+"""NVRTC, which is quick and knows only device code, and nvcc, which builds whole programs."""
+
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from kcoral_jupyter.cuda.source import readable
+from kcoral_jupyter.errors import KCoralError
+
+_STANDARD = "c++17"
+_EXTRA = 'Install the `cuda` extra there: `%kcoral %pip install "kcoral-jupyter[cuda]"`.'
+_NVCC_SETTINGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH")
+
+
+class CompileError(KCoralError):
+    """The compiler refused the cell."""
+
+
+class NeedsNvcc(CompileError):
+    """The cell has host code, or includes a header that only a host compiler has."""
+
+
+class Output(NamedTuple):
+    cubin: bytes
+    program: bytes
+    log: str
+
+
+class Nvrtc:
+    name = "NVRTC"
+
+    def __init__(self) -> None:
+        try:
+            import cuda.core  # noqa: F401
+            from cuda import pathfinder
+            from cuda.bindings import nvrtc
+
+            version = nvrtc.nvrtcVersion()[1:]
+        except (ImportError, RuntimeError) as error:
+            raise KCoralError(f"The worker cannot load NVRTC ({error}). {_EXTRA}") from None
+        folders = map(pathfinder.find_nvidia_header_directory, ("cudart", "cccl", "nvcc"))
+        self._includes = list(dict.fromkeys(filter(None, folders)))
+        self._has_cache = version >= (12, 9)  # It is the driver's, so using it would start CUDA.
+        self.identity = f"{self.name} {version} {self._includes}"
+
+    def compile(self, text: str, arch: str) -> Output:
+        from cuda.core import Program, ProgramOptions
+
+        log = io.StringIO()
+        options = ProgramOptions(
+            arch=arch, std=_STANDARD, include_path=[".", *self._includes], no_cache=self._has_cache
+        )
+        try:
+            cubin = Program(text, "c++", options).compile("cubin", logs=log).code
+        except Exception as error:  # Its class is private to cuda-core.
+            said = readable(str(error).split("compilation log:", 1)[-1])
+            if "--gpu-architecture" in said:
+                raise CompileError(f"The worker's NVRTC cannot compile for {arch}.") from None
+            is_for_host = "JIT mode" in said or "open source file" in said
+            raise (NeedsNvcc if is_for_host else CompileError)(f"\n{said}") from None
+        return Output(bytes(cubin), b"", readable(log.getvalue()))
+
+
+class Nvcc:
+    name = "nvcc"
+
+    def __init__(self, *, links: bool) -> None:
+        self._path, self._links = _find_nvcc(), links
+        version = subprocess.run([self._path, "--version"], capture_output=True).stdout
+        self.identity = f"{version!r} {links} {list(map(os.environ.get, _NVCC_SETTINGS))}"
+
+    def compile(self, text: str, arch: str) -> Output:
+        """With no `arch`, a program is built for nvcc's default, and no cubin is given."""
+        with tempfile.TemporaryDirectory(prefix="kcoral-nvcc-") as folder:
+            source, target = Path(folder, "cell.cu"), Path(folder, "built")
+            source.write_text(text, encoding="utf-8")
+            flags = [f"-std={_STANDARD}", "-O3", "-I.", "--keep", f"--keep-dir={folder}"]
+            flags += [f"-arch={arch}"] * bool(arch) + ["-cubin"] * (not self._links)
+            done = subprocess.run(
+                [self._path, *flags, source, "-o", target],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            log = readable(done.stdout.decode(errors="replace"))
+            if done.returncode:
+                raise CompileError(f"\n{log}")
+            if not self._links:
+                return Output(target.read_bytes(), b"", log)
+            kept = sorted(Path(folder).glob("cell*.cubin")) if arch else []
+            return Output(kept[0].read_bytes() if kept else b"", target.read_bytes(), log)
+
+
+def _find_nvcc() -> str:
+    homes = [*filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH"))), sys.prefix]
+    folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in [*homes, "/usr/local/cuda"])]
+    found = shutil.which("nvcc", path=os.pathsep.join(folders))
+    if not found:
+        raise KCoralError(
+            "A cell with `main`, host code or host headers needs nvcc, and the worker has none. "
+            "Install the CUDA Toolkit there, and put nvcc on the server's PATH or set CUDA_HOME."
+        )
+    return found

@@ -1,0 +1,88 @@
+"""Load a cubin and launch from it, with the driver's own library, so that no extra is needed."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
+from typing import Any, NamedTuple
+
+from kcoral_jupyter.errors import KCoralError
+
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_NO_BINARY_FOR_GPU = 209
+
+_shared_limits: dict[int | None, int] = {}
+
+
+class Geometry(NamedTuple):
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared: int
+
+
+class DriverError(RuntimeError):
+    """A RuntimeError, as torch's are, so that the worker checks whether the context is broken."""
+
+
+def launch(
+    cubin: bytes,
+    symbol: str,
+    device: int,
+    stream: int,
+    geometry: Geometry,
+    arguments: Sequence[bytes],
+) -> None:
+    # The driver copies the arguments before it returns.
+    pointers = (c_char_p * len(arguments))(*arguments)
+    sizes = map(c_uint, (*geometry.grid, *geometry.block, geometry.shared))
+    _call("cuCtxPushCurrent_v2", _context(device))
+    try:
+        function = _function(cubin, symbol, device)
+        if geometry.shared > _shared_limits.get(function.value, 0):  # Past 48 KiB one must ask.
+            _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, geometry.shared)
+            _shared_limits[function.value] = geometry.shared
+        _call("cuLaunchKernel", function, *sizes, c_void_p(stream), pointers, None)
+    finally:
+        _library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+@functools.cache
+def _context(device: int) -> c_void_p:
+    """The device's primary context, which is the one that torch uses."""
+    handle, context = c_int(), c_void_p()
+    _call("cuInit", 0)
+    _call("cuDeviceGet", byref(handle), device)
+    _call("cuDevicePrimaryCtxRetain", byref(context), handle)
+    return context
+
+
+@functools.cache
+def _module(cubin: bytes, device: int) -> c_void_p:
+    """Kernels from one cell share it, and so its `__device__` variables."""
+    module = c_void_p()
+    _call("cuModuleLoadData", byref(module), cubin)
+    return module
+
+
+@functools.cache
+def _function(cubin: bytes, symbol: str, device: int) -> c_void_p:
+    function = c_void_p()
+    _call("cuModuleGetFunction", byref(function), _module(cubin, device), symbol.encode())
+    return function
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise KCoralError(f"A launch needs NVIDIA's driver, which is not here: {error}") from None
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), name)(*args):
+        text = c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        reason = text.value.decode() if text.value else f"error {status}"
+        hint = ". Run its cell again on this worker, without --arch"
+        raise DriverError(f"{name} says: {reason}{hint * (status == _NO_BINARY_FOR_GPU)}")
