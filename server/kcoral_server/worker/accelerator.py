@@ -1,9 +1,6 @@
 """Faults of the device, charged to the cell that caused them. Nothing here starts CUDA."""
 
-import sys
-from typing import Any
-
-from kcoral_jupyter import wording
+from kcoral_jupyter import backend, wording
 from kcoral_jupyter.wire.letters import Holding
 
 POISONED = (
@@ -12,28 +9,10 @@ POISONED = (
 )
 
 
-def _backend() -> Any:
-    """The module of the accelerator, if the user's code has used one."""
-    torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "accelerator"):
-        return None
-    device = torch.accelerator.current_accelerator()
-    modules = [torch.get_device_module(device)] if device else []
-    in_use = (each for each in (*modules, torch.cuda) if getattr(each, "is_initialized", bool)())
-    return next(in_use, None)
-
-
 def synchronize() -> Exception | None:
     """Wait for the device, and return the error that was still on its way, if any."""
-    backend = _backend()
-    if not hasattr(backend, "synchronize"):
-        return None
     try:
-        backend.synchronize()
-        # Another device is left alone unless it is in use, since a wait would open a context on it.
-        for index in range(backend.device_count()) if hasattr(backend, "memory_reserved") else ():
-            if backend.memory_reserved(index):
-                backend.synchronize(index)
+        backend.wait(backend.in_use())
     except Exception as error:
         return error.with_traceback(None)
     return None
@@ -57,6 +36,6 @@ def largest(holdings: list[Holding]) -> str:
 
 def give_back_memory() -> None:
     """Let other sessions on the same GPU have what torch has cached."""
-    backend = _backend()
-    if hasattr(backend, "empty_cache") and synchronize() is None:
-        backend.empty_cache()
+    gpu = backend.in_use()
+    if hasattr(gpu, "empty_cache") and synchronize() is None:
+        gpu.empty_cache()

@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import describe
 from kcoral_jupyter.files import ledger
+from kcoral_jupyter.magics import registry
 from kcoral_jupyter.namespace import reads, results
 from kcoral_jupyter.namespace.outgoing import Parcel
 from kcoral_jupyter.namespace.replica import BUDGET
@@ -24,6 +26,8 @@ from kcoral_jupyter.wire.post import Aborted, Delivery
 from kcoral_server.worker import accelerator, saving
 from kcoral_server.worker.launch import Launch
 from kcoral_server.worker.line import Line
+from kcoral_server.worker.measuring import Measurement
+from kcoral_server.worker.profiler import Destination
 from kcoral_server.worker.workspace import Workspace
 
 _WANTS_TRACEBACK = re.compile(r"%(debug|tb)\b|\bpm\(|post_mortem|last_(traceback|value|exc)")
@@ -45,6 +49,8 @@ class Desk:
         record = self._shelf and self._shelf / "synced.json"
         self._workspace = Workspace(Path(launch.folder), record, line)
         self.side.settings.watch.finding = self._workspace.importing
+        self._measurement: Measurement | None = None
+        registry.register_cuda(shell, self._compile)
 
     # Around a cell
 
@@ -73,10 +79,16 @@ class Desk:
                 "may be short. `%kcoral_send .` sends them all."
             )
         self.line.await_lease()
+        if run.time or run.profile:
+            traces = Destination(workspace.folder.root, self._shelf is None, workspace.listing)
+            self._measurement = Measurement(self._shell, code, run, traces)
 
     def close_cell(self) -> None:
         _LIBC.fflush(None)
+        measurement, self._measurement = self._measurement, None
         with self._reporting_failure():
+            for notice in measurement.finish() if measurement else ():
+                self._notify(notice)
             self.side.after_cell()
             self._hand_over()
 
@@ -84,6 +96,19 @@ class Desk:
         """Have the notebook carry out a magic. It may need our help meanwhile."""
         with self.line.patiently():
             self.line.ask(letters.Command(name, line), meanwhile=self._answer_safely)
+
+    def _compile(self, line: str, source: str) -> None:
+        from kcoral_jupyter.cuda import cell
+
+        cell.run(line, source, self._shell.user_ns, self._notify, self._fetch_files)
+
+    def _fetch_files(self, paths: set[str]) -> None:
+        if self.line.can_ask:
+            with self.line.patiently():
+                self._workspace.name(paths)
+
+    def _notify(self, notice: Notice) -> None:
+        self._shell.display_pub.publish(**notice.content())
 
     def _ask(self, parcel: Parcel) -> None:
         self._receive(self.line.ask(letters.Sync(), parcel).enclosed)

@@ -1,0 +1,167 @@
+"""`benchmark`: how long one call takes, on the GPU's own clock if it runs there."""
+
+import functools
+import inspect
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kcoral_jupyter import backend
+from kcoral_jupyter.display import notices
+
+_WARM_UP, _MEASURED = 0.025, 0.2  # Seconds to spend on each.
+_FEWEST, _MOST = 5, 1000
+_FLUSHED = 256 << 20
+
+
+@dataclass(frozen=True, repr=False)
+class Timing:
+    """What `benchmark` found. All times are in seconds."""
+
+    name: str
+    device: str
+    """The GPU whose events gave the samples, or "CPU" for the wall clock."""
+    samples: tuple[float, ...]
+    host: float | None = None
+    """On a GPU, the median time that the call itself took to return."""
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def minimum(self) -> float:
+        return min(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The range of the middle half of the samples."""
+        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        return high - low
+
+    def __repr__(self) -> str:
+        return f"{notices.columns(self._rows(), indent='')}\n{self._footnote()}"
+
+    def _repr_html_(self) -> str:
+        rows = [list(map(notices.plain, row)) for row in self._rows()]
+        rows[1][1] = f"<b>{rows[1][1]}</b>"
+        table = notices.grid(rows, right=range(1, len(rows[0])), labels="row")
+        return notices.boxed(table + notices.quiet(self._footnote()).html, notices.TEAL)
+
+    def _rows(self) -> list[list[str]]:
+        times = {"median": self.median, "minimum": self.minimum, "spread": self.spread}
+        times |= {} if self.host is None else {"on the host": self.host}
+        return [
+            ["function", *times, "runs"],
+            [self.name, *map(duration, times.values()), f"{len(self.samples):,}"],
+        ]
+
+    def _footnote(self) -> str:
+        if self.host is None:
+            return "By the host's wall clock, with no cache flushed."
+        note = f"By device events on {self.device}, with L2 flushed before each run."
+        if self.host > self.median:
+            note += " The call takes longer on the host, and the median leaves some of that out."
+        return note
+
+
+def benchmark(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Timing:
+    """Time `fn(*args, **kwargs)`, which is called many times, after a warm-up.
+
+    If torch has started a GPU, each run is timed with events on the current stream, after the L2
+    cache has been flushed. If it has not, or if the arguments' arrays are all on the host, each
+    run is timed by the wall clock.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"benchmark needs a function, not {type(fn).__name__}. "
+            "Write `benchmark(f, x)`, and not `benchmark(f(x))`."
+        )
+    call = functools.partial(fn, *args, **kwargs)
+    _check_it_ran(call())  # This may compile, or start the GPU, so it is no guide to the rest.
+    gpu = backend.in_use()
+    devices = _devices([*args, *kwargs.values()])
+    on_gpu = [each for each in devices if str(each) != "cpu"]
+    if hasattr(gpu, "Event") and (on_gpu or not devices):
+        return _by_events(_name(fn), call, gpu, on_gpu[0] if on_gpu else None)
+    return _by_wall_clock(_name(fn), call, gpu)
+
+
+def duration(seconds: float) -> str:
+    """`duration(0.00123) == "1.23 ms"`"""
+    for unit, scale in (("ns", 1e9), ("µs", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:,.2f} s"
+
+
+def _by_wall_clock(name: str, call: Callable[[], object], gpu: Any) -> Timing:
+    def run() -> float:
+        start = time.perf_counter()
+        call()
+        if gpu:
+            gpu.synchronize()
+        return time.perf_counter() - start
+
+    return Timing(name, "CPU", tuple(run() for _ in range(_warm_up(run))))
+
+
+def _by_events(name: str, call: Callable[[], object], gpu: Any, device: Any) -> Timing:
+    """The host does not wait between runs. It queues each while the device is still flushing."""
+    torch = sys.modules["torch"]
+    if device is None:
+        device = torch.device(torch.accelerator.current_accelerator().type, gpu.current_device())
+    stream, properties = gpu.current_stream(device), gpu.get_device_properties(device)
+    size = max(_FLUSHED, 2 * getattr(properties, "L2_cache_size", 0))
+    scratch = torch.empty(size // 4, dtype=torch.int32, device=device)
+
+    def run() -> tuple[Any, Any, float]:
+        start, end = gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)
+        scratch.zero_()
+        start.record(stream)
+        before = time.perf_counter()
+        call()
+        host = time.perf_counter() - before
+        end.record(stream)
+        return start, end, host
+
+    count = _warm_up(lambda: (run(), gpu.synchronize(device)))
+    runs = [run() for _ in range(count)]
+    gpu.synchronize(device)
+    samples = tuple(start.elapsed_time(end) / 1000 for start, end, _ in runs)
+    return Timing(name, properties.name, samples, statistics.median(host for *_, host in runs))
+
+
+def _warm_up(run: Callable[[], object]) -> int:
+    """Returns how many runs there is time to measure."""
+    start, count = time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < _WARM_UP or not count:
+        run()
+        count += 1
+    return min(max(round(_MEASURED * count / spent), _FEWEST), _MOST)
+
+
+def _check_it_ran(result: object) -> None:
+    if inspect.iscoroutine(result) or inspect.isgenerator(result):
+        result.close()
+        raise TypeError(
+            f"The function only returns a {type(result).__name__}, so a call does none of its "
+            "work. Benchmark a function that runs it to its end."
+        )
+
+
+def _devices(values: list[Any]) -> list[Any]:
+    """Where the arguments that are arrays or tensors are."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    array = getattr(sys.modules.get("numpy"), "ndarray", ())
+    found = [each for each in values if isinstance(each, (tensor, array))]
+    return [each.device if isinstance(each, tensor) else "cpu" for each in found]
+
+
+def _name(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
