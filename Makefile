@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.7.1
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
@@ -13,7 +14,7 @@ demo: .venv/has-demo
 lab: .venv/has-demo
 	"$(BIN)/jupyter" lab notebooks/quickstart.ipynb
 
-test: .venv/has-dev build/pythons/made
+test: .venv/has-dev .venv/triton build/pythons/made
 	"$(BIN)/pytest" -n 3
 
 bench: .venv/has-bench
@@ -28,6 +29,11 @@ lint: .venv/has-dev
 	test -d .venv || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet $(TORCH)
 	"$(BIN)/python" -m pip install --quiet --editable ".[server,$*]"
+	touch $@
+
+# It has wheels only for Linux. Without its dependencies, it cannot bring another torch.
+.venv/triton: | .venv/has-dev
+	test "$$(uname)" != Linux || "$(BIN)/python" -m pip install --quiet --no-deps $(TRITON)
 	touch $@
 
 build/pythons/made: pyproject.toml tests/support/other_pythons.sh

@@ -37,6 +37,7 @@ class Side:
         self.lost: set[str] = set()
         self._told_unseen: set[str] = set()
         self._told_of_cpu = False
+        self._writes: set[str] = set()
         self._begin()
         self._wrap("showtraceback", self._show_without_our_frames)
         self._wrap("_showtraceback", self._show_with_hint)
@@ -94,12 +95,30 @@ class Side:
         self.results.provide(reads, aliases)
         imports.import_submodules(uses.chains, self.shell.user_ns)
         self.settings.note_words(uses.words | uses.names)
+        self._writes = uses.writes
+        if "triton" in sys.modules:
+            from kcoral_jupyter.namespace import triton_edits
+
+            triton_edits.watch(self.shell.user_ns, uses.writes)
         return uses
 
     def after_cell(self) -> int:
         """Returns the bytes that the cell has freed on the other side."""
         self.settings.attributes.publish()
+        self._undo_spill()
         return self.replica.settle()
+
+    def _undo_spill(self) -> None:
+        """Triton's interpreter fills unbound names, such as `T`, with its own globals.
+
+        Where a name is unbound only because it has not been fetched, the user's value must stay.
+        """
+        namespace, bindings = self.shell.user_ns, self.replica.table.bindings
+        spilled = getattr(sys.modules.get("triton.runtime.interpreter"), "__dict__", {})
+        for name in (spilled.keys() & namespace.keys() & bindings.keys()) - self._writes:
+            is_away = bindings[name].standing is Standing.STALE or bindings[name].parked
+            if is_away and namespace[name] is spilled[name]:
+                del namespace[name]
 
     def _may_run_own_code(self, uses: Uses) -> bool:
         """A module that is not loaded yet may be the user's, or import one that is."""

@@ -73,6 +73,11 @@ _KINDS: dict[str, Kind | str] = {
     "torch.Optimizer": "tensors:Optimizers",
     **_all("storages:Storages", "torch.UntypedStorage kcoral_jupyter.Block"),
     **_all("frames:Frames", "pandas.NDFrame pandas.Index pandas.ExtensionArray"),
+    **_all("triton_kernels:Wrappers", "triton.Autotuner triton.Heuristics"),
+    **_all(
+        "triton_kernels:Jitted",
+        "triton.JITFunction triton.InterpretedFunction triton.ConstexprFunction",
+    ),
 }
 
 

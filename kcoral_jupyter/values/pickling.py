@@ -24,6 +24,7 @@ _NEEDS = {
     f"{_OURS}.stand_ins": "numpy",
     f"{_OURS}.storages": "torch",
     f"{_OURS}.tensors": "torch",
+    f"{_OURS}.triton_kernels": "triton",
 }
 
 
