@@ -9,6 +9,7 @@ import nbformat
 import pytest
 
 from tests.support import scenarios
+from tests.support.programs import require
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
@@ -32,6 +33,16 @@ def test_quickstart(tmp_path):
 def test_kernel(tmp_path):
     outputs = executed("kernel", tmp_path)
     assert "heat map" in str(outputs) and "widget-view" in str(outputs)
+
+
+def test_writing_a_kernel(tmp_path, monkeypatch):
+    require("nvcc")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    outputs = executed("writing_a_kernel", tmp_path)
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "The Triton kernel matches torch" in printed
+    assert ("The CUDA kernel matches torch" in printed) != ("was not launched" in printed)
+    assert all(word in str(outputs) for word in ("with NVRTC", "median", "wall time", "aten::"))
 
 
 @pytest.mark.parametrize("seed", range(3))
