@@ -15,16 +15,12 @@ def in_use() -> Any:
     return next(started, None)
 
 
-def busy_devices(backend: Any) -> list[int]:
-    """Those that hold memory. Any other is best left alone: a wait would open a context on it."""
-    if not hasattr(backend, "memory_reserved"):
-        return []
-    return [index for index in range(backend.device_count()) if backend.memory_reserved(index)]
-
-
 def wait(backend: Any) -> None:
     """Wait for all the work that is queued, on every device in use."""
-    if hasattr(backend, "synchronize"):
-        backend.synchronize()
-        for index in busy_devices(backend):
+    if not hasattr(backend, "synchronize"):
+        return
+    backend.synchronize()
+    # Another device is left alone unless it is in use, since a wait would open a context on it.
+    for index in range(backend.device_count()) if hasattr(backend, "memory_reserved") else ():
+        if backend.memory_reserved(index):
             backend.synchronize(index)

@@ -51,7 +51,7 @@ class Source:
 def readable(log: str) -> str:
     """A compiler's messages, with places in the cell spelled out, and without its sign-off."""
     log = re.sub(
-        r"(?m)^(Remark: The warnings|\d+ .*errors? detected in|Compilation term).*", "", log
+        r"(?m)^(Remark: The warnings|\d+ .*errors? detected in|[Cc]ompilation term).*", "", log
     )
     log = _PLACE.sub(lambda found: f"Cell line {found[1] or found[2]}", log)
     return re.sub(r"\n{3,}", "\n\n", log.replace("\0", "")).strip()

@@ -117,7 +117,8 @@ class Side:
         spilled = getattr(sys.modules.get("triton.runtime.interpreter"), "__dict__", {})
         for name in (spilled.keys() & namespace.keys() & bindings.keys()) - self._writes:
             is_away = bindings[name].standing is Standing.STALE or bindings[name].parked
-            if is_away and namespace[name] is spilled[name]:
+            is_needed = name == "interpreter_semantic"  # By the code that it has rewritten.
+            if is_away and not is_needed and namespace[name] is spilled[name]:
                 del namespace[name]
 
     def _may_run_own_code(self, uses: Uses) -> bool:

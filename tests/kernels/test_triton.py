@@ -56,6 +56,17 @@ def test_in_the_interpreter(notebook):
     edits_are_followed(notebook, notebook.run)
     edits_are_followed(notebook, notebook.remote)
     assert notebook.run("T, type(bump).__name__").result == "('mine', 'JITFunction')"
+    notebook.run(
+        "@triton.constexpr_function\ndef width():\n    return 4\n"
+        "configs = [triton.Config({'N': width()}, num_warps=warps) for warps in (2, 1)]\n"
+        "costs = [2, 1]\ntimer = lambda call, quantiles: (call(), [costs.pop(0)] * 3)[1]\n"
+        "apply = triton.autotune(configs, [], restore_value=['p'], do_bench=timer)(apply.fn)"
+    )
+    notebook.run("%kcoral_restart")
+    notebook.remote("%env TRITON_INTERPRET=1")
+    assert [notebook.remote(LAUNCH).stdout for _ in range(2)] == ["-10.0\n"] * 2
+    assert notebook.run("apply.best_config is configs[1], costs").result == "(True, [])"
+    assert notebook.remote("width()").result == "4"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""torch.profiler around one cell: its top operations and its trace. Nothing here starts CUDA."""
+"""torch.profiler around one cell: its top operations, and its trace."""
 
 import contextlib
 import itertools

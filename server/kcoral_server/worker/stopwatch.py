@@ -23,7 +23,7 @@ class Stopwatch:
         self._notes = [_PROFILED] * is_profiled
         self._gpu = gpu = backend.in_use()
         backend.wait(gpu)
-        self._held = {index: gpu.memory_allocated(index) for index in backend.busy_devices(gpu)}
+        self._held = {index: gpu.memory_allocated(index) for index in _peaks(gpu)}
         for index in self._held:
             gpu.reset_peak_memory_stats(index)
         self._resident = _reset_host_peak()
@@ -42,12 +42,11 @@ class Stopwatch:
         elif gpu and not self._gpu:
             self._notes.append(_STARTED_GPU)
         figures |= {"wall time": duration(wall), "CPU time": duration(cpu)}
-        busy = backend.busy_devices(gpu)
-        for index in sorted({*self._held, *busy}):
-            label = f"peak GPU {index} memory" if len(busy) > 1 or index else "peak GPU memory"
-            figures[label] = _peak(gpu.max_memory_allocated(index), self._held.get(index, 0))
+        for index, peak in (peaks := _peaks(gpu)).items():
+            label = "peak GPU memory" if list(peaks) == [0] else f"peak GPU {index} memory"
+            figures[label] = _with_rise(peak, self._held.get(index, 0))
         if self._resident is not None:
-            figures["peak host memory"] = _peak(_host_peak(), self._resident)
+            figures["peak host memory"] = _with_rise(_host_peak(), self._resident)
 
     def report(self) -> Notice:
         rows = [list(self._figures), list(self._figures.values())]
@@ -64,7 +63,13 @@ class Stopwatch:
         return event
 
 
-def _peak(peak: int, before: int) -> str:
+def _peaks(gpu: Any) -> dict[int, int]:
+    """For each device that has held tensors since its counters were last reset."""
+    indices = range(gpu.device_count()) if hasattr(gpu, "max_memory_allocated") else ()
+    return {index: peak for index in indices if (peak := gpu.max_memory_allocated(index))}
+
+
+def _with_rise(peak: int, before: int) -> str:
     return f"{wording.size(peak)} (+{wording.size(max(peak - before, 0))})"
 
 
