@@ -83,7 +83,10 @@ def footprint(pid: int) -> tuple[float, int]:
 
 def main(seed: int) -> None:
     began, marks = time.monotonic(), []
-    with Bench() as bench, ThreadPoolExecutor(NOTEBOOKS) as pool:
+    with (
+        Bench("--sandbox", "none", "--spare-workers", "0") as bench,
+        ThreadPoolExecutor(NOTEBOOKS) as pool,
+    ):
         users = [User(bench, index, seed) for index in range(NOTEBOOKS)]
         for start in range(0, CELLS, CELLS // 5):
             jobs: list[Any] = [pool.submit(u.work, range(start, start + CELLS // 5)) for u in users]

@@ -137,6 +137,8 @@ class Workbench:
         self._check()
         if self.saved and self.saved.session.route.address != url:
             self._give_up_saved()
+        if self.saved:  # It is rejoined on these terms, and the server recalls the rest.
+            self.saved.hello = replace(hello, name="")
         old = self.current()
         if old and old.session.route.address == url:
             if _asks_for(hello, old):
@@ -198,8 +200,11 @@ class Workbench:
             self._frontend.notify(notices.warning("\n".join(found)))
 
     def _status(self, args: Namespace) -> None:
-        remote = self.current()
-        if remote is None:
+        self._check()
+        if self.saved:
+            text = "The session is saved, and holds no GPU. The next cell rejoins it."
+            self._frontend.notify(notices.quiet(text))
+        elif not (remote := self.remote):
             url = self.target[0] if self.target else self._default()
             then = (
                 "Run %kcoral_connect."

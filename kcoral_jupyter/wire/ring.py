@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections import deque
@@ -22,12 +23,15 @@ _Lender = ctypes.c_ubyte * _ROOM
 
 def create() -> int:
     """A descriptor for new rings. On Linux they take no room in `/dev/shm`, or on a disk."""
-    if hasattr(os, "memfd_create"):
-        handle = os.memfd_create("kcoral")
-    else:
+    if sys.platform != "linux":
         with tempfile.TemporaryFile() as file:
-            handle = os.dup(file.fileno())
+            file.truncate(2 * _HALF)
+            return os.dup(file.fileno())
+    import fcntl
+
+    handle = os.memfd_create("kcoral", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(handle, 2 * _HALF)
+    fcntl.fcntl(handle, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)  # Or one end could crash the other.
     return handle
 
 

@@ -8,10 +8,12 @@ sessions/ID/session.json          who owns it, and when it ended
 """
 
 import contextlib
+import glob
 import os
 import secrets
 import shutil
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,6 +37,9 @@ class Shelf:
     ended: float = 0
     terms: Terms = field(default_factory=Terms)
     """What it asked for, which it asks for again when it is restored."""
+    workspace: str = ""
+    is_reserved: bool = False
+    """Whether it was requested ahead of time, and so holds its slot with no client."""
 
     @property
     def id(self) -> str:
@@ -54,8 +59,12 @@ class Shelf:
         return self.workers / "values"
 
     @property
+    def has_values(self) -> bool:
+        return os.path.lexists(self.values)
+
+    @property
     def was_saved(self) -> bool:
-        return self.values.exists() or (self.path / "output.json").exists()
+        return self.has_values or (self.path / "output.json").exists()
 
     @property
     def is_in_use(self) -> bool:
@@ -77,8 +86,8 @@ class Shelf:
         if not (
             missed
             or self.was_saved
-            or any(self.workers.glob("values*"))
-            or any(self.files.glob("*"))
+            or glob.glob("values*", root_dir=self.workers)
+            or _has_content(self.files)
         ):
             self.discard()
             return
@@ -98,7 +107,15 @@ class Shelf:
     def _record(self, server: int) -> None:
         self.server, self.ended = server, time.time()
         fields = {"owner": self.owner, "name": self.name, "server": server, "ended": self.ended}
-        home.store(self.path / "session.json", fields | {"terms": msgspec.to_builtins(self.terms)})
+        home.store(
+            self.path / "session.json",
+            fields
+            | {
+                "terms": msgspec.to_builtins(self.terms),
+                "workspace": self.workspace,
+                "reserved": self.is_reserved,
+            },
+        )
 
 
 def new(owner: str) -> Shelf:
@@ -114,21 +131,33 @@ def ended() -> list[Shelf]:
             if fields := home.load(path, *keys):
                 shelves.append(shelf := Shelf(path.parent, *(fields[key] for key in keys)))
                 shelf.terms = msgspec.convert(fields.get("terms", {}), Terms)
+                shelf.workspace, shelf.is_reserved = (
+                    fields.get("workspace", ""),
+                    fields.get("reserved", False),
+                )
     unused = (each for each in shelves if not each.is_in_use)
     return sorted(unused, key=lambda shelf: -shelf.ended)
 
 
-def prune(keep_for: float, keep_bytes: int) -> list[Shelf]:
+def prune(keep_for: float, keep_bytes: int, is_wanted: Callable[[Shelf], bool]) -> list[Shelf]:
     """Delete what is too old, then the oldest of what is too much. Returns what was deleted."""
     deleted, total = [], 0
     for rank, shelf in enumerate(ended()):
-        if shelf.server:
+        if shelf.server and not is_wanted(shelf):
             shelf.close([])  # Its time starts now.
         total += _size(shelf.path)
-        if time.time() - shelf.ended > keep_for or (total > keep_bytes and rank):
+        is_due = time.time() - shelf.ended > keep_for or (total > keep_bytes and rank)
+        if is_due and not is_wanted(shelf):
             shelf.discard()
             deleted.append(shelf)
     return deleted
+
+
+def _has_content(folder: Path) -> bool:
+    try:
+        return not folder.is_symlink() and bool(os.listdir(folder))
+    except OSError:
+        return False
 
 
 def _size(folder: Path) -> int:

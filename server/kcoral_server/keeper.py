@@ -2,7 +2,7 @@
 
 This is a process of its own, since a worker may hold the GIL for minutes and a server may be
 killed outright. It prints the worker's process id, and later its exit status. When its standard
-input closes, it kills the worker. It is run as a script, and imports nothing of ours.
+input closes, it kills the worker. It is run as an isolated script, and imports nothing of ours.
 """
 
 import contextlib
@@ -14,9 +14,11 @@ import subprocess
 import sys
 
 _PR_SET_CHILD_SUBREAPER = 36
+_LANDLOCK_CREATE_RULESET, _LANDLOCK_RESTRICT_SELF = 444, 446
+_SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 
 
-def main(stdout: int, stderr: int, passed: list[int], command: list[str]) -> None:
+def main(confined: bool, stdout: int, stderr: int, passed: list[int], command: list[str]) -> None:
     if sys.platform == "linux":  # Orphans become our children, even those that call `setsid`.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     woken, wake = os.pipe()
@@ -32,6 +34,7 @@ def main(stdout: int, stderr: int, passed: list[int], command: list[str]) -> Non
         stderr=stderr,
         pass_fds=passed,
         start_new_session=True,
+        preexec_fn=_confine if confined else None,
     )
     _tell(worker.pid)
     while (status := _reap(worker.pid)) is None:
@@ -41,6 +44,15 @@ def main(stdout: int, stderr: int, passed: list[int], command: list[str]) -> Non
             _kill_descendants(worker.pid)
     _tell(status)
     _kill_descendants(worker.pid)
+
+
+def _confine() -> None:
+    """From Linux 6.12: no signal to, or abstract socket of, a process that it did not start."""
+    call, long = ctypes.CDLL(None).syscall, ctypes.c_long
+    rules = (ctypes.c_uint64 * 3)(0, 0, _SCOPE_ABSTRACT_SOCKETS | _SCOPE_SIGNALS)
+    handle = call(long(_LANDLOCK_CREATE_RULESET), rules, long(ctypes.sizeof(rules)), long(0))
+    if handle >= 0:
+        call(long(_LANDLOCK_RESTRICT_SELF), long(handle), long(0))
 
 
 def _tell(number: int) -> None:
@@ -68,5 +80,7 @@ def _kill_descendants(group: int) -> None:
 
 
 if __name__ == "__main__":
-    descriptors = list(map(int, sys.argv[1].split(",")))
-    main(descriptors[0], descriptors[1], descriptors[2:], sys.argv[2:])
+    _, psutils_home, confined, numbers, *command = sys.argv
+    sys.path.append(psutils_home)
+    stdout, stderr, *passed = map(int, numbers.split(","))
+    main(bool(confined), stdout, stderr, passed, command)

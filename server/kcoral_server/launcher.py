@@ -9,7 +9,7 @@ from kcoral_jupyter import home
 from kcoral_server.archive import Shelf
 from kcoral_server.loop import Loop
 from kcoral_server.placement import Listener
-from kcoral_server.process import Process, Quarters
+from kcoral_server.process import Process, Quarters, socket_root
 from kcoral_server.sandbox import Sandbox, Unavailable, layer
 from kcoral_server.settings import Settings
 
@@ -20,7 +20,7 @@ class Launcher:
         self._cache = settings.cache_dir or home.folder("cache")
         self._sandbox, self.summary = None, "Sandbox: none"
         if settings.sandbox:
-            own = [home.folder(), settings.log_dir or home.folder()]
+            own = [home.folder(), Path(socket_root()), settings.log_dir or home.folder()]
             own += [self._cache] * bool(settings.cache_bytes)
             hidden = list(map(home.make_private, own))
             try:

@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 import signal
+import socket as sockets
 import subprocess
 import sys
 import tempfile
@@ -28,7 +29,7 @@ from kcoral_server.output_pipe import PipeReader
 from kcoral_server.placement import Listener
 from kcoral_server.sandbox import Sandbox
 from kcoral_server.settings import MOST_QUEUED_FOR_WORKER
-from kcoral_server.worker.launch import PORTS, Launch
+from kcoral_server.worker.launch import CHANNELS, Launch
 
 _NOT_INHERITED = ("KCORAL_TOKEN", "KCORAL_URL", "JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
 _READ = 1 << 16
@@ -67,16 +68,20 @@ class Process:
         pipes = {name: os.pipe() for name in ("stdout", "stderr", "records")}
         self._pipes = {name: ends[0] for name, ends in pipes.items()}
         try:
-            self._keeper = self._spawn(quarters, warm, [ends[1] for ends in pipes.values()])
+            with contextlib.ExitStack() as theirs:
+                for _, writing in pipes.values():
+                    theirs.callback(os.close, writing)
+                listeners = {name: theirs.enter_context(self._listen(name)) for name in CHANNELS}
+                self._keeper = self._spawn(
+                    quarters,
+                    warm,
+                    [ends[1] for ends in pipes.values()],
+                    {name: each.fileno() for name, each in listeners.items()},
+                )
         except OSError:
             self._close_pipes()
             raise
-        finally:
-            for _, writing in pipes.values():
-                os.close(writing)
-        self._sockets = {
-            channel: self._connect(channel) for channel in ("shell", "control", "stdin", "post")
-        }
+        self._sockets = {channel: self._connect(channel) for channel in CHANNELS}
         assert self._keeper.stdout
         loop.watch(self._keeper.stdout.fileno(), self._hear_keeper)
         for pipe in self._pipes.values():
@@ -134,36 +139,42 @@ class Process:
         except psutil.Error:
             return 0
 
+    def _listen(self, channel: str) -> sockets.socket:
+        listener = sockets.create_server(str(self._private / channel), family=sockets.AF_UNIX)
+        listener.setblocking(False)
+        return listener
+
     def _spawn(
-        self, quarters: Quarters, warm: bool, writing: list[int]
+        self, quarters: Quarters, warm: bool, writing: list[int], listeners: dict[str, int]
     ) -> "subprocess.Popen[bytes]":
-        raw = [self._pipes["stdout"], self._pipes["stderr"]]
-        passed = [*writing, *raw, self._shared, self._stack.fileno()]
+        raw, stack = [self._pipes["stdout"], self._pipes["stderr"]], self._stack.fileno()
+        passed = [*writing, *raw, self._shared, stack, *listeners.values()]
         launch = Launch(
-            str(self._private), str(quarters.folder), writing[2], raw, self._shared, passed[-1],
-            warm, bool(quarters.sandbox),
-            str(quarters.shelf or ""), str(quarters.cache or ""), quarters.cache_bytes,
+            listeners, writing[2], raw, self._shared, stack, str(quarters.folder),
+            str(quarters.shelf or ""), str(quarters.cache or ""), quarters.cache_bytes, warm,
         )  # fmt: skip
-        prefix, python, env = _enclosure(quarters, self._private)
+        prefix, python, env = _enclosure(quarters)
         env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts them.
         env["CUDA_VISIBLE_DEVICES"] = ""
-        worker = [python, "-u", "-m", "kcoral_server.worker", msgspec.json.encode(launch).decode()]
+        keep = [sys.executable, "-I", keeper.__file__, os.path.dirname(psutil.__path__[0])]
+        keep += ["confined" * bool(prefix), ",".join(map(str, passed))]
+        work = [python, "-u", "-m", "kcoral_server.worker", msgspec.json.encode(launch).decode()]
         return subprocess.Popen(
-            [*prefix, sys.executable, keeper.__file__, ",".join(map(str, passed)), *worker],
+            [*prefix, *keep, *work],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             pass_fds=passed,
-            cwd=self._private,  # So that a `random.py` beside the notebook cannot break its start.
+            cwd="/",  # So that a `random.py` beside the notebook cannot break its start.
             env=env,
             start_new_session=True,
         )
 
     def _connect(self, channel: str) -> "zmq.Socket[Any]":
         socket: zmq.Socket[Any] = self._loop.context.socket(zmq.DEALER)
-        socket.sndhwm, socket.linger, socket.reconnect_ivl = 8, 0, 5
+        socket.sndhwm, socket.linger = 8, 0
         socket.identity = b"server"  # A kernel sends `input_request` to whoever sent the cell.
-        socket.connect(f"ipc://{self._private}/kernel-{PORTS[channel]}")
+        socket.connect(f"ipc://{self._private}/{channel}")
         self._loop.watch(socket, functools.partial(self._hear_socket, channel))
         return socket
 
@@ -267,9 +278,9 @@ class Process:
             self._loop.later(0.05, self._reap)
 
 
-def _enclosure(quarters: Quarters, private: Path) -> tuple[list[str], str, dict[str, str]]:
+def _enclosure(quarters: Quarters) -> tuple[list[str], str, dict[str, str]]:
     if quarters.sandbox and quarters.user:
-        own = filter(None, (private, quarters.shelf, quarters.cache))
+        own = filter(None, (quarters.shelf, quarters.cache))
         return quarters.sandbox.enclose(quarters.user, map(home.make_private, own))
     env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])

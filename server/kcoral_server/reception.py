@@ -80,7 +80,7 @@ class Reception:
             raise ConnectError("--gpu-shape makes no sense with --gpus 0.")
         request = Request(
             shelf.owner if shelf else holder.name,
-            holder.workspace,
+            shelf.workspace if shelf and shelf.owner != holder.name else holder.workspace,
             1 if terms.gpus is None else terms.gpus,
             terms.shape,
             terms.priority or min(DEFAULT_PRIORITY, holder.max_priority),
@@ -94,6 +94,7 @@ class Reception:
             shelf = house.placement.new_shelf(holder.name)
             shelf.name = name
         request.id, request.name, shelf.terms = shelf.id, shelf.name or job, terms
+        shelf.workspace = request.workspace
         request.is_ready = all(each.id != shelf.id for each in self.sessions)
         house.scheduler.submit(request)
         session = self.sessions[request] = Session(house, holder, shelf, request)
@@ -144,7 +145,7 @@ class Reception:
         match errand:
             case errands.Reserve(name, terms):
                 session = self._open(terms, holder, name=name)
-                session.is_reserved, requests = True, [session.request]
+                session.shelf.is_reserved, requests = True, [session.request]
                 self._advance()
             case errands.Release(word):
                 requests = [self._release(word, holder)]
@@ -168,7 +169,7 @@ class Reception:
         if shelf := _named(open_, word, holder):
             session = self._session_in(shelf)
             who = "its owner" if holder.name == shelf.owner else "the operator"
-            kept = f" It was saved, for `--attach {shelf.id}`." * bool(
+            kept = f" Get what could be saved with `--attach {shelf.id}`." * bool(
                 session.relay and session.relay.worker and not session.request.job
             )
             session.retire(Ended(f"The session was released by {who}.{kept}"), "released")

@@ -120,8 +120,13 @@ class Server:
             self.stop(now=True)
 
     def _prune(self) -> None:
+        def is_wanted(shelf: archive.Shelf) -> bool:
+            return any(request.id == shelf.id for request in list(self.sessions))
+
         def prune() -> None:
-            for shelf in archive.prune(self._settings.keep_for, self._settings.keep_bytes):
+            for shelf in archive.prune(
+                self._settings.keep_for, self._settings.keep_bytes, is_wanted
+            ):
                 logs.event("deleted", quiet=True, session=shelf.id)
 
         self.loop.later(min(600, max(self._settings.keep_for / 2, 1)), self._prune)

@@ -63,8 +63,6 @@ class Session:
         self.feed = Feed(house.loop, self._pause_output)
         self.hello: packets.Hello | None = None
         """Of the client that has the session, if any."""
-        self.is_reserved = False
-        """Whether it was requested ahead of time, and so holds its slot with no client."""
         self.relay: Relay | None = None
         self._house = house
         self._since = self._interrupted = -math.inf
@@ -128,7 +126,7 @@ class Session:
                 if stamp:
                     self.feed.say(body)
             case packets.Close(how):
-                if (how == "keep" and relay) or (how != "release" and self.is_reserved):
+                if (how == "keep" and relay) or (how != "release" and self.shelf.is_reserved):
                     self.hello = None
                     self._house.part(self, Ended("The session goes on without this notebook."))
                 else:
@@ -186,7 +184,9 @@ class Session:
             self._kill("took too long to save")
         elif self.state is State.RETIRING:
             self._stop_cell(now)
-        elif is_brief and not self.is_reserved and self.feed.silence > min(grace, _SHORT_GRACE):
+        elif (
+            is_brief and not self.shelf.is_reserved and self.feed.silence > min(grace, _SHORT_GRACE)
+        ):
             self.end("The client went away.")
         elif self.state is State.OPEN:
             self._mind_the_time(grace)
@@ -205,7 +205,9 @@ class Session:
         elif idle_timeout and not self.is_busy and self._unused_for() > idle_timeout:
             idle = f"The session was idle for {wording.duration(idle_timeout)}."
             self._save(Ended(idle, saved=True), "expired")
-        elif min(self.feed.silence, self._unused_for()) > grace and not self.is_reserved:
+        elif min(self.feed.silence, self._unused_for()) > grace and (
+            self.is_busy or not self.shelf.is_reserved
+        ):
             self._give_up_on_client()
         elif left and is_news and left < min(_WARNING, (request.duration or 0) / 2):
             self._warned_of = request.deadline
@@ -289,7 +291,7 @@ class Session:
 
         def finish() -> None:
             missed = self.feed.take_missed() if was_saving else []
-            if was_saving and death and not self.shelf.values.exists():
+            if was_saving and death and not self.shelf.has_values:
                 text = f"The session's values were not saved, as the worker {death}.\n"
                 missed.append(
                     jupyter.Message.new("stream", {"name": "stderr", "text": text}).frames()
@@ -310,5 +312,5 @@ class Session:
                 self.shelf.discard()
             elif self.shelf.server and self.request.is_ready:
                 self.shelf.close(missed)
-        except KCoralError as error:
+        except (KCoralError, OSError) as error:
             self.log("could not keep the session's folder", error=str(error))

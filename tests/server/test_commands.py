@@ -72,8 +72,9 @@ def test_the_log(start_server, open_notebook, tmp_path):
     server = start_server("--log-dir", str(tmp_path / "lög"))
     notebook = open_notebook(server)
     notebook.run('%kcoral_connect --name "a <b>"')
-    cell = notebook.remote("1")
-    text = (tmp_path / "lög" / "server.jsonl").read_text()
+    cell, log = notebook.remote("1"), tmp_path / "lög" / "server.jsonl"
+    eventually(lambda: "cell ended" in log.read_text())
+    text = log.read_text()
     (ended,) = (e for e in map(json.loads, text.splitlines()) if e["event"] == "cell ended")
     assert ended["request"] == cell.id and ended["session"] in server.console
     assert "kcoral1_" not in text + server.console

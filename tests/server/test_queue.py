@@ -115,6 +115,37 @@ def test_after_an_idle_timeout_the_next_cell_queues_and_restores(
     assert notebook.finish(cell).result == "999999" and "was idle for 3s" in cell.notices
 
 
+def test_a_saved_request_keeps_its_values_its_workspace_and_its_reservation(
+    start_server, open_notebook
+):
+    server = start_server(*ONE_SLOT, "--idle-timeout", "4s", "--keep-for", "6s")
+    ann = server.new_token("Ann", "--workspace", "vision")
+    hers = request(server, "hers", token=ann)
+    notebook = open_notebook(KCORAL_TOKEN=ann)
+    notebook.run(f"%kcoral_connect {server.url} --attach hers")
+    notebook.remote("big = bytes(2 << 20)")
+    other = open_notebook(server)
+    busy = other.start_remote("import time\nprint('on')\ntime.sleep(10)", "on")
+    assert "holds no GPU" in notebook.run("%kcoral_status").notices
+    operator = open_notebook(KCORAL_HOME=str(server.home))
+    operator.run(f"%kcoral_connect {server.url} --attach {hers}")
+    assert other.finish(busy).status == "ok" and operator.remote("len(big)").result == str(2 << 20)
+    operator.close()
+    assert server.statuses(ann) == {"hers": "active"}
+
+
+def test_a_request_whose_notebook_dies_in_a_prompt_is_not_stuck(start_server, open_notebook):
+    server = start_server("--grace", "1s")
+    notebook = open_notebook(KCORAL_TOKEN=server.token)
+    notebook.run(
+        f"%kcoral_connect {server.url} --attach {request(server, 'a', token=server.token)}"
+    )
+    notebook.start("%%kcoral --exclusive\ninput()", allow_stdin=True)
+    notebook.client.get_stdin_msg(timeout=60)
+    notebook.kill()
+    assert open_notebook(server).remote("1").result == "1"
+
+
 def test_a_duration_warns_can_be_extended_and_saves(start_server, open_notebook, kernel):
     server = start_server(*ONE_SLOT)
     notebook = open_notebook(kernel=kernel, KCORAL_TOKEN=server.token)

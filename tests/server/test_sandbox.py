@@ -73,6 +73,18 @@ def test_what_a_worker_sees(tmp_path, start_server, open_notebook, cleanup):
     assert found == checks
 
 
+def test_a_worker_cannot_upset_the_server(start_server, open_notebook):
+    server = start_server("--num-workers", "1")
+    notebook = open_notebook(server)
+    notebook.remote(
+        TRY + "os.symlink('x' * 300, '../values')\nfor fd in range(3, 99): can(os.ftruncate, fd, 0)"
+    )
+    notebook.run("blob = __import__('os').urandom(500_000)")
+    assert notebook.remote("len(blob)").result == "500000"
+    notebook.run("%kcoral_disconnect")
+    assert open_notebook(server).remote("1").result == "1"
+
+
 def has_landlock():
     return "landlock_restrict_self" in Path("/proc/kallsyms").read_text()
 

@@ -42,8 +42,10 @@ def _fill(draft: Path, final: Path) -> None:
     (draft / "pyvenv.cfg").write_text(
         f"home = {base.parent}\ninclude-system-site-packages = false\n"
     )
-    lines = (f"import site; site.addsitedir({folder!a})\n" for folder in _servers())
-    (draft / _SITE / "~server.pth").write_text("".join(lines))  # Last, so that the user's win.
+    # Last, so that the user's win. CUDA's libraries are looked for under each of the prefixes.
+    lines = [f"import site; site.addsitedir({folder!a})\n" for folder in _servers()]
+    lines.append(f"import site; site.PREFIXES.append({sys.prefix!a})\n")
+    (draft / _SITE / "~server.pth").write_text("".join(lines))
     scripts.mkdir()
     for name in ("python", "python3"):
         (scripts / name).symlink_to(base)

@@ -5,20 +5,27 @@ import faulthandler
 import importlib
 import os
 import sys
+import tempfile
+import uuid
 from typing import Any
 
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
 from kcoral_server.output_pipe import PipeWriter
-from kcoral_server.worker import landlock
 from kcoral_server.worker.kernel import WorkerKernel
-from kcoral_server.worker.launch import PORTS, Launch
+from kcoral_server.worker.launch import Launch
+from kcoral_server.worker.line import listen
 from kcoral_server.worker.streams import Publisher, Stream
 
 
 class WorkerApp(IPKernelApp):  # type: ignore[misc]
     publisher: Publisher
+
+    def _bind_socket(self, socket: Any, port: int) -> int:
+        listen(socket, port)
+        socket.bind(f"inproc://{port}")  # The debugger connects to whatever was bound last.
+        return port
 
     def init_iopub(self, context: Any) -> None:
         self.configure_tornado_logger()
@@ -40,9 +47,8 @@ class WorkerApp(IPKernelApp):  # type: ignore[misc]
 
 def run(launch: Launch) -> None:
     os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
-    if launch.sandboxed:
-        landlock.keep_to_ourselves()
-    os.set_inheritable(launch.stack, False)
+    for handle in (launch.stack, *launch.listeners.values()):
+        os.set_inheritable(handle, False)
     faulthandler.enable(launch.stack, all_threads=False)
     # The server's numbers may be too high for `select`, and programs that we run need no copies.
     pipe, *raw_pipes = map(os.dup, (launch.pipe, *launch.raw_pipes))
@@ -55,7 +61,7 @@ def run(launch: Launch) -> None:
             importlib.import_module("kcoral_jupyter.values.tensors")
 
     config = Config()
-    config.Session.key = b""  # The sockets are in a folder that only we can enter.
+    config.Session.key = b""  # The sockets are in a folder that only the server can enter.
     config.Session.check_pid = False  # A forked child may write to the pipe.
     config.HistoryManager.hist_file = ":memory:"
     config.Kernel._execute_sleep = 0.0
@@ -64,10 +70,12 @@ def run(launch: Launch) -> None:
         kernel_class=WorkerKernel,
         outstream_class=None,
         transport="ipc",
-        ip=f"{launch.private}/kernel",
-        connection_file=f"{launch.private}/unused.json",
+        connection_file=os.path.join(tempfile.gettempdir(), f"{uuid.uuid4()}.json"),
         log_level="ERROR",
-        **{f"{channel}_port": PORTS[channel] for channel in ("shell", "control", "stdin")},
+        **{
+            f"{channel}_port": launch.listeners[channel]
+            for channel in ("shell", "control", "stdin")
+        },
     )
     app.publisher = Publisher(PipeWriter(pipe, raw_pipes))
     app.initialize([])

@@ -20,7 +20,7 @@ from kcoral_jupyter.wire.ring import Rings
 from kcoral_server.worker import accelerator, whole_kernel
 from kcoral_server.worker.cache import DiskCache
 from kcoral_server.worker.desk import Desk
-from kcoral_server.worker.launch import PORTS, Launch
+from kcoral_server.worker.launch import Launch
 from kcoral_server.worker.line import Line
 
 Reply = dict[str, Any]
@@ -39,7 +39,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         os.close(launch.rings)
         self._values = Path(launch.shelf, "values")
         cache = DiskCache(Path(launch.cache), launch.cache_bytes) if launch.cache_bytes else None
-        line = Line(context, f"ipc://{launch.private}/kernel-{PORTS['post']}", rings, cache)
+        line = Line(context, launch.listeners["post"], rings, cache)
         self._debuggers_hook, sys.breakpointhook = sys.breakpointhook, self._breakpoint
         self._format = self.shell.displayhook.compute_format_data
         self.shell.displayhook.compute_format_data = self._format_with_card

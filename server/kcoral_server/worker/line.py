@@ -21,11 +21,16 @@ from kcoral_jupyter.wire.segments import Cache
 Handler = Callable[[Delivery], None]
 
 
+def listen(socket: "zmq.Socket[Any]", listener: int) -> None:
+    socket.setsockopt(zmq.USE_FD, listener)
+    socket.bind(f"ipc://listener-{listener}")  # Only a name: no file is made.
+
+
 class Line:
     """An interrupt does not strike in here. It is noted, and ends the next wait."""
 
     def __init__(
-        self, context: "zmq.Context[Any]", endpoint: str, rings: Rings, cache: Cache | None
+        self, context: "zmq.Context[Any]", listener: int, rings: Rings, cache: Cache | None
     ) -> None:
         self.has_client = False
         self.serving = 0
@@ -33,7 +38,7 @@ class Line:
         self.interrupted = False
         self._socket = context.socket(zmq.DEALER)
         self._socket.sndhwm, self._socket.rcvhwm, self._socket.linger = 0, 32, 0
-        self._socket.bind(endpoint)
+        listen(self._socket, listener)
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
         self._rings, self._cache = rings, cache
@@ -86,9 +91,10 @@ class Line:
             raise KeyboardInterrupt
 
     def await_lease(self) -> None:
+        """The notebook need not be there for this."""
         self.check()
         while not self._has_lease:
-            self._wait()
+            self._poller.poll(50)
             self.check()
 
     def want(self, use: packets.Use) -> None:
