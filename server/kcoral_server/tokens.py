@@ -1,4 +1,8 @@
-"""Who may connect. The server keeps only public keys, one file each, and reads them every time."""
+"""Who may connect. The server keeps only public keys, one file each, and reads them every time.
+
+They are written to `server/tokens/`. They also count in `server/` itself, beside the server's key,
+since a Kubernetes Secret is mounted as one flat folder.
+"""
 
 import datetime
 import re
@@ -15,6 +19,7 @@ from kcoral_jupyter.wire.keys import Token, fingerprint
 OPERATOR = "(operator)"
 DEFAULT_WORKSPACE = "default"
 _NAME = re.compile(r"\w[\w .@+'-]{0,63}")
+_TOKEN_FILE = "[0-9a-f]" * 64 + ".json"
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Holder:
 class Keyring:
     def __init__(self) -> None:
         self._tokens = home.folder("server", "tokens")
+        self._folders = self._tokens, self._tokens.parent
         self.secret_key = _kept("key.json", "secret_key", zmq.curve_keypair()[1].decode()).encode()
         fresh = Token(zmq.curve_public(self.secret_key), zmq.curve_keypair()[1])
         kept = Token.parse(_kept("operator.json", "token", fresh.reveal()), "operator.json")
@@ -73,18 +79,26 @@ class Keyring:
             raise UsageError(f"There is no token named {name}. See `kcoral-jupyter token list`.")
         for holder in holders:
             assert holder.path
-            holder.path.unlink(missing_ok=True)
+            try:
+                holder.path.unlink(missing_ok=True)
+            except OSError as error:
+                raise KCoralError(
+                    f"Cannot revoke the token of {holder.name}: {holder.path}: {error.strerror}. "
+                    "If the keys come from a Secret, revoke it where that is made."
+                ) from None
 
     def holders(self) -> list[Holder]:
-        found = filter(None, map(_read, self._tokens.glob("*.json")))
+        paths = (path for folder in self._folders for path in folder.glob(_TOKEN_FILE))
+        found = filter(None, map(_read, paths))
         return sorted(found, key=lambda holder: holder.name.casefold())
 
     def holder(self, key: str) -> Holder | None:
         """Whose public key has this fingerprint."""
         if key == fingerprint(self.operator.public_key):
             return Holder(OPERATOR)
+        found = (_read(folder / f"{key}.json") for folder in self._folders)
         try:
-            return _read(self._tokens / f"{key}.json")
+            return next(filter(None, found), None)
         except KCoralError:
             return None
 
