@@ -1,11 +1,56 @@
 """Run any notebook cell on a GPU that is somewhere else: `%load_ext kcoral_jupyter`."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
-from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.errors import KCoralError, ProtocolError, TransportError
 
-__all__ = ["KCoralError", "load_ipython_extension", "unload_ipython_extension"]
+if TYPE_CHECKING:
+    from kcoral_jupyter.programs.client import Client
+    from kcoral_jupyter.programs.functions import RemoteFunction
+    from kcoral_jupyter.programs.program import Program, Register
+    from kcoral_jupyter.programs.result import ProgramResult, RemoteExecutionError
+    from kcoral_jupyter.programs.returned import ReturnedFile, ReturnedFolder
+
+__all__ = [
+    "Client",
+    "KCoralError",
+    "Program",
+    "ProgramResult",
+    "ProtocolError",
+    "Register",
+    "RemoteExecutionError",
+    "RemoteFunction",
+    "ReturnedFile",
+    "ReturnedFolder",
+    "TransportError",
+    "benchmark",
+    "load_ipython_extension",
+    "unload_ipython_extension",
+]
 __version__ = "0.1.0"
+
+_LAZY = {
+    "Client": "programs.client",
+    "Program": "programs.program",
+    "ProgramResult": "programs.result",
+    "Register": "programs.program",
+    "RemoteExecutionError": "programs.result",
+    "RemoteFunction": "programs.functions",
+    "ReturnedFile": "programs.returned",
+    "ReturnedFolder": "programs.returned",
+    "benchmark": "timing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -4,6 +4,15 @@
 class KCoralError(Exception):
     """Anything that stops kcoral-jupyter from doing what was asked."""
 
+    # Scripts for stock KCoral read these and `message` from whatever they catch under this name.
+    status_code: int | None = None
+    kind: str | None = None
+    request_id: str | None = None
+
+    @property
+    def message(self) -> str:
+        return str(self)
+
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, whose frames would all be ours."""
         return [headline(type(self).__name__, str(self))]
@@ -19,6 +28,22 @@ class ConnectError(KCoralError):
 
 class TokenError(ConnectError):
     """A token is missing, malformed, wrong or revoked."""
+
+    status_code = 401
+
+
+class TransportError(ConnectError):
+    """A `Client` could not reach its server, or lost it before the answer came."""
+
+
+class RequestError(KCoralError):
+    """A program was refused or cut short. `status_code` is the one that stock KCoral gives."""
+
+    def __init__(
+        self, message: str, status_code: int = 500, kind: str = "engine", request_id: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.status_code, self.kind, self.request_id = status_code, kind, request_id or None
 
 
 class ProtocolError(KCoralError):

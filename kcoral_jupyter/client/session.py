@@ -26,7 +26,7 @@ from kcoral_jupyter.wire.post import Aborted, Cancelled, Delivery, Enclosure, Po
 from kcoral_jupyter.wire.ring import Rings
 
 _DOWN = 5.0
-_ASKS_FROM = 1 << 20
+_ASKS_FROM, _JOB_ASKS_FROM = 1 << 20, 64 << 10
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Session:
         self.trail = Trail()
         self.has_workers_ear = False
         """Whether the worker is waiting on a `Command`, and so reads letters without being told."""
-        self._frontend = frontend
+        self._frontend, self._is_job = frontend, bool(hello.job)
         self._inbox: queue.SimpleQueue[tuple[Body, Frames | Message] | None] = queue.SimpleQueue()
         self._progress, self._link_line = ProgressBar(frontend), LiveLine(frontend)
         self._waiting_line = LiveLine(frontend)
@@ -73,6 +73,11 @@ class Session:
     def waited(self) -> float:
         """How long the running cell has spent waiting for its turn."""
         return self._stopper.waited
+
+    @property
+    def stopper(self) -> Stopper:
+        """The one for the cell that runs, or that is next."""
+        return self._stopper
 
     @property
     def is_down(self) -> bool:
@@ -180,7 +185,7 @@ class Session:
         request: Message,
         label: letters.Label,
         timeout: float | None,
-        compose: Callable[[], tuple[letters.Run, list[Enclosure]]],
+        compose: Callable[[], tuple[Letter, list[Enclosure]]],
     ) -> None:
         """The request goes ahead, and finds its way in while the letter is composed."""
         exchange = self._exchange = next(self._exchanges)
@@ -251,7 +256,7 @@ class Session:
 
     def _equip_post(self, ready: packets.Ready) -> None:
         if ready.has_cache:
-            self._post.asks_from = _ASKS_FROM
+            self._post.asks_from = _JOB_ASKS_FROM if self._is_job else _ASKS_FROM
         if ready.rings and self.route.same_folder:
             with contextlib.suppress(OSError), open(ready.rings, "r+b") as file:
                 self._rings = Rings(file.fileno(), is_worker=False)
@@ -375,7 +380,7 @@ class Session:
             self._show(message)
 
     def _show(self, message: Message) -> None:
-        until = time.monotonic() + self._pacer.delay(message)
+        until = 0 if self._is_job else time.monotonic() + self._pacer.delay(message)
         while time.monotonic() < until and not self._stopper.was_pressed:
             time.sleep(0.02)
         self._frontend.show(message)

@@ -3,6 +3,8 @@
 Every exchange is one letter and one answer. The notebook opens with `Run`, `Sync`, `Pull`,
 `Push`, `Pack`, `Survey` or `Join`. While it serves one, the worker may open exchanges of its own
 with `Sync`, `Name` or `Command`. A letter may enclose files and a parcel of values, in that order.
+
+A job's session has one exchange, which opens with `Perform` or `Invoke`.
 """
 
 from typing import TypeAlias
@@ -50,6 +52,8 @@ class Label(Struct, frozen=True):
     raised_there: bool = False
     """Whether the notebook shows the cell's error by raising it."""
     use: Use = "shared"
+    job: bool = False
+    """Whether the letter is `Perform` or `Invoke` instead, and the request has no code."""
 
 
 class Run(_Letter, frozen=True):
@@ -135,6 +139,50 @@ class Command(_Letter, frozen=True):
     line: str
 
 
+class Perform(_Letter, frozen=True):
+    """Encloses a program, as a `Cargo`. Answered by `Outcome`."""
+
+
+class Returned(_Letter, frozen=True):
+    """Encloses a program's results so far, which a crash would lose. Answered by `Done`."""
+
+
+class Fault(Struct, frozen=True):
+    index: int
+    kind: str
+    message: str
+    traceback: str = ""
+
+
+class Outcome(_Letter, frozen=True):
+    """Encloses the rest of a program's results. The times are in seconds."""
+
+    fault: Fault | None = None
+    elapsed: float = 0
+    lease_wait: float = 0
+    lease_held: float = 0
+    gpus: list[int] = []
+    remarks: list[str] = []
+
+
+class Invoke(_Letter, frozen=True):
+    """Run a tool. Encloses this many `bundles` of files, and is answered by `Exit`."""
+
+    tool: str
+    arguments: list[bytes]
+    environment: dict[str, bytes]
+    bundles: int
+    fetch: list[str]
+
+
+class Exit(_Letter, frozen=True):
+    """Encloses this many `bundles`. `problems` are about files that should be in them."""
+
+    status: int
+    bundles: int = 0
+    problems: list[str] = []
+
+
 class Failed(_Letter, frozen=True):
     """May answer anything."""
 
@@ -143,7 +191,8 @@ class Failed(_Letter, frozen=True):
 
 Letter: TypeAlias = (
     Join | Run | Done | Sync | Name | Pull | Push | Pack | Survey | Inventory | Command | Failed
-)
+    | Perform | Returned | Outcome | Invoke | Exit
+)  # fmt: skip
 
 
 class Envelope(Struct, array_like=True):

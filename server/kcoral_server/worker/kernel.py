@@ -13,11 +13,12 @@ from IPython.core.debugger import Pdb
 from kcoral_jupyter import interrupts
 from kcoral_jupyter.errors import describe, headline
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.jobs import STEP
 from kcoral_jupyter.wire.letters import Label
 from kcoral_jupyter.wire.packets import Ready
 from kcoral_jupyter.wire.post import Aborted
 from kcoral_jupyter.wire.ring import Rings
-from kcoral_server.worker import accelerator, whole_kernel
+from kcoral_server.worker import accelerator, jobs, whole_kernel
 from kcoral_server.worker.cache import DiskCache
 from kcoral_server.worker.desk import Desk
 from kcoral_server.worker.launch import Launch
@@ -77,6 +78,9 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         if "kcoral" not in self.get_parent("shell")["metadata"]:
             reply: Reply = await super().do_execute(code, *args, **kwargs)
             return reply
+        if self._label.job:
+            jobs.serve(self.desk.line, self._announce_step)
+            return {"status": "ok", "execution_count": 0, "user_expressions": {}, "payload": []}
         try:
             self.desk.open_cell(code)
             reply = await self._run(code, *args, **kwargs)
@@ -86,6 +90,9 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
             reply = self._fail(error)
         self.desk.close_cell()
         return reply
+
+    def _announce_step(self, index: int) -> None:
+        self.session.send(self.iopub_socket, STEP, {"index": index}, self.get_parent("shell"))
 
     def _publish_execute_input(self, code: str, parent: Any, execution_count: int) -> None:
         if "kcoral" not in parent["metadata"]:  # The notebook shows its own.

@@ -1,0 +1,1 @@
+"""Programs and tools: work that gets a fresh worker, and the GPU to itself."""

@@ -1,0 +1,167 @@
+"""`Client`, with the names, arguments and errors of stock KCoral's."""
+
+import contextlib
+import datetime
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.client import address, opening
+from kcoral_jupyter.client.frontend import Terminal
+from kcoral_jupyter.client.routes import Route
+from kcoral_jupyter.errors import (
+    ConnectError,
+    ProtocolError,
+    RequestError,
+    SessionEnded,
+    TokenError,
+    TransportError,
+)
+from kcoral_jupyter.programs.execution import Execution
+from kcoral_jupyter.programs.functions import P, R, RemoteFunction
+from kcoral_jupyter.programs.job import DEFAULT_TIMEOUT
+from kcoral_jupyter.programs.program import Program
+from kcoral_jupyter.programs.result import ProgramResult
+from kcoral_jupyter.wire.errands import Describe
+
+_DEFAULT_OUTPUT_LIMIT = 1 << 20
+_MOST_GPUS = 8
+_FIRST_SPECIFIC_ARCH = 90
+
+
+class Client:
+    """Runs programs on the server at `base_url`: by default `KCORAL_URL`, else `local`.
+
+    It connects when it is first used, and threads may share it. `headers` and
+    `connect_timeout_seconds` are accepted for the sake of scripts for stock KCoral, and unused.
+    """
+
+    def __init__(
+        self,
+        base_url: str | None = None,
+        *,
+        headers: dict[str, str] | None = None,
+        connect_timeout_seconds: float = 10.0,
+    ) -> None:
+        self._address = address.default() if base_url is None else address.parse(base_url)
+        self._route: Route | None = None
+        self._lock, self._owned = threading.Lock(), contextlib.ExitStack()
+        self._release = weakref.finalize(self, self._owned.close)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the embedded server or the ssh tunnel, if there is one."""
+        with self._lock:
+            self._release()
+
+    def execute(
+        self,
+        program: Program,
+        *,
+        timeout_seconds: float | None = None,
+        output_limit_bytes: int | None = None,
+        gpu_count: int | None = None,
+    ) -> ProgramResult:
+        """Run a program in a fresh process and folder. A failed instruction does not raise.
+
+        By default it has one GPU if the server has any, 300 s, and 1 MiB for each output stream.
+        """
+        if not isinstance(program, Program):
+            raise TypeError(f"`execute` takes a Program, not {type(program).__name__}.")
+        if gpu_count is not None and not (_is(gpu_count, int) and 1 <= gpu_count <= _MOST_GPUS):
+            raise ValueError(f"`gpu_count` must be an integer between 1 and {_MOST_GPUS}.")
+        timeout = DEFAULT_TIMEOUT if timeout_seconds is None else timeout_seconds
+        if not (_is(timeout, int | float) and 0 < timeout < math.inf):
+            raise RequestError("`timeout_seconds` must be a finite positive number.", 400, "parse")
+        limit = _DEFAULT_OUTPUT_LIMIT if output_limit_bytes is None else output_limit_bytes
+        if not (_is(limit, int) and limit >= 0):
+            raise RequestError("`output_limit_bytes` must be a non-negative integer.", 400, "parse")
+        execution = Execution(program, gpu_count, timeout, limit)
+        with self._reaching() as route:
+            try:
+                return execution.run(route)
+            except TokenError:
+                raise
+            except ConnectError:
+                self._check_gpu_count(gpu_count)
+                raise
+
+    def function(
+        self,
+        *,
+        timeout: float | None = None,
+        output_limit_bytes: int | None = None,
+        cpu_only: bool = False,
+    ) -> Callable[[Callable[P, R]], RemoteFunction[P, R]]:
+        """A decorator for a function that imports what it needs, and uses no globals."""
+        execute = functools.partial(
+            self.execute, timeout_seconds=timeout, output_limit_bytes=output_limit_bytes
+        )
+        return lambda function: RemoteFunction(function, execute, cpu_only)
+
+    def health(self) -> dict[str, Any]:
+        """The server's load, GPUs and library versions. Asking starts no worker."""
+        with self._reaching() as route:
+            report = opening.run_errand(route, Describe(), Terminal())
+        gpus = [each for each in report.devices if each.index is not None]
+        started = datetime.datetime.fromtimestamp(report.started, datetime.timezone.utc)
+        arch = next((each.arch for each in gpus if each.arch), None)
+        return {
+            "status": "ok",
+            "instance_id": report.instance,
+            "started_at": started.isoformat().replace("+00:00", "Z"),
+            "gpu_count": len(gpus),
+            "load": {
+                "request_capacity": sum(each.slots for each in report.devices),
+                "requests_in_progress": report.active,
+                "requests_waiting": report.queued,
+            },
+            "target": {"arch": _specific(arch)} if arch else {},
+            "versions": {"python": report.environment.python, **report.environment.packages},
+        }
+
+    def target(self) -> dict[str, str]:
+        """What to compile for, such as `{"arch": "sm_90a"}`. A server with no GPU has none."""
+        target: dict[str, str] = self.health()["target"]
+        if not target:
+            raise ProtocolError(f"The server at {self._address} has no GPU, and so no target.")
+        return target
+
+    def _check_gpu_count(self, count: int | None) -> None:
+        """Tell a request that the server refuses from a server that cannot be reached."""
+        if count and count > (have := self.health()["gpu_count"]):
+            problem = f"`gpu_count` is {count}, but the server has {wording.counted(have, 'GPU')}."
+            raise RequestError(problem, 400, "parse") from None
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[Route]:
+        try:
+            with self._lock:
+                if not self._release.alive:
+                    raise RuntimeError("This Client is closed. Make a new one.")
+                if not self._route:
+                    self._route = opening.route_to(self._address)
+                    self._owned.callback(self._route.close)
+            yield self._route
+        except TokenError:
+            raise
+        except (ConnectError, SessionEnded) as error:
+            raise TransportError(str(error)) from None
+
+
+def _is(value: object, kind: Any) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _specific(arch: str) -> str:
+    """From Hopper on, an `a` lets a compiler use what only that architecture has."""
+    return f"{arch}a" if int(arch.removeprefix("sm_")) >= _FIRST_SPECIFIC_ARCH else arch

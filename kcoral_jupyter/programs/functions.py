@@ -1,0 +1,157 @@
+"""`@client.function()`: a function whose source and arguments become a program at each call."""
+
+import ast
+import builtins
+import functools
+import inspect
+import json
+import symtable
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from kcoral_jupyter import wording
+from kcoral_jupyter.programs import tensors
+from kcoral_jupyter.programs.program import Program, Register
+from kcoral_jupyter.programs.result import ProgramResult, RemoteExecutionError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# An instruction has only positional arguments, so this sorts them out on the worker.
+_CALLER = """\
+def call(function, keywords, *given):
+    values = [each[0] if isinstance(each, list) else each for each in given]
+    count = len(values) - len(keywords)
+    return function(*values[:count], **dict(zip(keywords, values[count:])))
+"""
+
+
+class RemoteFunction(Generic[P, R]):
+    """A plain call runs the function here. `remote` and `execute` run it on the server."""
+
+    def __init__(
+        self, function: Callable[P, R], execute: Callable[[Program], ProgramResult], cpu_only: bool
+    ) -> None:
+        if not isinstance(cpu_only, bool):
+            raise TypeError("`cpu_only` must be a bool.")
+        self._name, self._source = _standing_alone(function)
+        self._function, self._execute, self._cpu_only = function, execute, cpu_only
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._function(*args, **kwargs)
+
+    def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """The function's value, with tensors as NumPy arrays. Raises `RemoteExecutionError`."""
+        result = self.execute(*args, **kwargs)
+        if not result.completed:
+            raise RemoteExecutionError(result)
+        return result["output"]
+
+    def execute(self, /, *args: P.args, **kwargs: P.kwargs) -> ProgramResult:
+        """The whole result, which has the function's value under "output"."""
+        return self._execute(self.build_program(*args, **kwargs))
+
+    def build_program(self, /, *args: P.args, **kwargs: P.kwargs) -> Program:
+        """Each argument is bytes, a tensor, or a JSON value. Defaults are taken from here."""
+        bound = inspect.signature(self._function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        program = Program()
+        module = program.upload(id=self._name, kind="module", source=self._source)
+        function = program.get_function(module=module, name=self._name)
+        caller = program.upload(kind="module", source=_CALLER)
+        call = program.get_function(module=caller, name="call", cpu_only=self._cpu_only)
+        values = [_argument(program, each) for each in (*bound.args, *bound.kwargs.values())]
+        output = program.run(fn=call, args=[function, list(bound.kwargs), *values])
+        program.return_(key="output", value=output)
+        return program
+
+
+def _argument(program: Program, value: object) -> Register | list[Any]:
+    """A JSON value goes in a list, so that it cannot be taken for a reference."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return program.upload(kind="bytes", value=value)
+    if tensors.is_tensor(value):
+        return program.upload(kind="tensor", value=value)
+    text = json.dumps(value, allow_nan=False, default=_check_plain)
+    _check_plain(value)
+    return [json.loads(text)]
+
+
+def _check_plain(value: Any) -> None:
+    """JSON would turn a tuple into a list, and a key into a string, without a word."""
+    if type(value) is dict:
+        if not all(isinstance(key, str) for key in value):
+            raise TypeError("A dict that is passed to a remote function must have string keys.")
+        value = list(value.values())
+    if type(value) is list:
+        for each in value:
+            _check_plain(each)
+    elif value is not None and type(value) not in (bool, int, float, str):
+        raise TypeError(
+            f"An argument of type {type(value).__name__} is unsupported. A remote function takes "
+            "JSON values, and bytes and tensors as arguments of their own."
+        )
+
+
+def _standing_alone(function: Any) -> tuple[str, str]:
+    """The function's name, and a module that defines it. Raises if it needs anything from here."""
+    node = _definition(function)
+    if captured := function.__code__.co_freevars:
+        raise ValueError(
+            f"A remote function cannot capture {wording.names(captured)}. Pass it as an argument."
+        )
+    node.decorator_list, node.returns = [], None
+    node.args.defaults, node.args.kw_defaults = [], [None for _ in node.args.kwonlyargs]
+    for parameter in ast.walk(node.args):
+        if isinstance(parameter, ast.arg):
+            parameter.annotation = None
+    source = f"from __future__ import annotations\n{ast.unparse(node)}\n"
+    outside = {
+        name
+        for name, is_declared in _globals_in(symtable.symtable(source, node.name, "exec"))
+        if is_declared or not (name == node.name or _is_builtin(name, function.__globals__))
+    }
+    if outside:
+        raise ValueError(
+            f"`{node.name}` uses external globals, which stay here: {wording.names(outside)}. "
+            "Import modules inside the function, and pass values as arguments."
+        )
+    return node.name, source
+
+
+def _definition(function: Any) -> ast.FunctionDef:
+    unusual = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    if not inspect.isfunction(function) or function.__code__.co_flags & unusual:
+        raise TypeError("Only a synchronous Python function can be remote, and no generator.")
+    if function.__code__.co_name == "<lambda>":
+        raise ValueError("A remote function needs a `def`, and cannot be a lambda.")
+    try:
+        text = inspect.getsource(function)
+        # Taking the indentation off would change a string that spans lines.
+        node = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text).body[0]
+    except (OSError, SyntaxError):
+        raise ValueError(
+            f"The source of `{function.__name__}` cannot be found. Define it in a file or a "
+            "notebook cell, or upload it with a Program."
+        ) from None
+    node = node.body[0] if isinstance(node, ast.If) else node
+    is_plain = isinstance(node, ast.FunctionDef) and len(node.decorator_list) <= 1
+    if not is_plain or hasattr(function, "__wrapped__"):
+        raise ValueError("A remote function can have no other decorators.")
+    assert isinstance(node, ast.FunctionDef)
+    return node
+
+
+def _globals_in(outer: symtable.SymbolTable) -> Iterator[tuple[str, bool]]:
+    """Each global that the scopes below use, and whether by a `global` statement."""
+    for scope in outer.get_children():
+        for symbol in scope.get_symbols():
+            if symbol.is_global() and not (symbol.is_local() or symbol.is_free()):
+                yield symbol.get_name(), symbol.is_declared_global()
+        yield from _globals_in(scope)
+
+
+def _is_builtin(name: str, namespace: dict[str, Any]) -> bool:
+    known = vars(builtins)
+    return name in known and namespace.get(name, known[name]) is known[name]

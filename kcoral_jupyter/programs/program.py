@@ -1,0 +1,237 @@
+"""Build a program. Nothing here touches the network."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from kcoral_jupyter.errors import RequestError
+from kcoral_jupyter.programs import paths
+from kcoral_jupyter.programs.tensors import Tensor
+from kcoral_jupyter.wire import jobs
+from kcoral_jupyter.wire.jobs import Call, Cargo, GetFunction, Instruction, Return, Upload
+from kcoral_jupyter.wire.packets import Buffer
+
+_TAKES = {"module": {"source"}, "tensor": {"value", "dtype", "shape"}, "bytes": {"value"}}
+
+
+@dataclass(frozen=True)
+class Register:
+    """Stands for the value that an instruction will make, in later ones of the same program."""
+
+    id: str
+
+
+class Program:
+    """Instructions that a worker carries out in order. Only what is returned comes back.
+
+    Uploads are copied when they are added. An instruction without an `id` is given one.
+    """
+
+    def __init__(self) -> None:
+        self._instructions: list[Instruction] = []
+        self._blobs: list[Buffer] = []
+        self._ids: set[str] = set()
+        self._keys: set[str] = set()
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+        self._unnamed = 0
+
+    @property
+    def instructions(self) -> list[dict[str, Any]]:
+        """The instructions so far, for reading."""
+        return [{"op": jobs.op_of(i), **msgspec.structs.asdict(i)} for i in self._instructions]
+
+    def upload(
+        self,
+        *,
+        kind: str,
+        id: str | None = None,
+        source: str | None = None,
+        value: Any = None,
+        dtype: str | None = None,
+        shape: list[int] | None = None,
+    ) -> Register:
+        """Add a "module" from Python `source`, or a "tensor" or "bytes" from `value`.
+
+        A tensor may be an array, a torch tensor, or raw bytes with `dtype` and `shape`.
+        """
+        if kind == "library":
+            raise ValueError(
+                "kcoral-jupyter does not support prebuilt TVM-FFI libraries (kind='library') yet. "
+                "Upload the kernel's source as a module, and compile it on the worker."
+            )
+        if kind not in _TAKES:
+            raise ValueError(
+                f"An upload's kind must be 'module', 'tensor' or 'bytes', not {kind!r}. Files have "
+                "upload_file and upload_folder."
+            )
+        for name, given in {
+            "source": source,
+            "value": value,
+            "dtype": dtype,
+            "shape": shape,
+        }.items():
+            if given is not None and name not in _TAKES[kind]:
+                raise TypeError(f"A {kind} upload takes no `{name}`.")
+        if kind == "module":
+            if not isinstance(source, str):
+                raise TypeError("A module upload needs its `source` as a string.")
+            return self._add(Upload(self._claim(id, "upload"), "module", source=source))
+        if kind == "bytes":
+            data = _bytes(value, "value")
+            return self._add(Upload(self._claim(id, "upload"), "bytes", blob=self._keep(data)))
+        tensor = _tensor(value, dtype, shape)
+        id, blob = self._claim(id, "upload"), self._keep(tensor.data)
+        return self._add(Upload(id, "tensor", blob=blob, dtype=tensor.dtype, shape=tensor.shape))
+
+    def upload_file(self, *, blob: Any, path: str, id: str | None = None) -> Register:
+        """Write bytes to `path` in the worker's folder. The register holds that path."""
+        path, data = paths.normalised(path), _bytes(blob, "blob")
+        self._check_vacant(path)
+        return self._add_file(self._claim(id, "upload"), path, data)
+
+    def upload_folder(self, folder: str | os.PathLike[str], *, path: str) -> None:
+        """Write every file under a local `folder`, hidden ones too, below `path` on the worker."""
+        root, path = Path(folder), paths.normalised(path)
+        if not paths.is_folder(root):
+            raise NotADirectoryError(f"{root} is a file. Use upload_file.")
+        files = {
+            paths.normalised(f"{path}/{name}"): (root / name).read_bytes()
+            for name, is_folder in paths.below(root).items()
+            if not is_folder
+        }
+        for name in files:
+            self._check_vacant(name)
+        for name, data in files.items():
+            self._add_file(self._claim(None, "upload"), name, data)
+
+    def get_function(
+        self,
+        *,
+        module: Register | dict[str, str],
+        name: str,
+        cpu_only: bool = False,
+        id: str | None = None,
+    ) -> Register:
+        """Pick a name from a module. Others may use the GPU while a `cpu_only` function runs."""
+        source = self._known(module, "module")
+        if not isinstance(name, str) or not name:
+            raise ValueError("A function's name must be a non-empty string.")
+        if not isinstance(cpu_only, bool):
+            raise TypeError("`cpu_only` must be a bool.")
+        return self._add(GetFunction(self._claim(id, "get_function"), source, name, cpu_only))
+
+    def run(
+        self, *, fn: Register, args: list[Any] | None = None, id: str | None = None
+    ) -> Register:
+        """Call a function. Each argument is a register, or a JSON value with none inside it."""
+        if not isinstance(fn, Register):
+            raise TypeError("`fn` must be a Register, such as get_function gives.")
+        function = self._known(fn, "fn")
+        given = [{"$ref": each.id} if isinstance(each, Register) else each for each in args or ()]
+        return self._add(Call(self._claim(id, "run"), function, given))
+
+    def return_(self, *, key: str, value: Register | dict[str, str]) -> None:
+        """Return a register's value, as it is at this point, under `key`."""
+        self._add_return(Return(key, "value", self._known(value, "value")))
+
+    def return_file(self, *, key: str, path: str | Register) -> None:
+        """Return a file of the worker's folder, as a `ReturnedFile`."""
+        self._return_path(key, "file", path)
+
+    def return_folder(self, *, key: str, path: str | Register) -> None:
+        """Return a folder and all that is in it, as a `ReturnedFolder`."""
+        self._return_path(key, "folder", path)
+
+    def _cargo(self) -> Cargo:
+        made: set[str | None] = {None}
+        for each in self._instructions:
+            if isinstance(each, Call) and (unknown := set(map(jobs.reference, each.args)) - made):
+                problem = f"{each.id!r} is given an unknown handle, {unknown.pop()!r}."
+                raise RequestError(f"{problem} Is that register another program's?", 400, "parse")
+            made.add(getattr(each, "id", None))
+        return Cargo(json.dumps(self.instructions, allow_nan=False, default=_refuse), self._blobs)
+
+    def _claim(self, id: str | None, op: str) -> str:
+        while id is None:
+            numbered, self._unnamed = f"{op}_{self._unnamed}", self._unnamed + 1
+            id = None if numbered in self._ids else numbered
+        if not isinstance(id, str) or not id:
+            raise ValueError("An instruction's id must be a non-empty string.")
+        if id in self._ids:
+            raise ValueError(f"{id!r} is a duplicate instruction id.")
+        self._ids.add(id)
+        return id
+
+    def _known(self, register: object, role: str) -> str:
+        id = register.id if isinstance(register, Register) else jobs.reference(register)
+        if id is None:
+            raise TypeError(f"`{role}` must be a Register, not {type(register).__name__}.")
+        if id not in self._ids:
+            raise ValueError(f"`{role}` is an unknown handle: this program has no {id!r}.")
+        return id
+
+    def _check_vacant(self, path: str) -> None:
+        if path in self._files:
+            raise ValueError(f"{path!r} is a duplicate: a file is already uploaded there.")
+        if path in self._folders or not self._files.isdisjoint(paths.parents(path)):
+            raise ValueError(f"{path!r} is conflicting: no path can be both a file and a folder.")
+
+    def _keep(self, data: Buffer) -> int:
+        self._blobs.append(data)
+        return len(self._blobs) - 1
+
+    def _add(self, instruction: Upload | GetFunction | Call) -> Register:
+        self._instructions.append(instruction)
+        return Register(instruction.id)
+
+    def _add_file(self, id: str, path: str, data: bytes) -> Register:
+        self._files.add(path)
+        self._folders.update(paths.parents(path))
+        return self._add(Upload(id, "file", blob=self._keep(data), path=path))
+
+    def _return_path(self, key: str, kind: Literal["file", "folder"], path: object) -> None:
+        if isinstance(path, Register):
+            self._add_return(Return(key, kind, self._known(path, "path")))
+        else:
+            self._add_return(Return(key, kind, path=paths.normalised(path)))
+
+    def _add_return(self, instruction: Return) -> None:
+        key = instruction.key
+        if not isinstance(key, str) or not key:
+            raise ValueError("A return key must be a non-empty string.")
+        if key in self._keys:
+            raise ValueError(f"{key!r} is a duplicate return key.")
+        self._keys.add(key)
+        self._instructions.append(instruction)
+
+
+def _bytes(value: Any, role: str) -> bytes:
+    try:
+        return value if type(value) is bytes else memoryview(value).tobytes()
+    except TypeError:
+        raise TypeError(f"`{role}` must be bytes-like, not {type(value).__name__}.") from None
+
+
+def _tensor(value: Any, dtype: str | None, shape: list[int] | None) -> Tensor:
+    if isinstance(value, bytes | bytearray | memoryview):
+        if dtype is None or shape is None:
+            raise TypeError("A tensor given as raw bytes needs `dtype` and `shape`.")
+        return Tensor.of_bytes(dtype, shape, bytes(value))
+    tensor = Tensor.of(value)
+    if dtype is not None and dtype != tensor.dtype:
+        raise ValueError(f"`dtype` is {dtype!r}, which does not match the value's {tensor.dtype}.")
+    if shape is not None and list(shape) != tensor.shape:
+        raise ValueError(f"`shape` is {shape}, which does not match the value's {tensor.shape}.")
+    return tensor
+
+
+def _refuse(value: object) -> None:
+    raise TypeError(
+        f"An argument holds a value of type {type(value).__name__}, which is not JSON. Upload "
+        "tensors and bytes, and pass each register as an argument of its own."
+    )

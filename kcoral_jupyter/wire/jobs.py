@@ -1,0 +1,90 @@
+"""The instructions of a program, and the form in which they and their results travel."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from kcoral_jupyter.wire.chunks import Reader, framed
+from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.wire.post import Enclosure
+
+STEP = "kcoral_step"
+"""The iopub message by which a job says where it is. Unlike a letter, it survives a crash."""
+
+TOOL_TEXT = "latin-1"
+"""Streams carry text, and a tool writes bytes. This encoding has a character for every byte."""
+
+
+class _Instruction(Struct, frozen=True, tag_field="op"):
+    pass
+
+
+class Upload(_Instruction, frozen=True, tag="upload"):
+    """All but a module have their content in the blob with this number."""
+
+    id: str
+    kind: Literal["module", "tensor", "bytes", "file"]
+    source: str = ""
+    blob: int = 0
+    dtype: str = ""
+    shape: list[int] = []
+    path: str = ""
+
+
+class GetFunction(_Instruction, frozen=True, tag="get_function"):
+    id: str
+    module: str
+    name: str
+    cpu_only: bool
+
+
+class Call(_Instruction, frozen=True, tag="run"):
+    """Each argument is a JSON value, or `{"$ref": id}`."""
+
+    id: str
+    fn: str
+    args: list[Any]
+
+
+class Return(_Instruction, frozen=True, tag="return"):
+    """A file or a folder is at `path`, or at the path that the register `value` holds."""
+
+    key: str
+    kind: Literal["value", "file", "folder"]
+    value: str = ""
+    path: str = ""
+
+
+Instruction: TypeAlias = Upload | GetFunction | Call | Return
+
+
+def reference(value: object) -> str | None:
+    """The id in `{"$ref": id}`, or None for any other value."""
+    found = value.get("$ref") if isinstance(value, dict) and len(value) == 1 else None
+    return found if found and isinstance(found, str) else None
+
+
+def op_of(instruction: Instruction) -> str:
+    return str(instruction.__struct_config__.tag)
+
+
+class Cargo(Enclosure):
+    """A JSON text, and the blobs that it refers to by number.
+
+    JSON has integers of any size and strings of any content, which MessagePack has not.
+    """
+
+    def __init__(self, text: str, blobs: Sequence[Buffer]) -> None:
+        self._parts = [text.encode(), *blobs]
+        self.size = sum(map(len, self._parts))
+
+    def pieces(self) -> Iterator[Buffer]:
+        yield framed(list(map(len, self._parts)))
+        yield from self._parts
+
+    @staticmethod
+    def read(reader: Reader) -> tuple[Any, list[bytearray]]:
+        text, *blobs = map(reader.copy, reader.value(list[int]))
+        return json.loads(text), blobs
