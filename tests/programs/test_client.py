@@ -51,8 +51,9 @@ def test_tensors_arrive_on_the_device_and_return_as_they_were(gpu_server, connec
 
     dtypes = ["bool", "uint8", "int16", "int64", "float16", "float64", ml_dtypes.bfloat16]
     arrays = [np.arange(6).reshape(2, 3).T.astype(t) for t in [*dtypes, ml_dtypes.float8_e5m2]]
-    arrays += [np.array(2.5), np.zeros((0, 2), "int8")]
+    arrays.append(np.array(2.5))
     program = Program()
+    program.return_(key="empty", value=program.upload(kind="tensor", value=np.zeros((0, 2))))
     program.upload(kind="module", source="import simulated_device")
     sent = [program.upload(kind="tensor", value=array) for array in arrays]
     call(program, "def f(*tensors): return tensors", *sent, key="same")
@@ -69,6 +70,7 @@ def test_tensors_arrive_on_the_device_and_return_as_they_were(gpu_server, connec
             array.tobytes(),
         )
         assert back.flags.writeable
+    assert result["empty"].shape == (0, 2)
     assert result["before"].astype(float).tolist() == [0, 2, 4]
     assert (result["value"][0], result["value"][1].tolist()) == ("sim:0", [0, 0, 0])
 
@@ -200,14 +202,14 @@ def test_an_interrupt_ends_the_program(start_server, connect):
     client = connect(server)
 
     def press():
-        eventually(lambda: "cell started" in server.console)
+        eventually(lambda: any(server.home.rglob("endless began")))
         workers.extend(server.descendants())
         os.kill(os.getpid(), signal.SIGINT)
 
     workers = []
     threading.Thread(target=press).start()
     with pytest.raises(KeyboardInterrupt):
-        client.execute(call(Program(), "import time\ndef f(): time.sleep(600)"))
+        client.execute(call(Program(), GATE, ".", "endless"), timeout_seconds=60)
     eventually(lambda: workers and all(map(is_gone, workers)))
 
 
@@ -242,12 +244,12 @@ def test_programs_take_turns_except_while_cpu_only(gpu_server, connect, capsys):
 
 def test_remote_functions(client):
     @client.function(timeout=60)
-    def gather(first, /, *rest, data: np.ndarray = b"raw", times=len(GATE), **named) -> Path:
+    def gather(first, /, *rest, data: np.ndarray = b"raw", source=GATE, **named) -> Path:
         import math
 
         text = """a
         b"""
-        return [math.sqrt(first), rest, data, times, named, text]
+        return [math.sqrt(first), rest, data, source, named, text]
 
     arguments = {"self": {"$ref": "gather"}, "z": [1], "a": None}
     local = gather(4, 5, [6], **arguments)

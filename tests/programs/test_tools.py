@@ -27,7 +27,7 @@ STAND_INS = {
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    """Its PATH has the stand-ins, and all of the folders that hold the usual commands."""
+    """Its PATH has the stand-ins, and the usual commands."""
     tools = tmp_path_factory.mktemp("tools")
     for name, script in STAND_INS.items():
         (tools / name).write_text(f"#!/bin/sh\n{script}")
@@ -69,7 +69,7 @@ def test_a_script_with_its_folder(run, tmp_path):
     (folder / ".env").write_text("")
     (folder / "check.py").write_bytes(
         b"\xef\xbb\xbfimport os, sys\r\n"
-        b"print(sys.argv[1:], sorted(os.listdir(sys.path[0])), os.environ['A'], os.environ['B'])\r\n"
+        b"print(sys.argv[1:], sorted(os.listdir(sys.path[0])), *map(os.getenv, 'AB'))\r\n"
         b"print('KCORAL_TOKEN' in os.environ, file=sys.stderr)\r\n"
         b"sys.stdout.buffer.write(bytes(range(256)) * 2000)\r\n"
         b"os.makedirs('made/empty'); open('made/.\xc3\xa9', 'w').write('kept'); sys.exit(3)\r\n"

@@ -19,7 +19,8 @@ class Refusal(errors.KCoralError):
 
 def describe(error: BaseException, index: int, instruction: Instruction) -> Fault:
     kind, message = _classify(error, instruction)
-    return Fault(index, kind, _text(message), _text(_users_traceback(error)[-_LONGEST:]))
+    frames = "" if isinstance(error, Refusal) else _users_traceback(error)
+    return Fault(index, kind, _text(message), _text(frames[-_LONGEST:]))
 
 
 def _classify(error: BaseException, instruction: Instruction) -> tuple[str, str]:
