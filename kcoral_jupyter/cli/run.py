@@ -88,7 +88,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         parser.error(str(error))
     bundles = tools.gather(args.send)
     if args.out:
-        _check_out(args.out)
+        _make_out(args.out)
     arguments = list(map(os.fsencode, args.for_tool))
     invoke = Invoke(args.tool, arguments, dict(args.env), len(bundles), args.fetch)
     run = tools.ToolRun(invoke, args.out, args.timeout, args.output_limit_bytes)
@@ -131,7 +131,7 @@ def _check_tools_arguments(tool: str, words: list[str]) -> None:
             raise UsageError(f"Leave out {name}: we set up {tool} so that its reports reach --out.")
 
 
-def _check_out(out: Path) -> None:
+def _make_out(out: Path) -> None:
     """Before the tool has spent any time."""
     try:
         if os.path.lexists(out) and not (out.is_dir() and not any(out.iterdir())):
