@@ -14,7 +14,7 @@ demo: .venv/has-demo
 lab: .venv/has-demo
 	"$(BIN)/jupyter" lab notebooks/quickstart.ipynb
 
-test: .venv/has-dev .venv/triton build/pythons/made
+test: .venv/has-dev .venv/triton build/pythons/made build/kubernetes/made
 	"$(BIN)/pytest" -n 3
 
 bench: .venv/has-bench
@@ -34,6 +34,10 @@ lint: .venv/has-dev
 # It has wheels only for Linux. Without its dependencies, it cannot bring another torch.
 .venv/triton: | .venv/has-dev
 	test "$$(uname)" != Linux || "$(BIN)/python" -m pip install --quiet --no-deps $(TRITON)
+	touch $@
+
+build/kubernetes/made: tests/support/kubernetes.sh
+	bash $< $(@D)
 	touch $@
 
 build/pythons/made: pyproject.toml tests/support/other_pythons.sh

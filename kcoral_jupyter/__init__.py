@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from kcoral_jupyter.programs.program import Program, Register
     from kcoral_jupyter.programs.result import ProgramResult, RemoteExecutionError
     from kcoral_jupyter.programs.returned import ReturnedFile, ReturnedFolder
+    from kcoral_jupyter.timing import benchmark
 
 __all__ = [
     "Client",

@@ -58,7 +58,7 @@ class Job(Terminal):
             self.queued = time.monotonic() - opened
             request = Message.new("execute_request", {"code": "", "silent": True})
             request.header["msg_id"] = self.id
-            label = Label(0, 0, use="exclusive", job=True)
+            label = Label(0, 0, use="none", job=True)  # It asks for the GPU once its upload is in.
             session.start_cell(request, label, None, lambda: (letter, enclosures))
             try:
                 session.finish_cell(lambda delivery: self._serve(session, delivery, take))

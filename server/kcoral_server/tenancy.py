@@ -50,7 +50,7 @@ class Tenant:
             landlord.leases.remove(self._claim)
             del landlord.tenants[self._claim]
         self._claim = None
-        self._worker_waits |= worker_waits or len(self.gpus) > self._count
+        self._worker_waits |= worker_waits
         self._say("")
         if use == "none":
             self._let_worker_go()

@@ -52,9 +52,9 @@ class _Lease:
 
     def __init__(self, line: Line) -> None:
         self._line, self._began = line, time.monotonic()
-        line.await_lease()
-        self._since: float | None = time.monotonic()
-        self._waited, self._held = self._since - self._began, 0.0
+        self._since: float | None = None
+        self._waited = self._held = 0.0
+        self.take()
 
     def take(self) -> None:
         if self._since is None:

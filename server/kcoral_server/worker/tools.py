@@ -32,7 +32,7 @@ def invoke(line: Line, letter: Invoke, enclosed: Reader, announce: Callable[[int
         bundle.unpack(Folder(work), enclosed)
     if letter.tool == "ncu":  # run-iket makes its own, and would ask about one that exists.
         reports.mkdir()
-    line.await_lease()
+    line.want("exclusive")
     announce(0)
     command = _command(letter.tool, list(map(os.fsdecode, letter.arguments)), reports)
     with _start(command, work, _environment(letter, work)) as process:
