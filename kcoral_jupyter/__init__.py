@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kcoral_jupyter.errors import KCoralError, ProtocolError, TransportError
+from kcoral_jupyter.errors import KCoralError
 
 if TYPE_CHECKING:
-    from kcoral_jupyter.programs.client import Client
+    from kcoral_jupyter.programs.client import Client, ProtocolError, TransportError
     from kcoral_jupyter.programs.functions import RemoteFunction
     from kcoral_jupyter.programs.program import Program, Register
     from kcoral_jupyter.programs.result import ProgramResult, RemoteExecutionError
@@ -35,11 +35,13 @@ _LAZY = {
     "Client": "programs.client",
     "Program": "programs.program",
     "ProgramResult": "programs.result",
+    "ProtocolError": "programs.client",
     "Register": "programs.program",
     "RemoteExecutionError": "programs.result",
     "RemoteFunction": "programs.functions",
     "ReturnedFile": "programs.returned",
     "ReturnedFolder": "programs.returned",
+    "TransportError": "programs.client",
     "benchmark": "timing",
 }
 

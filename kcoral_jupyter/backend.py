@@ -1,5 +1,6 @@
 """Find torch's accelerator without importing torch, and without starting the device."""
 
+import os
 import sys
 from typing import Any
 
@@ -17,10 +18,22 @@ def in_use() -> Any:
 
 def wait(backend: Any) -> None:
     """Wait for all the work that is queued, on every device in use."""
-    if not hasattr(backend, "synchronize"):
-        return
-    backend.synchronize()
+    if hasattr(backend, "synchronize"):
+        backend.synchronize()
     # Another device is left alone unless it is in use, since a wait would open a context on it.
     for index in range(backend.device_count()) if hasattr(backend, "memory_reserved") else ():
         if backend.memory_reserved(index):
             backend.synchronize(index)
+    if sys.platform == "linux" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        from kcoral_jupyter.cuda import driver
+
+        driver.synchronize()  # For CuPy, Numba and all else that does not go through torch.
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def specific(arch: str) -> str:
+    """From Hopper on, an `a` lets a compiler use what only that architecture has."""
+    return f"{arch}a" if int(arch.removeprefix("sm_")) >= 90 else arch

@@ -32,10 +32,6 @@ class TokenError(ConnectError):
     status_code = 401
 
 
-class TransportError(ConnectError):
-    """A `Client` could not reach its server, or lost it before the answer came."""
-
-
 class RequestError(KCoralError):
     """A program was refused or cut short. `status_code` is the one that stock KCoral gives."""
 

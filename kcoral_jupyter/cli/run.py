@@ -145,7 +145,7 @@ def _address(args: argparse.Namespace) -> address.Address:
     if args.host is None and args.port is None:
         return address.default() if args.url is None else address.parse(args.url)
     if args.url is not None:
-        raise UsageError("--url cannot be combined with --host or --port.")
+        raise UsageError("Name the server either with --url, or with --host and --port.")
     host = "127.0.0.1" if args.host is None else args.host
     if re.fullmatch(r"\[?[\da-fA-F]*:[\da-fA-F]*:[\w:.%]*\]?", host):
         host = f"[{host.strip('[]')}]"

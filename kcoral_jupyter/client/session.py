@@ -70,11 +70,6 @@ class Session:
         return self._is_alive
 
     @property
-    def waited(self) -> float:
-        """How long the running cell has spent waiting for its turn."""
-        return self._stopper.waited
-
-    @property
     def stopper(self) -> Stopper:
         """The one for the cell that runs, or that is next."""
         return self._stopper

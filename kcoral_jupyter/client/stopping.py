@@ -24,7 +24,6 @@ class Action(enum.Enum):
 class Stopper:
     def __init__(self) -> None:
         self.was_pressed = self.timed_out = False
-        self.waited = 0.0
         self._waiting_since: float | None = None
         self._unanswered = self._offered = False
         self._deadline = self._offer_at = self._kill_at = math.inf
@@ -34,13 +33,12 @@ class Stopper:
 
     def set_timeout(self, seconds: float | None, now: float) -> None:
         self._deadline = now + (seconds or math.inf)
-        self.set_waiting(self._waiting_since is not None, now, counts=False)
+        self._waiting_since = self._waiting_since and now
 
-    def set_waiting(self, is_waiting: bool, now: float, *, counts: bool = True) -> None:
+    def set_waiting(self, is_waiting: bool, now: float) -> None:
         """Time spent waiting for the GPU does not count towards the timeout."""
         if self._waiting_since is not None:
-            self.waited += now - self._waiting_since
-            self._deadline += (now - self._waiting_since) * counts
+            self._deadline += now - self._waiting_since
         self._waiting_since = now if is_waiting else None
 
     def step(self, now: float, silence: float, is_running: bool) -> Action | None:

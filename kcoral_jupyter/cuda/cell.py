@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter import wording
+from kcoral_jupyter import backend, wording
 from kcoral_jupyter.cuda import builds
 from kcoral_jupyter.cuda.arguments import CUDA
 from kcoral_jupyter.cuda.builds import Build
@@ -70,7 +70,7 @@ def _own_arch() -> str:
         return ""
     pynvml.nvmlInit()
     handle = pynvml.nvmlDeviceGetHandleByIndex(int(first))
-    return "sm_{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+    return backend.specific("sm_{}{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(handle)))
 
 
 def _magic_line(namespace: dict[str, Any]) -> int:

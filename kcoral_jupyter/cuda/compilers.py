@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,9 @@ from kcoral_jupyter.errors import KCoralError
 
 _STANDARD = "c++17"
 _EXTRA = 'Install the `cuda` extra there: `%kcoral %pip install "kcoral-jupyter[cuda]"`.'
+_FOR_THE_HOST = re.compile(
+    r'JIT mode|open source file|identifier "(INFINITY|NAN|M_\w+|U?INT_M..)" is undefined'
+)
 _NVCC_SETTINGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CPATH")
 
 
@@ -61,7 +65,7 @@ class Nvrtc:
             said = readable(str(error).split("compilation log:", 1)[-1])
             if "--gpu-architecture" in said:
                 raise CompileError(f"The worker's NVRTC cannot compile for {arch}.") from None
-            is_for_host = "JIT mode" in said or "open source file" in said
+            is_for_host = _FOR_THE_HOST.search(said)
             raise (NeedsNvcc if is_for_host else CompileError)(f"\n{said}") from None
         return Output(bytes(cubin), b"", readable(log.getvalue()))
 

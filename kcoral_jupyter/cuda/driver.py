@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _NO_BINARY_FOR_GPU = 209
 
 _shared_limits: dict[int | None, int] = {}
+
+_DRIVER, _RUNTIMES = "libcuda.so.1", ("libcudart.so.13", "libcudart.so.12")
 
 
 class Geometry(NamedTuple):
@@ -46,11 +49,47 @@ def launch(
         _library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
+def synchronize() -> None:
+    """Wait on each device that any library has started, and start none."""
+    for device in _started():
+        _call("cuCtxPushCurrent_v2", _context(device))
+        try:
+            _call("cuCtxSynchronize")
+        finally:
+            _library().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+def failed_launch() -> str:
+    """A `<<<…>>>` that could not start shows nowhere but in the runtime's last error."""
+    for runtime in filter(None, map(_if_loaded, _RUNTIMES)) if _started() else ():
+        if status := runtime.cudaGetLastError():
+            runtime.cudaGetErrorString.restype = c_char_p
+            return str(runtime.cudaGetErrorString(status).decode())
+    return ""
+
+
+def _started() -> list[int]:
+    count, flags, is_active, found = c_int(), c_uint(), c_int(), []
+    if (driver := _if_loaded(_DRIVER)) and not driver.cuDeviceGetCount(byref(count)):
+        for device in range(count.value):
+            _call("cuDevicePrimaryCtxGetState", device, byref(flags), byref(is_active))
+            found += [device] * bool(is_active)
+    return found
+
+
+def _if_loaded(name: str) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
+
 @functools.cache
 def _context(device: int) -> c_void_p:
     """The device's primary context, which is the one that torch uses."""
     handle, context = c_int(), c_void_p()
-    _call("cuInit", 0)
+    if not _started():
+        _call("cuInit", 0)
     _call("cuDeviceGet", byref(handle), device)
     _call("cuDevicePrimaryCtxRetain", byref(context), handle)
     return context
@@ -74,7 +113,7 @@ def _function(cubin: bytes, symbol: str, device: int) -> c_void_p:
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return ctypes.CDLL(_DRIVER)
     except OSError as error:
         raise KCoralError(f"A launch needs NVIDIA's driver, which is not here: {error}") from None
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kcoral_jupyter import wording
+from kcoral_jupyter.backend import is_tensor
 from kcoral_jupyter.cuda import driver, parameters
 from kcoral_jupyter.cuda.driver import Geometry
 from kcoral_jupyter.cuda.signatures import Signature
@@ -133,7 +134,7 @@ def _place(signature: Signature, args: tuple[Any, ...]) -> tuple[int, int]:
             f"`{signature.name}` cannot be launched here, since torch finds no GPU. Launch it in "
             "a %%kcoral cell, on a server that has one."
         )
-    devices = {at: each.device for at, each in enumerate(args, 1) if parameters.is_tensor(each)}
+    devices = {at: each.device for at, each in enumerate(args, 1) if is_tensor(each)}
     for position, device in devices.items():
         if device.type != gpu.type:
             raise ValueError(

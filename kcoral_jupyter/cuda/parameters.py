@@ -8,11 +8,11 @@ import functools
 import numbers
 import re
 import struct
-import sys
 from typing import Any
 
 import numpy
 
+from kcoral_jupyter import backend
 from kcoral_jupyter.cuda.signatures import Parameter
 
 _DTYPES = {
@@ -39,10 +39,6 @@ _FORMATS = {"float16": "<e", "float32": "<f", "float64": "<d"}
 _POINTER = re.compile(r"(.*?) ?(?:\*|\(\*\) (?:\[\d+\])+)")
 _VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double|__half|__nv_bfloat16)([1-4])")
 _WIDEST_LOAD = 16
-
-
-def is_tensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def pack(parameter: Parameter, value: Any) -> bytes:
@@ -84,7 +80,7 @@ def _pointee(spelled: str) -> tuple[str, int] | None:
 def _address(value: Any, dtype: str, width: int) -> int:
     if value is None or isinstance(value, ctypes.c_void_p):
         return getattr(value, "value", None) or 0
-    _expect(is_tensor(value), "a torch tensor", value)
+    _expect(backend.is_tensor(value), "a torch tensor", value)
     if dtype and str(value.dtype) != f"torch.{dtype}":
         raise TypeError(f"must be a tensor of torch.{dtype}, not of {value.dtype}")
     if not value.is_contiguous() or value.is_conj() or value.is_neg():

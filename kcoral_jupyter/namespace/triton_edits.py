@@ -45,6 +45,7 @@ class _Watch(OwnHook):
         for member in self._family:
             member.hash, member.used_global_vals = None, {}
             _discard_compiled(member)
+        self._family = []
 
     def _survey(self) -> None:
         """Find the kernel's family, which is it and all that it calls, and the names they use."""
@@ -63,14 +64,25 @@ class _Watch(OwnHook):
         for member in self._family:
             member.hash, member.used_global_vals = None, {}
         try:
-            for member, (digest, _) in zip(self._family, before, strict=True):
-                if digest:
-                    member.cache_key  # noqa: B018
+            keys = [member.cache_key for member in self._family]
+            for member, key in zip(self._family, keys, strict=True):
+                member.hash = key + self._unhashed()
         except Exception:  # A launch will meet the same error, and report it.
             self.forget()
-        for member, old in zip(self._family, before, strict=True):
+        for member, old in zip(self._family, before, strict=False):
             if _fingerprint(member) != old:
                 _discard_compiled(member)
+
+    def _unhashed(self) -> str:
+        """What Triton's own hash leaves out, so that its disk cache would give the old code."""
+        language, found = sys.modules["triton.language"], set()
+        for scope, name, value in self._seen:
+            is_ours = scope is self._kernel.fn.__globals__
+            if isinstance(
+                value, language.dtype if is_ours else language.dtype | language.constexpr
+            ):
+                found.add(f"{name}={value!r}")
+        return ",".join(sorted(found))
 
 
 def _kernels(namespace: Scope) -> list[Any]:

@@ -9,17 +9,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kcoral_jupyter import wording
+from kcoral_jupyter import backend, errors, wording
 from kcoral_jupyter.client import address, opening
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.routes import Route
 from kcoral_jupyter.errors import (
     ConnectError,
-    ProtocolError,
     RequestError,
     SessionEnded,
     TokenError,
-    TransportError,
 )
 from kcoral_jupyter.programs.execution import Execution
 from kcoral_jupyter.programs.functions import P, R, RemoteFunction
@@ -30,7 +28,14 @@ from kcoral_jupyter.wire.errands import Describe
 
 _DEFAULT_OUTPUT_LIMIT = 1 << 20
 _MOST_GPUS = 8
-_FIRST_SPECIFIC_ARCH = 90
+
+
+class TransportError(Exception):
+    """The server cannot be reached, or was lost. As in stock KCoral, it is no `KCoralError`."""
+
+
+class ProtocolError(Exception):
+    """The server's answer cannot be used. As in stock KCoral, it is no `KCoralError`."""
 
 
 class Client:
@@ -125,7 +130,7 @@ class Client:
                 "requests_in_progress": report.active,
                 "requests_waiting": report.queued,
             },
-            "target": {"arch": _specific(arch)} if arch else {},
+            "target": {"arch": backend.specific(arch)} if arch else {},
             "versions": {"python": report.environment.python, **report.environment.packages},
         }
 
@@ -156,12 +161,9 @@ class Client:
             raise
         except (ConnectError, SessionEnded) as error:
             raise TransportError(str(error)) from None
+        except errors.ProtocolError as error:
+            raise ProtocolError(str(error)) from None
 
 
 def _is(value: object, kind: Any) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
-
-
-def _specific(arch: str) -> str:
-    """From Hopper on, an `a` lets a compiler use what only that architecture has."""
-    return f"{arch}a" if int(arch.removeprefix("sm_")) >= _FIRST_SPECIFIC_ARCH else arch

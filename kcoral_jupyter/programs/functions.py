@@ -33,7 +33,7 @@ class RemoteFunction(Generic[P, R]):
         self, function: Callable[P, R], execute: Callable[[Program], ProgramResult], cpu_only: bool
     ) -> None:
         if not isinstance(cpu_only, bool):
-            raise TypeError("`cpu_only` must be a bool.")
+            raise TypeError("`cpu_only` takes a bool: True or False.")
         self._name, self._source = _standing_alone(function)
         self._function, self._execute, self._cpu_only = function, execute, cpu_only
         functools.update_wrapper(self, function, updated=())

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from kcoral_jupyter import backend
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.programs import tensors
 from kcoral_jupyter.programs.returned import ReturnedFile, ReturnedFolder
 from kcoral_jupyter.programs.tensors import Tensor
 from kcoral_jupyter.wire.chunks import Reader
@@ -61,8 +61,8 @@ class Packer:
                 return {"file": self._blob(value.read_bytes())}
             case ReturnedFolder(files, directories):
                 return {"folder": self._packed([dict(files), directories], where)}
-            case _ if tensors.is_torch(value) or isinstance(value, np.ndarray):
-                if tensors.is_torch(value) and not value.is_cpu:
+            case _ if backend.is_tensor(value) or isinstance(value, np.ndarray):
+                if backend.is_tensor(value) and not value.is_cpu:
                     self._need_device()
                 dtype, shape, data = Tensor.of(value)
                 return {"tensor": [dtype, shape, self._blob(data)]}

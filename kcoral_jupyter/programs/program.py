@@ -120,9 +120,9 @@ class Program:
         """Pick a name from a module. Others may use the GPU while a `cpu_only` function runs."""
         source = self._known(module, "module")
         if not isinstance(name, str) or not name:
-            raise ValueError("A function's name must be a non-empty string.")
+            raise ValueError("`name` should say which function to pick, as a string.")
         if not isinstance(cpu_only, bool):
-            raise TypeError("`cpu_only` must be a bool.")
+            raise TypeError("`cpu_only` takes a bool: True or False.")
         return self._add(GetFunction(self._claim(id, "get_function"), source, name, cpu_only))
 
     def run(
@@ -130,7 +130,7 @@ class Program:
     ) -> Register:
         """Call a function. Each argument is a register, or a JSON value with none inside it."""
         if not isinstance(fn, Register):
-            raise TypeError("`fn` must be a Register, such as get_function gives.")
+            raise TypeError("`fn` takes the Register that get_function gave.")
         function = self._known(fn, "fn")
         given = [{"$ref": each.id} if isinstance(each, Register) else each for each in args or ()]
         return self._add(Call(self._claim(id, "run"), function, given))
@@ -161,7 +161,7 @@ class Program:
             numbered, self._unnamed = f"{op}_{self._unnamed}", self._unnamed + 1
             id = None if numbered in self._ids else numbered
         if not isinstance(id, str) or not id:
-            raise ValueError("An instruction's id must be a non-empty string.")
+            raise ValueError("Give `id` a non-empty string, or leave it out.")
         if id in self._ids:
             raise ValueError(f"{id!r} is a duplicate instruction id.")
         self._ids.add(id)
@@ -203,7 +203,7 @@ class Program:
     def _add_return(self, instruction: Return) -> None:
         key = instruction.key
         if not isinstance(key, str) or not key:
-            raise ValueError("A return key must be a non-empty string.")
+            raise ValueError("`key` should name the result, as a string.")
         if key in self._keys:
             raise ValueError(f"{key!r} is a duplicate return key.")
         self._keys.add(key)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kcoral_jupyter import backend
 from kcoral_jupyter.wire.packets import Buffer
 
 _NUMPYS = {
@@ -25,7 +26,7 @@ class Tensor(NamedTuple):
     @classmethod
     def of(cls, value: Any) -> "Tensor":
         """A copy of a torch tensor, or of any kind of array."""
-        if is_torch(value):
+        if backend.is_tensor(value):
             return cls._of_torch(value)
         array = _as_array(value)
         _check_dtype(array.dtype.name)
@@ -69,10 +70,6 @@ class Tensor(NamedTuple):
         if not self.data:
             return torch.empty(self.shape, dtype=dtype, device="cpu")
         return torch.frombuffer(self.data, dtype=dtype).reshape(self.shape)
-
-
-def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_tensor(value: object) -> bool:

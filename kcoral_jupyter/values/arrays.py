@@ -1,13 +1,13 @@
 """NumPy arrays. One that owns its memory carries it; a view says where in its owner it lies."""
 
 import pickle
-import sys
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from kcoral_jupyter.backend import is_tensor
 from kcoral_jupyter.values import instances
 from kcoral_jupyter.values.kind import Form, Identity, Kind
 from kcoral_jupyter.values.memory import Memory
@@ -64,7 +64,7 @@ class Arrays(Kind):
         return Memory(raw_bytes(obj, address(obj), obj.nbytes).data, locked=locked)
 
     def size(self, obj: Array) -> int:
-        return 100 + (0 if isinstance(obj.base, np.ndarray) or _tensor(obj.base) else obj.nbytes)
+        return 100 + (0 if isinstance(obj.base, np.ndarray) or is_tensor(obj.base) else obj.nbytes)
 
     def transplant(self, old: Array, new: Any) -> bool:
         """An array can be reshaped in place, but not pointed at other memory."""
@@ -104,7 +104,7 @@ def owner_of(array: Array, site: Site) -> Any:
             base = base.obj
         elif hasattr(base, "__array_interface__") and not isinstance(base, np.ndarray):
             base = getattr(base, "base", base)  # As `as_strided` leaves it.
-        if _tensor(base):
+        if is_tensor(base):
             from kcoral_jupyter.values import storages
 
             return storages.owner_of(base, site)
@@ -115,10 +115,6 @@ def owner_of(array: Array, site: Site) -> Any:
 
 def is_dense(array: Array) -> bool:
     return bool(_in_memory_order(array).flags.c_contiguous)
-
-
-def _tensor(obj: object) -> bool:
-    return obj is not None and isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _bare(array: Array) -> Array:

@@ -33,11 +33,17 @@ class Relay:
         self._cells: dict[str, float] = {}
         self._parent, self._leasing = b"{}", ""
         self._ready: packets.Ready | None = None
-        self._catching_up = False
+        self._catching_up = self._is_attending = False
 
     @property
     def is_busy(self) -> bool:
         return bool(self._cells)
+
+    @property
+    def idle_for(self) -> float:
+        """A worker that is starting, or is restoring or moving values, is not idle either."""
+        is_occupied = self.is_busy or (self.worker and (self._is_attending or not self._ready))
+        return 0 if is_occupied else time.monotonic() - self.last_used
 
     def start_worker(self, whole_kernel: bool) -> None:
         if not self.worker:
@@ -108,7 +114,7 @@ class Relay:
             return
         client, kind = self._client, feed.kind(body, payload)
         if isinstance(body, packets.Ready):
-            self._ready = body
+            self._ready, self._is_attending, self.last_used = body, False, time.monotonic()
         if not self._catching_up:
             body = Jupyter("shell") if kind == "execute_reply" else body
             client.backlog.add(body, payload, kind in jupyter.OUTPUTS or kind == "comm_msg")
@@ -123,6 +129,8 @@ class Relay:
             self._note_status(jupyter.Message.parse(payload), bytes(payload[1]))
 
     def _note_status(self, status: jupyter.Message, parent: bytes) -> None:
+        if status.parent.get("msg_type") == "kcoral_request":
+            self._is_attending, self.last_used = not status.is_idle, time.monotonic()
         if status.parent.get("msg_type") != "execute_request":
             return
         if not status.is_idle:

@@ -84,12 +84,12 @@ class Server:
             self.sessions[request].activate()
         for request, place in scheduler.places().items():
             if not request.is_ready:
-                why = "the session is still being saved"
+                until = "the session has been saved"
             elif request.is_over_quota:
-                why = f"the workspace {request.workspace} is at its quota"
+                until = f"the workspace {request.workspace} is under its quota"
             else:
-                why = "every slot that fits is taken"
-            reason = f"Queued in place {place}, as {why}. Interrupt to stop waiting."
+                until = "a slot that fits is ready"
+            reason = f"Queued in place {place}, until {until}. Interrupt to stop waiting."
             self.sessions[request].wait_for(reason)
 
     def _forget(self, session: Session) -> None:

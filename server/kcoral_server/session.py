@@ -202,7 +202,7 @@ class Session:
         is_news = bool(self.hello) and self._warned_of != request.deadline
         if left == 0:
             self.retire(Ended("The session's time is up.", saved=True), "expired")
-        elif idle_timeout and not self.is_busy and self._unused_for() > idle_timeout:
+        elif idle_timeout and self.relay.idle_for > idle_timeout:
             idle = f"The session was idle for {wording.duration(idle_timeout)}."
             self._save(Ended(idle, saved=True), "expired")
         elif min(self.feed.silence, self._unused_for()) > grace and (

@@ -107,6 +107,18 @@ def test_a_cubin_from_a_cpu_server_is_launched_on_a_gpu_server(notebook, simulat
     assert notebook.remote("older[1, 1]()").stdout.startswith("_Z5olderv<<<")
 
 
+def test_a_late_fault_is_found_without_torch(simulated_server, open_notebook):
+    notebook = open_notebook(simulated_server)
+    notebook.remote("import ctypes\ndriver = ctypes.CDLL('libcuda.so.1')")
+    late = "%%kcoral\ndriver.cuInit(0)\nctypes.c_int.in_dll(driver, 'fault').value = 1"
+    assert "cuCtxSynchronize says" in notebook.fails(late, "DriverError").traceback
+
+
+def test_standard_names_need_no_header(notebook):
+    cell = notebook.run(f"{FOR_90}\n__global__ void f(float* y) {{ *y = INFINITY; }}")
+    assert "with nvcc" in cell.notices
+
+
 @pytest.mark.gpu
 def test_kernels_and_programs_on_a_card(on_a_card):
     on_a_card.run(f"%%kcoral_cuda{AXPY}")

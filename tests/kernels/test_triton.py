@@ -94,6 +94,19 @@ def test_in_normal_mode(server, open_notebook, kernel, side):
     assert (compiled.stdout, compiled.result) == ("3.0 10.0\n", "['unused']")
 
 
+def test_a_dtype_and_a_modules_constant_are_followed(notebook):
+    (notebook.folder / "cfg.py").write_text(IMPORTS + "N = tl.constexpr(3.0)")
+    notebook.remote(IMPORTS + NO_CARD)
+    notebook.remote(
+        "import cfg\nDT = tl.float16\n@triton.jit\ndef narrow(p, unused):\n"
+        "    at = p + tl.arange(0, 4)\n    tl.store(at, tl.load(at).to(DT).to(tl.float32) * cfg.N)"
+    )
+    look = "print('bf16' in launch(narrow).asm['ttir'])"
+    assert notebook.remote(look).stdout == "3.0\nFalse\n"
+    assert notebook.remote(f"DT = tl.bfloat16\n{look}").stdout == "3.0\nTrue\n"
+    assert notebook.remote(f"cfg.N = tl.constexpr(7.0)\n{look}").stdout == "7.0\nTrue\n"
+
+
 def test_globals_in_a_signature_and_kernels_in_a_module(notebook):
     (notebook.folder / "mine.py").write_text(IMPORTS + HELPER.format(7) + KERNEL)
     notebook.remote(IMPORTS + NO_CARD)

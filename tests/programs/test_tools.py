@@ -85,6 +85,13 @@ def test_a_script_with_its_folder(run, tmp_path):
     assert (tmp_path / "new/out/made/empty").is_dir()
 
 
+def test_what_was_made_before_a_timeout_is_fetched(run, tmp_path):
+    flags = ["shell", "--timeout", "2s", "--fetch", "made", "--out", "out", "--", "sh", "-c"]
+    code, _, stderr = run(*flags, "echo so far > made; sleep 600")
+    assert code == 1 and "timed out" in stderr
+    assert (tmp_path / "out/made").read_text() == "so far\n"
+
+
 @pytest.mark.parametrize(
     ("args", "code", "words"),
     [
@@ -169,7 +176,7 @@ def test_a_second_run_sends_what_changed(run, start_server, cleanup, tmp_path, g
         ("shell --timeout 0 -- true", "positive"),
         ("shell --env CUDA_VISIBLE_DEVICES=1 -- true", "set by the worker"),
         ("shell --env NOT_SET_HERE -- true", "not set here"),
-        ("shell --url local --port 1 -- true", "cannot be combined"),
+        ("shell --url local --port 1 -- true", "either with --url"),
         ("shell --host localhost:1 -- true", "--host takes"),
         ("ncu -- -- true", "needs --out"),
         ("ncu --out o -- true", "second `--`"),

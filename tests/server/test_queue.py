@@ -62,7 +62,7 @@ def test_owners_workspaces_caps_and_quotas(gpu_server, open_notebook):
     notebook = open_notebook(KCORAL_TOKEN=bob)
     notebook.fails(f"%kcoral_connect {server.url} --attach {hers}", "ConnectError")
     waiting = notebook.start(f"%kcoral_connect {server.url} --attach his")
-    notebook.wait_until(lambda: "vision is at its quota" in waiting.notices)
+    notebook.wait_until(lambda: "vision is under its quota" in waiting.notices)
     assert server.ask("release", hers).returncode == 0
     assert "Connected" in notebook.finish(waiting).notices
 

@@ -7,11 +7,29 @@
 struct CUfunc_st { char name[256]; int shared_limit; };
 
 static struct CUfunc_st functions[16];
-static int count, depth;
+static int count, depth, started;
 
-CUresult cuInit(unsigned flags) { fputs("cuInit\n", stderr); return CUDA_SUCCESS; }
+CUresult cuInit(unsigned flags) { fputs("cuInit\n", stderr); started = 1; return CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; return CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext *context) { depth--; return CUDA_SUCCESS; }
+
+CUresult cuDeviceGetCount(int *devices) {
+    *devices = 1;
+    return started ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    *active = started;
+    return CUDA_SUCCESS;
+}
+
+int fault; /* What the next wait finds. */
+
+CUresult cuCtxSynchronize(void) {
+    CUresult found = depth == 1 ? fault : CUDA_ERROR_INVALID_CONTEXT;
+    fault = CUDA_SUCCESS;
+    return found;
+}
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     *context = (CUcontext)&depth;

@@ -16,6 +16,7 @@ from kcoral_jupyter.files import ledger
 from kcoral_jupyter.timing import duration
 
 _TOP, _WIDEST = 10, 70
+_NO_KERNELS = "No GPU kernel was traced. If the cell ran some, CUPTI is missing or not allowed."
 _STARTED_GPU = "This cell started the GPU, so only the host was traced. Run it again for kernels."
 
 
@@ -61,6 +62,8 @@ class Profiler:
         parts = parts or [notices.quiet("The cell ran no torch operation.")]
         if backend.in_use() and not self._gpu:
             parts.append(notices.quiet(_STARTED_GPU))
+        elif self._gpu and not on_device:
+            parts.append(notices.quiet(_NO_KERNELS))
         parts.append(notices.quiet(self._save_trace()))
         html = "".join(f'<div style="margin:4px 0">{part.html}</div>' for part in parts)
         return Notice("\n\n".join(part.text for part in parts), notices.boxed(html, notices.TEAL))

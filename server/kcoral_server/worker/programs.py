@@ -19,6 +19,7 @@ from typing import Any
 import msgspec
 
 from kcoral_jupyter import interrupts
+from kcoral_jupyter.cuda import driver
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.programs import paths
 from kcoral_jupyter.programs.packing import Packer
@@ -141,6 +142,8 @@ class _Runner:
             yield
         if on_gpu and (late := accelerator.synchronize()):
             raise Refusal("runtime", f"{type(late).__name__}: {late}")
+        if on_gpu and (reason := driver.failed_launch()):
+            raise Refusal("runtime", f"A CUDA call failed, and nothing checked it: {reason}")
 
     def _blob(self, upload: Upload) -> bytearray:
         blob, self._blobs[upload.blob] = self._blobs[upload.blob], bytearray()
@@ -215,6 +218,7 @@ def _as_a_script() -> Iterator[None]:
         io.TextIOWrapper(io.FileIO(fd, "w", False), "utf-8", "replace", write_through=True)
         for fd in (1, 2)
     )
+    pipes = [os.dup(1), os.dup(2)]  # The program may put something else in their places.
     asyncio._set_running_loop(None)
     try:
         with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
@@ -222,7 +226,7 @@ def _as_a_script() -> Iterator[None]:
     finally:
         asyncio._set_running_loop(loop)
         ctypes.CDLL(None).fflush(None)
-        while _has_unread(1) or _has_unread(2):  # Or the cell's end could overtake its output.
+        while any(map(_has_unread, pipes)):  # Or the cell's end could overtake its output.
             time.sleep(0.001)
 
 

@@ -1,5 +1,6 @@
 """Run a tool as a child of the worker, pass its output on, and gather what it made."""
 
+import contextlib
 import math
 import os
 import select
@@ -37,7 +38,8 @@ def invoke(line: Line, letter: Invoke, enclosed: Reader, announce: Callable[[int
     command = _command(letter.tool, list(map(os.fsdecode, letter.arguments)), reports)
     with _start(command, work, _environment(letter, work)) as process:
         status = _attend(process, line)
-    line.want("none")
+    with contextlib.suppress(KeyboardInterrupt):  # What it made before a timeout is still wanted.
+        line.want("none")
     bundles, problems = _harvest(letter, work, reports)
     line.reply(Exit(status, len(bundles), problems), *bundles)
 
