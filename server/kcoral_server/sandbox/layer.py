@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shlex
+import shutil
 import site
 import sys
 import tempfile
@@ -18,7 +19,12 @@ def prepare(user: Path) -> tuple[Path, Path]:
     if not (python := _python(user)).exists():
         draft = Path(tempfile.mkdtemp(dir=home.make_private(user)))
         _fill(draft, python)
-        draft.rename(python)
+        try:
+            draft.rename(python)
+        except OSError:
+            shutil.rmtree(draft)
+            if not python.exists():  # Or another agent on this node has just made it.
+                raise
     return home.make_private(user / "home"), python
 
 
