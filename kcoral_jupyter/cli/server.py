@@ -38,6 +38,12 @@ def add_commands(commands: Any) -> None:
         metavar="N",
         help="sessions with no GPU (%(default)s)",
     )
+    add(
+        "--ray",
+        type=str.strip,
+        metavar="ADDRESS",
+        help="run workers on this Ray cluster: its head's HOST:PORT, or auto",
+    )
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines connect (%(default)s)")
     add("--port", type=within(0, 65535), default=8000, help="0 takes a free one (%(default)s)")
     add(

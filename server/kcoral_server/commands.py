@@ -7,6 +7,9 @@ from kcoral_jupyter import __version__, home
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError
 from kcoral_server import logs, metrics
+from kcoral_server.loop import Loop
+from kcoral_server.machine import Machine
+from kcoral_server.placement import Placement
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
 from kcoral_server.tokens import Keyring
@@ -16,7 +19,7 @@ def serve(host: str, port: int, metrics_port: int | None, settings: Settings) ->
     address = _resolve(host)
     literal = f"[{address}]" if address.version == 6 else str(address)
     logs.start(settings.log_dir or home.folder("logs"), console=True)
-    server = Server(f"tcp://{literal}:{port or '*'}", settings)
+    server = Server(f"tcp://{literal}:{port or '*'}", settings, _place)
     port = int(server.gate.endpoint.rpartition(":")[2])
     lines = [f"kcoral-jupyter {__version__} is listening on {literal}:{port}"]
     lines += [f"  {line}" for line in server.placement.summary()]
@@ -47,6 +50,16 @@ def revoke_token(name: str) -> None:
 def list_tokens() -> None:
     rows = [(h.name, h.workspace, str(h.max_priority), h.created) for h in Keyring().holders()]
     print(notices.columns([("NAME", "WORKSPACE", "MAX PRIORITY", "CREATED"), *rows], indent=""))
+
+
+def _place(loop: Loop, settings: Settings) -> Placement:
+    if settings.ray is None:
+        return Machine(loop, settings)
+    try:
+        from kcoral_server.cluster.placing import Cluster
+    except ModuleNotFoundError as error:
+        raise UsageError(f"--ray needs Ray ({error}): pip install 'kcoral-jupyter[ray]'") from None
+    return Cluster(loop, settings)
 
 
 def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

@@ -20,9 +20,15 @@ class Gpu:
     memory: int
     arch: str | None = None
     driver: str | None = None
+    node: str = ""
+    """On a cluster, which machine it is in."""
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.index}: {self.name}"
 
     def __str__(self) -> str:
-        return f"GPU {self.index}: {self.name}, {wording.size(self.memory)}"
+        return f"{self.label}, {wording.size(self.memory)}" if self.memory else self.label
 
     def gauge(self) -> Gauge:
         used, utilisation = 0, None
@@ -32,11 +38,13 @@ class Gpu:
             utilisation = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
         except pynvml.NVMLError:
             pass  # Not every card reports these.
-        return Gauge(f"GPU {self.index}: {self.name}", used, self.memory, utilisation)
+        return Gauge(self.label, used, self.memory, utilisation)
 
-    def device(self, host: str, slots: int, taken: int) -> Device:
-        gauge = self.gauge()
-        readings = self.memory, gauge.used, gauge.utilisation, self.driver
+    def device(self, host: str, slots: int, taken: int, gauge: Gauge | None = None) -> Device:
+        """A card on another machine has no readings but those in `gauge`."""
+        gauge = gauge if self.node else self.gauge()
+        used, utilisation = (gauge.used, gauge.utilisation) if gauge else (None, None)
+        readings = self.memory, used, utilisation, self.driver
         return Device(host, self.index, self.name, slots, taken, self.uuid, self.arch, *readings)
 
 

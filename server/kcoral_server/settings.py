@@ -27,5 +27,7 @@ class Settings:
     sandbox: bool = False
     sandbox_paths: Sequence[Path] = ()
     sandbox_env: Sequence[str] = ()
+    ray: str | None = None
+    """The address of a Ray cluster, where workers then run."""
     folder: Path | None = None
     """The one folder of an embedded server, which needs no token and saves nothing."""

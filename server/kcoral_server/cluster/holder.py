@@ -1,0 +1,57 @@
+"""All that runs inside Ray's own processes.
+
+It is sent by value and imports nothing of ours, so a node that lacks kcoral-jupyter can say so.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+
+import ray
+
+Answer = tuple[bytes, str]
+"""The line that was printed, or else why there was none."""
+
+
+class Holder:
+    """The actor. The agent lives until the pipe that is kept here closes."""
+
+    def open(self, brief: bytes) -> tuple[str, list[str], Answer]:
+        """Returns the node, the GPUs that Ray chose, and the agent's answer."""
+        self._agent, answer = _run(brief, "serve", ray.util.get_node_ip_address())
+        return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids())), answer
+
+
+def survey(brief: bytes) -> Answer:
+    return _run(brief, "survey")[1]
+
+
+def _run(brief: bytes, *arguments: str) -> tuple["subprocess.Popen[bytes]", Answer]:
+    with tempfile.TemporaryFile() as errors:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "kcoral_server.cluster", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            bufsize=0,
+            cwd="/",
+            env=_environment(),
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(brief + b"\n")
+        line, status = process.stdout.readline(), process.wait()
+        said = os.pread(errors.fileno(), 1 << 20, 0).decode(errors="replace")
+    return process, (line, said.strip().rpartition("\n")[2] or f"exit status {status}")
+
+
+def _environment() -> dict[str, str]:
+    """Less Ray's token and debugger, and its limit of one thread."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    env.pop("PYTHONBREAKPOINT", None)
+    if env.get("OMP_NUM_THREADS") == "1":
+        del env["OMP_NUM_THREADS"]
+    return env
