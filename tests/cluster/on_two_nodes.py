@@ -1,0 +1,210 @@
+"""Run by `test_ray`, in its namespace. These share one cluster, and each leaves it idle."""
+
+import contextlib
+import json
+import signal
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+
+from kcoral_jupyter.client import address
+from kcoral_jupyter.client.routes import Direct
+from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.wire.packets import Hello
+from tests.cluster.two_nodes import Cluster
+from tests.support import scenarios
+from tests.support.server import Server, eventually, is_gone
+
+WHERE = "import os\nprint(os.getcwd().split('/')[-5], os.environ['CUDA_VISIBLE_DEVICES'])"
+SLEEP = "import os, time\nprint(os.getpid(), 'on')\ntime.sleep(600)"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("nodes"))) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def ray_server(cluster, tmp_path_factory):
+    flags = "--ray", cluster.address, "--workers-per-gpu", "3", "--num-workers", "1"
+    with contextlib.closing(Server(tmp_path_factory.mktemp("server"), *flags)) as started:
+        started.token = started.new_token("tests")
+        yield started
+
+
+@pytest.fixture
+def server(ray_server, cluster):
+    yield ray_server
+    for each in sessions(ray_server):
+        if each["status"] in ("queued", "active"):
+            ray_server.ask("release", each["id"])
+    eventually(lambda: not cluster.agents())
+
+
+@pytest.fixture
+def connect(server, open_notebook):
+    def connect(flags, kernel="python3"):
+        notebook = open_notebook(kernel=kernel, KCORAL_TOKEN=server.token, KCORAL_URL=server.url)
+        notebook.banner = notebook.run(f"%kcoral_connect {flags}").notices
+        return notebook
+
+    return connect
+
+
+def sessions(server):
+    return json.loads(server.ask("sessions", "--json").stdout)
+
+
+def devices(server):
+    listed = json.loads(server.ask("devices", "--json").stdout)
+    return {(each["host"], each["index"]): each for each in listed}
+
+
+def request(server, name, *flags):
+    made = server.ask("request", "--name", name, *flags)
+    assert made.returncode == 0, made.stderr
+
+
+def becomes(server, **statuses):
+    eventually(lambda: server.statuses().items() >= statuses.items())
+
+
+def test_basics_give_the_same_answers(connect, stock, server):
+    notebook = connect("")
+    for scenario in scenarios.read("basics"):
+        scenarios.compare(*scenario.values, stock, notebook)
+    assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
+
+
+def test_cells_files_interrupts_and_crashes(connect, server, kernel):
+    notebook = connect("--gpu-shape simulated --gpus 2", kernel)
+    assert notebook.remote(WHERE).stdout == "twin 0,1\n" and "Simulated" in notebook.banner
+    assert notebook.remote("[name for name in os.environ if name.startswith('RAY')]").result == "[]"
+    card = devices(server)["twin", 1]
+    assert (card["arch"], card["memory_used"], card["slots_taken"]) == ("sm_90", 2 << 30, 3)
+
+    (notebook.folder / "in.bin").write_bytes(content := bytes(range(256)) * 50_000)
+    notebook.remote("open('out.bin', 'wb').write(open('in.bin', 'rb').read()[::-1])")
+    notebook.run("%kcoral_fetch out.bin")
+    assert (notebook.folder / "out.bin").read_bytes() == content[::-1]
+    assert notebook.remote("for _ in range(600): print('x' * 9999)").stdout.count("x") == 600 * 9999
+
+    cell = notebook.start_remote(SLEEP, "on")
+    notebook.interrupt()
+    assert notebook.finish(cell).error == "KeyboardInterrupt"
+    crash = "import ctypes\ndef fall(): ctypes.string_at(0)\nfall()"
+    said = notebook.fails(notebook.magic + crash, "WorkerDied").traceback
+    assert "SIGSEGV" in said and "fall" in said
+    notebook.run("%kcoral_restart")
+    assert notebook.remote("import os\nos.path.getsize('out.bin')").result == str(len(content))
+
+
+def test_three_share_a_gpu_and_then_priority_decides(server):
+    for name in "abcd":
+        request(server, name, "--gpu-shape", "h1")
+    becomes(server, a="active", b="active", c="active", d="queued")
+    request(server, "urgent", "--gpu-shape", "H100", "--priority", "200")
+    request(server, "other", "--gpu-shape", "s80")
+    becomes(server, other="active", d="queued", urgent="queued")
+    assert devices(server)["head", 0]["slots_taken"] == 3
+    server.ask("release", sessions(server)[0]["id"])
+    becomes(server, a="released", urgent="active", d="queued")
+
+
+def test_cpu_slots_and_refusals(server, connect):
+    for flags in ("--gpus", "3"), ("--gpu-shape", "A100"), ("--gpus", "2", "--gpu-shape", "H100"):
+        said = server.ask("request", *flags).stderr
+        assert "1 x H100" in said and "2 x Simulated" in said and "at most 2 on one node" in said
+    assert connect("--gpus 0").remote(WHERE).stdout in ("head \n", "twin \n")
+    request(server, "second", "--gpus", "0")
+    request(server, "gpu")
+    becomes(server, gpu="active", second="queued")
+
+
+def test_a_job_borrows_the_gpus_of_its_owners_session(server, cluster, cleanup, monkeypatch):
+    request(server, "notebook", "--gpus", "2")
+    request(server, "behind", "--gpus", "2")
+    becomes(server, notebook="active", behind="queued")
+    monkeypatch.setenv("KCORAL_HOME", str(server.home))
+    hello = Hello("client", gpus=1, shape="s80", job="a program")
+    job = cleanup(Session(Direct(address.parse(server.url)), hello, mock.Mock(can_ask=False)))
+    with job.driving():
+        job.await_worker()
+        load = job.load()
+    assert (load.host, len(load.gauges)) == ("twin", 1)
+
+
+def test_a_saved_session_is_restored_on_another_node(server, cluster, connect):
+    notebook = connect("--gpu-shape H100 --name moving")
+    notebook.remote(
+        "import os, numpy\nbig = numpy.arange(1e6)\nos.makedirs('a/b')\n"
+        "open('a/b/é', 'wb').write(bytes(5 << 20))\nos.symlink('/etc', 'a/link')"
+    )
+    (id,) = (each["id"] for each in sessions(server) if each["name"] == "moving")
+    server.ask("release", id)
+    eventually(lambda: not cluster.agents() and not cluster.seats())
+    notebook.run("%kcoral_connect --attach moving --gpu-shape s80")
+    assert notebook.remote(WHERE).stdout.startswith("twin")
+    found = notebook.remote("int(big[-1]), os.path.getsize('a/b/é'), os.readlink('a/link')")
+    assert found.result == f"(999999, {5 << 20}, '/etc')"
+
+
+def test_nothing_outlives_an_actor_or_the_server(cluster, server, start_server, open_notebook):
+    doomed = start_server("--ray", cluster.address, "--sandbox", "none")
+    notebook = open_notebook(doomed)
+    for is_actor in (True, False):
+        pid = int((cell := notebook.start_remote(SLEEP, "on")).stdout.split()[0])
+        assert cluster.seats()
+        if is_actor:
+            names = {
+                each: "".join(each.cmdline())
+                for each in psutil.process_iter()
+                if not is_gone(each.pid)
+            }
+            (actor,) = (each for each, name in names.items() if name.startswith("ray::Holder"))
+            actor.kill()
+            assert "was lost" in notebook.finish(cell).traceback
+        else:
+            doomed.process.kill()
+        eventually(lambda: is_gone(pid) and not cluster.agents() and not cluster.seats())  # noqa: B023
+    notebook.kill()
+
+
+def test_a_planned_node_is_asked_for_and_a_broken_one_is_named(server, cluster, tmp_path):
+    cluster.plan(large={"GPU": 8, "accelerator_type:B200": 1})
+    eventually(lambda: "8 x B200" in server.ask("request", "--gpus", "9").stderr)
+    request(server, "large", "--gpus", "8", "--gpu-shape", "b200")
+    eventually(lambda: {"GPU": 8} in cluster.demand())
+    cluster.plan()
+    (tmp_path / "kcoral_server.py").write_text("raise ImportError('No module named kcoral_server')")
+    cluster.add("bare", 1, "T4", tmp_path)
+    eventually(lambda: "node cannot be used" in server.console)
+    said = server.ask("request", "--gpu-shape", "T4").stderr
+    assert "bare cannot be used" in said and "Install kcoral-jupyter" in said
+    cluster.signal("bare", signal.SIGKILL)
+
+
+def test_a_frozen_node_a_node_that_joins_and_a_killed_node(server, cluster, connect):
+    notebook = connect("--gpus 2")
+    cell = notebook.start_remote(SLEEP, "on")
+    cluster.add("late", 2, "L4")
+    eventually(lambda: "node joined host='late'" in server.console)
+
+    cluster.signal("twin", signal.SIGSTOP)
+    try:
+        notebook.wait_until(lambda: cell.is_idle, patience=20)
+        assert "The node twin was lost: it has not answered" in notebook.finish(cell).traceback
+        assert notebook.remote(WHERE).stdout == "late 0,1\n"
+    finally:
+        cluster.signal("twin", signal.SIGCONT)
+    eventually(lambda: not cluster.agents("twin"))
+
+    cell = notebook.start_remote(SLEEP, "on")
+    cluster.signal("late", signal.SIGKILL)
+    notebook.wait_until(lambda: cell.is_idle, patience=20)
+    assert "The node late was lost: the connection to it broke" in notebook.finish(cell).traceback
+    assert notebook.remote(WHERE).stdout == "twin 0,1\n"
+    assert [each["status"] for each in sessions(server)[:3]] == ["active", "failed", "failed"]
