@@ -42,6 +42,8 @@ class Gpu:
 
     def device(self, host: str, slots: int, taken: int, gauge: Gauge | None = None) -> Device:
         """A card on another machine has no readings but those in `gauge`."""
+        if not self.uuid:  # Ray was told of it, and no driver has described it.
+            return Device(host, self.index, self.name, slots, taken)
         gauge = gauge if self.node else self.gauge()
         used, utilisation = (gauge.used, gauge.utilisation) if gauge else (None, None)
         readings = self.memory, used, utilisation, self.driver

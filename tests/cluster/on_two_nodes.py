@@ -82,6 +82,7 @@ def test_basics_give_the_same_answers(connect, stock, server):
 def test_cells_files_interrupts_and_crashes(connect, server, kernel):
     notebook = connect("--gpu-shape simulated --gpus 2", kernel)
     assert notebook.remote(WHERE).stdout == "twin 0,1\n" and "Simulated" in notebook.banner
+    assert " 0 B of RAM" not in notebook.banner
     assert notebook.remote("[name for name in os.environ if name.startswith('RAY')]").result == "[]"
     card = devices(server)["twin", 1]
     assert (card["arch"], card["memory_used"], card["slots_taken"]) == ("sm_90", 2 << 30, 3)

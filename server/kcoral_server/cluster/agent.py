@@ -63,7 +63,7 @@ class Agent:
             case messages.Open(owner, gpus):
                 self._shelf.owner, self._gpus = owner, gpus
                 self._freight.pull(lambda: self.link.send(messages.Opened()))
-                self._take_readings()
+                self._tick()
             case messages.Pull() | messages.Crate():
                 self._freight.on_message(message)
             case messages.Start():
@@ -91,8 +91,11 @@ class Agent:
         except (KCoralError, OSError) as error:
             self._fail(f"a worker could not start ({describe(error)})")
 
-    def _take_readings(self) -> None:
-        self._loop.later(1, self._take_readings)
+    def _tick(self) -> None:
+        self._loop.later(1, self._tick)
+        self._send_readings()
+
+    def _send_readings(self) -> None:
         memory = self._worker.memory() if self._worker else 0
         self.link.send(messages.Readings([gpu.gauge() for gpu in self._gpus], memory))
 
@@ -109,6 +112,7 @@ class Agent:
     def on_message(self, body: Body, payload: Frames) -> None:
         if isinstance(body, packets.Ready):
             body = msgspec.structs.replace(body, rings="")
+            self._send_readings()  # The notebook asks for them at once, for its banner.
         self.link.send(messages.Carried(body), payload)
         self._throttle()
 

@@ -84,7 +84,13 @@ class Bids:
         ask = self._ask(request, among) if among else None
         bid = self._bids.get(request)
         if ask and bid and bid.berth.done():
-            return self._settle(request, bid, ask)
+            try:
+                return self._settle(request, bid, ask)
+            except KCoralError as error:
+                self._failures.setdefault(request, []).append(str(error))
+                self._bids.pop(request).withdraw()
+                self._question_idle_nodes(request)
+                return False
         if bid and bid.ask != ask:
             self._bids.pop(request).withdraw()
         elif bid and time.monotonic() > bid.slow_from:
@@ -147,10 +153,7 @@ class Bids:
 
     def _settle(self, request: Request, bid: _Bid, ask: Ask) -> bool:
         if error := bid.berth.exception():
-            self._failures.setdefault(request, []).append(describe(error).splitlines()[0])
-            self._bids.pop(request).withdraw()
-            self._question_idle_nodes(request)
-            return False
+            raise KCoralError(describe(error).partition("\n")[0].rstrip("."))
         berth = bid.berth.result()
         node = self._roster.nodes.get(berth.node)
         if node is None or node.id in ask.not_on or ask.on != bid.ask.on:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from kcoral_jupyter.errors import KCoralError
 from kcoral_server.cluster.errands import Door, Survey
 from kcoral_server.devices import Gpu
 from kcoral_server.slots import is_like
@@ -48,6 +49,8 @@ class Node:
         for gpu in self.gpus:
             if word == str(gpu.index) or (word.startswith("GPU-") and gpu.uuid.startswith(word)):
                 return gpu
+        if not word.isdecimal():
+            raise KCoralError(f"the driver on {self.host} does not list the device {word}")
         return self._declared(int(word))
 
     def _declared(self, index: int) -> Gpu:

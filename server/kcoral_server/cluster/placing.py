@@ -61,7 +61,7 @@ class Cluster:
                 lines.append(f"{node.host}: {node.sandbox or 'no answer yet'}")
         if self.remark:
             lines.append(f"{self.remark}, so cells will run on the CPU.")
-        return lines
+        return [*lines, f"CPU ({wording.counted(self._cpu_slots(), 'slot')})"]
 
     def devices(self) -> list[Device]:
         """Only a card that has a session on it has readings."""
@@ -76,8 +76,7 @@ class Cluster:
             for node in nodes
             for gpu in self._gpus(node)
         ]
-        slots = min(self._settings.num_workers, sum(int(node.cpus) for node in nodes))
-        return found or [Device("Ray", None, CPU, slots, taken[CPU])]
+        return found or [Device("Ray", None, CPU, self._cpu_slots(), taken[CPU])]
 
     def new_shelf(self, owner: str) -> Shelf:
         return archive.new(owner)
@@ -99,6 +98,10 @@ class Cluster:
 
     def close(self) -> None:
         self._driver.close()
+
+    def _cpu_slots(self) -> int:
+        cpus = sum(int(node.cpus) for node in self._roster.alive if not node.problem)
+        return min(self._settings.num_workers, cpus)
 
     def _gpus(self, node: Node) -> list[Gpu]:
         return [] if self._settings.device == "cpu" else node.gpus

@@ -5,13 +5,12 @@ is in doubt is surveyed again, and avoided until it answers.
 """
 
 import concurrent.futures
-import contextlib
 import functools
 import math
 import time
 from concurrent.futures import Future
 
-from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.errors import KCoralError, describe
 from kcoral_server import logs
 from kcoral_server.cluster.driver import Driver
 from kcoral_server.cluster.errands import Survey
@@ -61,14 +60,16 @@ class Roster:
 
     def _update(self, listing: Future[list[Node]]) -> None:
         self._loop.later(1, self._poll)
+        if error := listing.exception():
+            logs.event("could not list Ray's nodes", error=describe(error))
+            return
         self._fitting.clear()
-        with contextlib.suppress(ConnectionError, TimeoutError):  # The head may be restarting.
-            listed = {node.id: node for node in listing.result()}
-            for gone in self.nodes.keys() - listed.keys():
-                logs.event("node left", host=self.nodes.pop(gone).host)
-            for node in listed.values():
-                if node.id not in self.nodes:
-                    self._admit(node)
+        listed = {node.id: node for node in listing.result()}
+        for gone in self.nodes.keys() - listed.keys():
+            logs.event("node left", host=self.nodes.pop(gone).host)
+        for node in listed.values():
+            if node.id not in self.nodes:
+                self._admit(node)
 
     def _admit(self, node: Node) -> None:
         if any(node.host == other.host for other in self.alive):
