@@ -4,15 +4,11 @@ import contextlib
 import json
 import signal
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import pytest
 
-from kcoral_jupyter.client import address
-from kcoral_jupyter.client.routes import Direct
-from kcoral_jupyter.client.session import Session
-from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter import Client, Program
 from tests.cluster.two_nodes import Cluster
 from tests.support import scenarios
 from tests.support.server import Server, eventually, is_gone
@@ -125,17 +121,17 @@ def test_cpu_slots_and_refusals(server, connect):
     becomes(server, gpu="active", second="queued")
 
 
-def test_a_job_borrows_the_gpus_of_its_owners_session(server, cluster, cleanup, monkeypatch):
-    request(server, "notebook", "--gpus", "2")
-    request(server, "behind", "--gpus", "2")
-    becomes(server, notebook="active", behind="queued")
+def test_a_program_takes_a_slot_or_borrows_its_owners_gpus(server, monkeypatch):
     monkeypatch.setenv("KCORAL_HOME", str(server.home))
-    hello = Hello("client", gpus=1, shape="s80", job="a program")
-    job = cleanup(Session(Direct(address.parse(server.url)), hello, mock.Mock(can_ask=False)))
-    with job.driving():
-        job.await_worker()
-        load = job.load()
-    assert (load.host, len(load.gauges)) == ("twin", 1)
+    program = Program()
+    module = program.upload(kind="module", source=f"def where(): exec({WHERE!r})")
+    program.run(fn=program.get_function(module=module, name="where"), args=[])
+    with Client(server.url) as client:
+        assert client.execute(program, gpu_count=2).stdout == "twin 0,1\n"
+        request(server, "notebook", "--gpus", "2")
+        request(server, "behind", "--gpus", "2")
+        becomes(server, notebook="active", behind="queued")
+        assert client.execute(program, gpu_count=2).stdout == "twin 0,1\n"
 
 
 def test_a_saved_session_is_restored_on_another_node(server, cluster, connect):

@@ -51,7 +51,7 @@ class Agent:
 
     def _finish(self) -> None:
         self._shelf.discard()
-        self._loop.running = False
+        self._loop.stop()
 
     def _fail(self, reason: str) -> None:
         self.link.send(messages.Failed(reason))

@@ -134,11 +134,12 @@ class Bids:
         roster, settings = self._roster, self._settings
         if lender := self._lender(request):
             return Ask(on=lender.node.id) if lender.users <= settings.workers_per_gpu else None
+        # A program with no GPU asks Ray for nothing, but must still keep off a node with no CPUs.
+        allowed = among if request.gpus else roster.fitting(0, "")
         not_on = frozenset(
             node.id
             for node in roster.alive
-            if node.gpu_count >= request.gpus
-            and (node.problem or roster.is_silent(node) or (request.gpus and node not in among))
+            if node.gpu_count >= request.gpus and (node not in allowed or roster.is_silent(node))
         )
         if not request.gpus:
             is_free = self.taken()[_CPU_JOB if request.job else CPU] < settings.num_workers
