@@ -12,6 +12,8 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.notebook import Notebook  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
+OPEN = "--sandbox", "none"  # So that a test can signal to its worker through a file.
+
 
 def pytest_configure():
     for name in ("KCORAL_URL", "KCORAL_TOKEN", "JPY_SESSION_NAME"):
@@ -32,17 +34,29 @@ def cleanup():
         yield lambda thing: stack.enter_context(contextlib.closing(thing))
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    """One for all the tests that do nothing to it. `token` is a token for it."""
-    with contextlib.closing(Server(tmp_path_factory.mktemp("server"), "--device", "cpu")) as shared:
+def shared_server(tmp_path_factory, *flags):
+    with contextlib.closing(
+        Server(tmp_path_factory.mktemp("server"), "--device", "cpu", *flags)
+    ) as shared:
         shared.token = shared.new_token("tests")
         yield shared
 
 
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """One for all the tests that do nothing to it. `token` is a token for it."""
+    yield from shared_server(tmp_path_factory, *OPEN)
+
+
+@pytest.fixture(scope="session")
+def sandboxed_server(tmp_path_factory):
+    yield from shared_server(tmp_path_factory)
+
+
 @pytest.fixture
 def start_server(tmp_path, cleanup):
-    def start(*flags, **options):
+    def start(*flags, sandboxed=False, **options):
+        flags = flags if sandboxed else (*OPEN, *flags)
         started = cleanup(Server(tmp_path / "server", *flags, **options))
         started.token = started.new_token(f"user{started.process.pid}")
         return started

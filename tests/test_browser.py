@@ -26,7 +26,7 @@ PLOT = (
 )
 SLIDER = (
     "import os, ipywidgets\n@ipywidgets.interact(n=(0, 9))\n"
-    "def where(n=4):\n    print(n, 'in', os.getcwd().split('/')[-3])"
+    "def where(n=4):\n    print(n, 'in', os.getcwd().split('/')[-4])"
 )
 
 

@@ -66,7 +66,7 @@ def test_an_installed_package_runs_a_cell(installed, version, open_notebook):
 
 @pytest.mark.parametrize(("here", "there"), [("3.10", "3.13"), ("3.13", "3.10")])
 def test_across_versions(installed, here, there, start_server, open_notebook):
-    server = start_server(cli=installed[there] / "kcoral-jupyter")
+    server = start_server(cli=installed[there] / "kcoral-jupyter", sandboxed=True)
     notebook = open_notebook(server, python=installed[here] / "python")
     assert f"Python is {here} here and {there} on the worker" in notebook.banner
     assert "numpy is" in notebook.banner

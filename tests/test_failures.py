@@ -178,7 +178,7 @@ def test_a_cell_that_ended_while_the_laptop_slept(
     assert notebook.run("x").result == "5"
 
 
-def test_no_cell_runs_until_a_saved_session_is_rejoined(start_server, open_notebook, cleanup):
+def test_a_cell_that_needs_a_saved_session_waits_for_it(start_server, open_notebook, cleanup):
     server = start_server("--grace", "1s", "--num-workers", "1", "--device", "cpu")
     link = cleanup(SlowLink(server.port))
     notebook = open_notebook(server, url=link.url)
@@ -188,8 +188,13 @@ def test_no_cell_runs_until_a_saved_session_is_rejoined(start_server, open_noteb
     eventually(lambda: "session ended" in server.console)
     other = open_notebook(server)
     link.mend()
+    eventually(lambda: "holds no GPU" in notebook.run("%kcoral_status").notices)
+    assert notebook.run("unrelated = 6 * 7\nunrelated").result == "42"
     for code in ("%kcoral 1", "big[0]", "big[0]"):
-        assert "cannot be rejoined" in notebook.fails(code, "ConnectError").traceback
+        cell = notebook.start(code)
+        notebook.wait_until(lambda: "Queued" in cell.notices)  # noqa: B023
+        notebook.interrupt()
+        assert notebook.finish(cell).error == "KeyboardInterrupt"
     other.close()
     assert notebook.run("int(big[0])").result == "2"
 

@@ -84,7 +84,7 @@ def test_a_users_next_session_finds_a_worker_waiting(
     start_server, open_notebook, kernel, after_pip
 ):
     require("bwrap")
-    server = start_server("--spare-workers", "2")
+    server = start_server("--spare-workers", "2", sandboxed=True)
     is_warm = "import sys\n'torch' in sys.modules"
     first = open_notebook(server, kernel)
     assert first.remote(is_warm).result == "False"

@@ -79,6 +79,10 @@ class Link:
         return outcome
 
     @property
+    def is_closed(self) -> bool:
+        return self._closed.is_set()
+
+    @property
     def silence(self) -> float:
         """Time that this thread spent starved of the GIL is no fault of the link."""
         return max((self._listened or time.monotonic()) - self._heard, 0)

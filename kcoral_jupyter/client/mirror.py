@@ -23,9 +23,13 @@ class Mirror:
     """Where the worker runs in the notebook's own folder, this does nothing."""
 
     def __init__(
-        self, call: Callable[..., Delivery], notify: Callable[[Notice], None], same_folder: bool
+        self,
+        call: Callable[..., Delivery],
+        notify: Callable[[Notice], None],
+        same_folder: bool,
+        root: Path,
     ) -> None:
-        self.folder = Folder(Path.cwd())
+        self.folder = Folder(root)
         self.ledger = Ledger(self.folder)
         self._call, self._notify, self._same_folder = call, notify, same_folder
         self._listed: list[str] | None = None
@@ -78,6 +82,14 @@ class Mirror:
             plan = self.ledger.to_fetch(naming.candidates(texts, cwd), modules)
             self._warn_of(plan.too_large, "%kcoral_fetch")
             self._pull(plan.entries, force=False)
+
+    def would_fetch(self, texts: Iterable[str]) -> bool:
+        """Whether a local cell with these strings, or any import, may need the worker's files."""
+        cwd, written = self.folder.relative("."), self.ledger.written
+        if not written or cwd is None:
+            return False
+        plan = self.ledger.to_fetch(naming.candidates(texts, cwd))
+        return bool(plan.entries) or any(path.endswith(".py") for path in written)
 
     def fetch_outdated(self, suffix: str = "") -> None:
         """Update the local copies that the worker has changed, though no cell names them."""

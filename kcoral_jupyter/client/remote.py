@@ -6,6 +6,7 @@ import threading
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kcoral_jupyter.client.frontend import Frontend
 from kcoral_jupyter.client.mirror import Mirror
@@ -27,8 +28,14 @@ class Values:
 
     travel = False
 
-    def meet(self, peer: Environment, same_folder: bool, session: str) -> None:
-        pass
+    def introduce(self, join: letters.Join) -> letters.Join:
+        return join
+
+    def meet(self, join: letters.Join, peer: Environment, folder: Path, session: str) -> None:
+        """Start afresh."""
+
+    def resume(self) -> None:
+        """Go on with a worker that is as the last one was."""
 
     def for_join(self) -> list[Enclosure]:
         return []
@@ -83,15 +90,18 @@ class Remote:
         frontend: Frontend,
         values: Values,
         run_command: Callable[[str, str], None],
+        saved: "Remote | None" = None,
     ) -> None:
         try:
             self.session = Session(route, hello, frontend)
         except BaseException:
             route.close()
             raise
-        self.mirror = Mirror(self.call, frontend.notify, route.same_folder)
+        folder = saved.mirror.folder.root if saved else Path.cwd()
+        self.mirror: Mirror = Mirror(self.call, frontend.notify, route.same_folder, folder)
+        self._saved = saved
         self.hello = hello
-        self.is_joined, self.lost = False, ""
+        self.is_joined = False
         self.is_behind = False
         """Whether the worker has had a turn, and its report has not arrived."""
         self._run_command = run_command
@@ -108,11 +118,12 @@ class Remote:
         except WorkerDied as error:
             if not self.is_joined:
                 raise
-            self.lost, ended = self.part(), self.session.ended
-            if ended and ended.saved:
-                raise type(error)(f"{error} It was saved, and will be rejoined.") from None
+            if (ended := self.session.ended) and ended.saved:
+                raise type(error)(
+                    f"{error} It was saved, for the next cell that needs it."
+                ) from None
             then = f"The next remote cell gets a new {'session' if ended else 'worker'}."
-            lines = [str(error), self.lost, f"Nothing was run again. {then}"]
+            lines = [str(error), self.part(), f"Nothing was run again. {then}"]
             raise type(error)("\n".join(filter(None, lines))) from None
         finally:
             self._depth -= 1
@@ -145,25 +156,29 @@ class Remote:
         """Have a worker that knows this notebook, and owes it nothing."""
         session = self.session
         if not self.is_joined:
-            ready, same_folder = session.await_worker(), session.route.same_folder
-            luggage = self._values.for_join()
-            join = letters.Join(
-                Environment.here(),
-                same_folder,
-                self._values.travel,
-                self.mirror.restart(),
-                bool(luggage),
-            )
-            joined = session.call(join, *luggage, serve=self._serve)
-            self._values.meet(ready.environment, same_folder, session.welcome.session)
-            self.done(joined)
-            self.is_joined = True
+            self._join()
         if session.has_workers_ear:
             return
         if session.cell:
             session.finish_cell(lambda delivery: self._serve(delivery, is_late=True))
         if self.is_behind:
             self.done(session.call(letters.Sync(turn=True, empty=True)), is_late=True)
+
+    def _join(self) -> None:
+        session, values = self.session, self._values
+        ready, luggage = session.await_worker(), values.for_join()
+        facts = Environment.here(), session.route.same_folder, values.travel
+        join = values.introduce(letters.Join(*facts, self.mirror.restart(), bool(luggage)))
+        joined = session.call(join, *luggage, serve=self._serve)
+        assert isinstance(joined.letter, letters.Done)
+        if joined.letter.resumed:
+            values.resume()
+        else:
+            if self._saved:
+                self._saved.part()
+            values.meet(join, ready.environment, self.mirror.folder.root, session.welcome.session)
+        self.done(joined, is_late=joined.letter.resumed)
+        self.is_joined, self._saved = True, None
 
     def call(self, letter: Letter, *enclosures: Enclosure) -> Delivery:
         with self.driving():

@@ -288,7 +288,7 @@ class Session:
             raise SessionEnded(self.ended.reason)
 
     def _steer(self) -> None:
-        if self.is_down != self._said_down:
+        if self.is_down != self._said_down and not self.link.is_closed:
             self._said_down = not self._said_down
             self._report_link()
         is_running = bool(self.cell) or (self.welcome.busy and not self.ready)

@@ -74,7 +74,12 @@ class LocalCells:
             or wanted.lists_names
             or wanted.modules
         )
-        if is_inert or not (remote := self._workbench.current()):
+        if is_inert:
+            return
+        self._workbench.check()
+        if (saved := self._workbench.saved) and self._variables.prepare_alone(saved, wanted):
+            return
+        if not (remote := self._workbench.current()):
             return
         if not remote.is_joined:
             if not wanted.texts or remote.session.route.same_folder or remote.session.is_quiet:
@@ -99,7 +104,9 @@ class LocalCells:
             return
         self._trees.clear()
         remote = self._workbench.remote
-        if remote and remote.is_joined:
+        if self._workbench.saved:
+            self._variables.side.after_cell()
+        elif remote and remote.is_joined:
             try:
                 self._variables.after_cell(remote)
             except KCoralError as error:

@@ -1,8 +1,12 @@
 """The notebook's side of the one namespace, and what the user is told of its traffic."""
 
 import contextlib
+import uuid
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from kcoral_jupyter import wording
 from kcoral_jupyter.client.remote import Remote, Values
@@ -22,6 +26,10 @@ from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.letters import Holding
 from kcoral_jupyter.wire.post import Aborted, Delivery, Enclosure
+
+
+class _NeedsWorker(Exception):
+    pass
 
 
 class Traffic:
@@ -58,7 +66,7 @@ class Variables(Values):
         self._traffic = Traffic()
         self._away = Reads()
         self._remarked: set[str] = set()
-        self._session = ""
+        self._session = self._epoch = ""
         self._newer_here: dict[int, set[str]] = {}
         self._is_meeting = False
 
@@ -67,8 +75,17 @@ class Variables(Values):
 
     # For the remote
 
-    def meet(self, peer: Environment, same_folder: bool, session: str) -> None:
-        self.side.meet(peer, same_folder)
+    def introduce(self, join: letters.Join) -> letters.Join:
+        replica = self.side.replica
+        standing = {"ack": replica.ack, "refused": list(replica.table.refused)}
+        return replace(join, epoch=uuid.uuid4().hex, resumes=self._epoch, **standing)
+
+    def resume(self) -> None:
+        self.side.settings.restart(leading=True)
+
+    def meet(self, join: letters.Join, peer: Environment, folder: Path, session: str) -> None:
+        self.side.meet(peer, join.same_folder, folder)
+        self._epoch = join.epoch
         if session != self._session:
             self._newer_here.clear()
         self._session, self._is_meeting = session, True
@@ -152,6 +169,7 @@ class Variables(Values):
         for ack, names in self._newer_here.items():
             names -= self._away.writes if ack else set()
         self.side.part()
+        self._epoch = ""
         lost = f"Lost with it: {wording.names(absent)}." * bool(absent)
         older = f"Back to the notebook's older copy: {wording.names(outdated)}." * bool(outdated)
         self.side.lost.update(absent)
@@ -166,6 +184,19 @@ class Variables(Values):
             if remote.is_behind and not remote.session.is_quiet:
                 remote.ensure_worker()
             remote.mirror.fetch_named(self._prepare(remote, wanted).texts)
+
+    def prepare_alone(self, saved: Remote, wanted: Reads) -> bool:
+        """Ready a cell that needs nothing from a saved session. False if it does need it."""
+
+        def ask(parcel: Parcel) -> None:
+            raise _NeedsWorker
+
+        if saved.is_behind or not saved.is_joined:
+            return False
+        try:
+            return not saved.mirror.would_fetch(self.side.before_cell(wanted, ask).texts)
+        except _NeedsWorker:
+            return False
 
     def after_cell(self, remote: Remote) -> None:
         """Tell the worker at once of what it can free, rather than with the next cell."""
@@ -232,5 +263,6 @@ class Variables(Values):
             text = f"From the session: {wording.names(theirs)}."
             if replaced := theirs & own:
                 text += f" They replace the notebook's {wording.names(replaced)}."
+                text += " Its other variables still hold the old objects."
             self._notify(notices.quiet(text))
         self._traffic = Traffic()

@@ -25,6 +25,7 @@ from kcoral_jupyter.errors import (
     describe,
 )
 from kcoral_jupyter.magics import arguments
+from kcoral_jupyter.wire import errands
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Extend, Hello, Parting
@@ -34,7 +35,7 @@ class Workbench:
     def __init__(self, frontend: Frontend, values: Values, default_url: str = "") -> None:
         self.remote: Remote | None = None
         self.saved: Remote | None = None
-        """A session that the server saved. No cell may run until it is rejoined or given up."""
+        """A session that the server saved. A cell that needs it rejoins it."""
         self._frontend, self._values, self._default_url = frontend, values, default_url
         self.target: tuple[Address, Hello] | None = None
         """Where the user last connected. No cell ever goes anywhere else."""
@@ -65,7 +66,7 @@ class Workbench:
 
     def current(self, wait: bool = False) -> Remote | None:
         """The session, if one is open. News of its end is shown, and a saved one is rejoined."""
-        self._check(wait)
+        self.check(wait)
         if self.saved and (error := self._rejoin().error):
             self._frontend.show(error)
         return self.remote
@@ -77,7 +78,7 @@ class Workbench:
                 f"first.\nThe reason was: {self._failure}"
             )
         if only_if_free:
-            self._check(wait=True)
+            self.check(wait=True)
             if self.saved:
                 raise ConnectError("The session was saved, and the next cell rejoins it.")
         if remote := self.current(wait=True):
@@ -88,7 +89,7 @@ class Workbench:
         url, hello = self.target or (self._default(), self._hello())
         return self._open(url, replace(hello, only_if_free=only_if_free))
 
-    def _check(self, wait: bool = False) -> None:
+    def check(self, wait: bool = False) -> None:
         if remote := self.remote:
             remote.check(wait)
             if ended := remote.session.ended:
@@ -134,24 +135,26 @@ class Workbench:
             name=args.name or "", attach=args.attach or "", gpus=args.gpus,
             shape=args.gpu_shape or "", priority=args.priority, duration=args.duration,
         )  # fmt: skip
-        self._check()
+        self.check()
         if self.saved and self.saved.session.route.address != url:
             self._give_up_saved()
         if self.saved:  # It is rejoined on these terms, and the server recalls the rest.
             self.saved.hello = replace(hello, name="")
-        old = self.current()
+        was_open, old = bool(self.remote), self.current()
         if old and old.session.route.address == url:
             if _asks_for(hello, old):
                 if hello.duration:
                     old.session.link.send(Extend(hello.duration))
-                self._show_banner(old)
+                if was_open:
+                    self._show_banner(old)
                 return
+            opening.run_errand(old.session.route, errands.Vet(hello.terms), self._frontend)
             self._leave(old, discard=False)  # It may hold the slot or the name that is asked for.
         self._open(url, hello)
 
-    def _open(self, url: Address, hello: Hello, trail: Trail | None = None) -> Remote:
-        new = Remote(opening.route_to(url), hello, self._frontend, self._values, self.command)
-        new.session.trail = trail or new.session.trail
+    def _open(self, url: Address, hello: Hello, old: Remote | None = None) -> Remote:
+        new = Remote(opening.route_to(url), hello, self._frontend, self._values, self.command, old)
+        new.session.trail = old.session.trail if old else new.session.trail
         try:
             if self.remote:
                 self._leave(self.remote, discard=False)
@@ -172,7 +175,7 @@ class Workbench:
 
     def _attach_again(self, old: Remote) -> Remote:
         hello = replace(old.hello, attach=old.session.welcome.session, only_if_free=False)
-        return self._open(old.session.route.address, hello, old.session.trail)
+        return self._open(old.session.route.address, hello, old)
 
     def _rejoin(self) -> Trail:
         assert self.saved
@@ -180,15 +183,14 @@ class Workbench:
             return self._attach_again(self.saved).session.trail
         except ConnectError as error:
             raise ConnectError(
-                "The session was saved while this notebook was away, and cannot be "
-                f"rejoined: {error}"
+                f"The session was saved, and cannot be rejoined: {error}"
                 "\nTry again, or go on without its values with `%kcoral_disconnect --discard`."
             ) from None
 
     def _give_up_saved(self) -> None:
         if old := self.saved:
             self.saved, session = None, old.session.welcome.session
-            self._say(f"Session {session} is left on the server, for `--attach`.", old.lost)
+            self._say(f"Session {session} is left on the server, for `--attach`.", old.part())
 
     def _show_banner(self, remote: Remote) -> None:
         with remote.driving():
@@ -200,9 +202,9 @@ class Workbench:
             self._frontend.notify(notices.warning("\n".join(found)))
 
     def _status(self, args: Namespace) -> None:
-        self._check()
+        self.check()
         if self.saved:
-            text = "The session is saved, and holds no GPU. The next cell rejoins it."
+            text = "The session is saved, and holds no GPU. The next cell that needs it rejoins it."
             self._frontend.notify(notices.quiet(text))
         elif not (remote := self.remote):
             url = self.target[0] if self.target else self._default()
@@ -233,7 +235,7 @@ class Workbench:
         self._say("The worker was restarted.", lost)
 
     def _disconnect(self, args: Namespace) -> None:
-        self._check()
+        self.check()
         self._unsure = None
         if self.saved and args.discard:
             self._give_up_saved()

@@ -54,7 +54,7 @@ class Replica:
         """Names that the running cell might read, but cannot."""
         self._suspects: dict[Entry, Any] = {}
         self._wanted: list[Key] = []
-        self._serial = self.ack = 0
+        self.serial = self.ack = 0
         self._pending: Parcel | None = None
         self._walked: set[str] = set()
         self._turn_names: set[str] = set()
@@ -145,9 +145,9 @@ class Replica:
 
     def _new_parcel(self) -> Parcel:
         self._notice()
-        self._serial += 1
+        self.serial += 1
         self._pending = None
-        return Parcel(self.site, self.table, self._serial, self.ack)
+        return Parcel(self.site, self.table, self.serial, self.ack)
 
     def _include(self, parcel: Parcel, first: Iterable[Key], walk: Walk) -> None:
         ahead = [entry.key for entry in walk.known if entry.standing is Standing.AHEAD]
@@ -188,7 +188,7 @@ class Replica:
     def receive(self, reader: Reader, winner: Winner = lambda name: None) -> Receipt:
         """Apply a parcel. A name that both sides bound is a conflict, unless there is a winner."""
         ack = int.from_bytes(reader.read(8), "big")
-        delivered = self._pending if ack == self._serial else None
+        delivered = self._pending if ack == self.serial else None
         manifest = reader.value(Manifest)
         self._notice()
         if delivered:
@@ -237,10 +237,16 @@ class Replica:
         self._notice()
         self._find_changes(Camera(self.site, self.table))
         found = {0: self._names_ahead()}
-        if self._pending:
-            self._pending.delivered(set())
-            found[self._serial] = self._names_ahead()
+        if self.assume_delivered():
+            found[self.serial] = self._names_ahead()
         return found
+
+    def assume_delivered(self) -> bool:
+        """Take the last parcel as acknowledged. False if it is already."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.delivered(set())
+        return bool(pending)
 
     def _names_ahead(self) -> set[str]:
         table = self.table

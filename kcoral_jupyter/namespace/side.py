@@ -46,13 +46,13 @@ class Side:
         self.settings.watch.close()
         del self.shell.showtraceback, self.shell._showtraceback
 
-    def meet(self, peer: Environment, same_folder: bool) -> None:
+    def meet(self, peer: Environment, same_folder: bool, folder: Path | None = None) -> None:
         """Start afresh with a new peer, to which all that is here is news."""
         self.part()
         self.site.peer = peer
         self.settings.same_folder = same_folder
-        if not self.is_worker and self.site.folder != Path.cwd():
-            self.site.folder = Path.cwd()
+        if folder and self.site.folder != folder:
+            self.site.folder = folder
             self.settings.find_own_modules()
         self.settings.restart(leading=not self.is_worker)
 

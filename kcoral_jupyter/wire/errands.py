@@ -41,11 +41,17 @@ class Reserve(_Errand, frozen=True):
     terms: Terms
 
 
+class Vet(_Errand, frozen=True):
+    """Refuse these terms now if they would be refused, before a session is given up for them."""
+
+    terms: Terms
+
+
 class Release(_Errand, frozen=True):
     session: Word
 
 
-Errand: TypeAlias = Describe | Enumerate | Reserve | Release
+Errand: TypeAlias = Describe | Enumerate | Reserve | Vet | Release
 
 
 class Entry(Struct, frozen=True):

@@ -40,6 +40,12 @@ class Join(_Letter, frozen=True):
     listing: list[str]
     with_luggage: bool = False
     """Whether this encloses what another worker gave in answer to `Pack`."""
+    epoch: str = ""
+    """Names the pair of tables that this begins."""
+    resumes: str = ""
+    """Or go on with this pair, if the worker can. `ack` and `refused` are as in a parcel."""
+    ack: int = 0
+    refused: list[str | int] = []
 
 
 class Label(Struct, frozen=True):
@@ -80,6 +86,7 @@ class Done(_Letter, frozen=True):
     """In answer to `Join`: the last parcel that the worker had from the notebook before."""
     names: list[str] | None = None
     """For a notebook that keeps no values: the worker's names, if they have changed."""
+    resumed: bool = False
 
 
 class Sync(_Letter, frozen=True):

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.errands import Count, Errand, Priority, Report, Seconds, Word
+from kcoral_jupyter.wire.errands import Count, Errand, Priority, Report, Seconds, Terms, Word
 
 VERSION = 1
 MAX_FRAME = 64 << 20
@@ -50,6 +50,10 @@ class Hello(_Body, frozen=True):
     job: Word = ""
     """For a session that runs one thing and leaves nothing behind: what to call it."""
     errand: Errand | None = None
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.gpus, self.shape, self.priority, self.duration)
 
 
 class Welcome(_Body, frozen=True):

@@ -38,7 +38,7 @@ class Reception:
                 return session if session.state < State.SAVING else session.farewell
         if hello.resume:
             return self._what_became_of(hello.attach, holder)
-        terms = Terms(hello.gpus, hello.shape, hello.priority, hello.duration)
+        terms = hello.terms
         if hello.attach:
             session = self._find_or_restore(hello.attach, terms, holder)
         else:
@@ -72,6 +72,21 @@ class Reception:
                 f"You already have a session named {name!r}. Rejoin it with --attach, or choose "
                 "another --name."
             )
+        request = self._vetted(terms, holder, shelf, job)
+        if shelf is None:
+            shelf = house.placement.new_shelf(holder.name)
+            shelf.name = name
+        request.id, request.name, shelf.terms = shelf.id, shelf.name or job, terms
+        shelf.workspace = request.workspace
+        request.is_ready = all(each.id != shelf.id for each in self.sessions)
+        house.scheduler.submit(request)
+        session = self.sessions[request] = Session(house, holder, shelf, request)
+        return session
+
+    def _vetted(
+        self, terms: Terms, holder: Holder, shelf: Shelf | None = None, job: str = ""
+    ) -> Request:
+        house = self._house
         if (terms.priority or 0) > holder.max_priority:
             raise ConnectError(
                 f"Priority {terms.priority} is above your token's cap of {holder.max_priority}."
@@ -90,15 +105,7 @@ class Reception:
         if terms.gpus is None and not (terms.shape or house.placement.capacity.choices(request)):
             request.gpus = 0
         house.scheduler.check(request)
-        if shelf is None:
-            shelf = house.placement.new_shelf(holder.name)
-            shelf.name = name
-        request.id, request.name, shelf.terms = shelf.id, shelf.name or job, terms
-        shelf.workspace = request.workspace
-        request.is_ready = all(each.id != shelf.id for each in self.sessions)
-        house.scheduler.submit(request)
-        session = self.sessions[request] = Session(house, holder, shelf, request)
-        return session
+        return request
 
     def _find_or_restore(self, word: str, terms: Terms, holder: Holder) -> Session:
         if shelf := _named(self._live(), word, holder):
@@ -147,6 +154,8 @@ class Reception:
                 session = self._open(terms, holder, name=name)
                 session.shelf.is_reserved, requests = True, [session.request]
                 self._advance()
+            case errands.Vet(terms):
+                self._vetted(terms, holder)
             case errands.Release(word):
                 requests = [self._release(word, holder)]
             case errands.Enumerate():

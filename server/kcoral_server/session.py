@@ -64,7 +64,7 @@ class Session:
         self.hello: packets.Hello | None = None
         """Of the client that has the session, if any."""
         self.relay: Relay | None = None
-        self._house = house
+        self._house, self._was_saving, self._trouble = house, False, ""
         self._since = self._interrupted = -math.inf
         self._waiting_for, self._warned_of = "", request.deadline
 
@@ -171,7 +171,8 @@ class Session:
             self.log("worker ended", reason=reason)
             self.relay.report_death(reason, stack)
         else:
-            self._leave(reason)
+            self._trouble = self._trouble or f"The worker {reason}."
+            self._leave()
 
     # Time
 
@@ -259,6 +260,7 @@ class Session:
             self.end(reason)
 
     def end(self, reason: str, status: Status = "released") -> None:
+        self._trouble = reason
         if self.state is not State.ENDING:
             self._conclude(
                 State.ENDING,
@@ -277,6 +279,7 @@ class Session:
         """The client hears at once, so that it sends no cell that would go unheard."""
         assert self.relay
         self.log("saving")
+        self._was_saving = True
         is_saved = farewell.saved and bool(self.relay.worker)
         self._conclude(State.SAVING, Ended(farewell.reason, is_saved), status)
         self._house.part(self, self.farewell)
@@ -286,16 +289,15 @@ class Session:
         else:
             self._leave()
 
-    def _leave(self, death: str = "") -> None:
-        was_saving, self.state = self.state is State.SAVING, State.ENDING
+    def _leave(self) -> None:
+        self.state = State.ENDING
 
         def finish() -> None:
-            missed = self.feed.take_missed() if was_saving else []
-            if was_saving and death and not self.shelf.has_values:
-                text = f"The session's values were not saved, as the worker {death}.\n"
-                missed.append(
-                    jupyter.Message.new("stream", {"name": "stderr", "text": text}).frames()
-                )
+            missed = self.feed.take_missed() if self._was_saving else []
+            if self._was_saving and self._trouble and not self.shelf.has_values:
+                text = f"The session's values were not saved. {self._trouble}\n"
+                stream = jupyter.Message.new("stream", {"name": "stderr", "text": text})
+                missed.append(stream.frames())
             self._shelve(missed)
             self.log("session ended", reason=self.farewell.reason)
             self._house.on_end(self)

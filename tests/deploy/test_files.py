@@ -28,8 +28,6 @@ def parsed(command):
     parser = argparse.ArgumentParser()
     commands = parser.add_subparsers()
     server.add_commands(commands)
-    if "--ray" not in commands.choices["server"].format_usage():
-        command = [word for word in command if not word.startswith("--ray=")]
     return parser.parse_args(command[1:])
 
 

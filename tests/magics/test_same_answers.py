@@ -6,5 +6,5 @@ FILES = "basics", "one_namespace", "language", "libraries", "folder"
 
 
 @pytest.mark.parametrize("steps", scenarios.read(*FILES))
-def test_same_answers(steps, stock, notebook):
-    scenarios.compare(steps, stock, notebook)
+def test_same_answers(steps, stock, sandboxed_server, open_notebook):
+    scenarios.compare(steps, stock, open_notebook(sandboxed_server))

@@ -99,7 +99,8 @@ def program(rng):
 @pytest.mark.parametrize(
     "seeds", [range(start, start + 50) for start in range(0, 300, 50)], ids=str
 )
-def test_same_answers(seeds, budget):
+@pytest.mark.parametrize("saves", [0, 0.2], ids=["one worker", "saved and restored"])
+def test_same_answers(seeds, budget, saves):
     for seed in seeds:
         rng = random.Random(seed)
         pair, plain, history = Pair(budget), {"__name__": "__main__"}, []
@@ -107,6 +108,11 @@ def test_same_answers(seeds, budget):
             run = rng.choice([pair.local, pair.remote])
             history.append(f"# {run.__name__}\n{cell if history else 'PRELUDE'}")
             try:
-                assert run(cell) == execute(cell, plain)
+                if rng.random() < saves:
+                    history[-1] = f"# saved\n{history[-1]}"
+                    pair.save_and_restore()
+                options = {"is_cut_off": rng.random() < saves} if run == pair.remote else {}
+                history[-1] += f"  # {options}"
+                assert run(cell, **options) == execute(cell, plain)
             except Exception as error:
                 raise AssertionError("\n".join([f"seed {seed}", *history])) from error

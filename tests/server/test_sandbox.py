@@ -1,3 +1,4 @@
+import functools
 import os
 import platform
 import socket
@@ -23,9 +24,10 @@ def can_connect(path): return can(socket.socket(socket.AF_UNIX).connect, path)
 """
 
 
-@pytest.fixture(autouse=True)
-def bubblewrap():
+@pytest.fixture
+def start_server(start_server):
     require("bwrap")
+    return functools.partial(start_server, sandboxed=True)
 
 
 def test_what_a_worker_sees(tmp_path, start_server, open_notebook, cleanup):

@@ -6,7 +6,7 @@ import io
 import itertools
 import linecache
 
-from kcoral_jupyter.namespace import reads
+from kcoral_jupyter.namespace import reads, suspension
 from kcoral_jupyter.namespace.replica import BUDGET, Replica
 from kcoral_jupyter.values.site import Site
 from kcoral_jupyter.wire.chunks import Reader, cut
@@ -40,7 +40,7 @@ class Pair:
         finally:
             self.notebook.settle()
 
-    def remote(self, code, meanwhile=lambda: None):
+    def remote(self, code, meanwhile=lambda: None, is_cut_off=False):
         found = reads.of_cell(code, str)
         self.carry(self.notebook.hand_over(found), self.worker)
         try:
@@ -49,7 +49,30 @@ class Pair:
             return execute(code, self.worker.site.namespace)
         finally:
             self.worker.settle()
-            self.carry(self.worker.hand_over(budget=self.budget), self.notebook)
+            parcel = self.worker.hand_over(budget=self.budget)
+            if is_cut_off:
+                list(parcel.pieces())
+                self.save_and_restore()
+            else:
+                self.carry(parcel, self.notebook)
+
+    def save_and_restore(self):
+        """Replace the worker, as after an idle timeout."""
+        site = self.worker.site
+
+        def start_afresh():
+            self.worker = Replica(site, is_worker=True)
+            return self.worker
+
+        saved = suspension.suspend(self.worker, start_afresh)
+        self.worker.names.notice()
+        old, names = self.worker, reads.Reads(names=set(self.worker.table.bindings))
+        parcel = old.hand_over(names)
+        self.worker = Replica(Site({"__name__": "__main__"}, site.peer), is_worker=True)
+        self.worker.table.next_number = old.table.next_number
+        self.carry(parcel, self.worker)
+        suspension.resume(self.worker, saved, self.notebook.ack, self.notebook.table.refused)
+        self.carry(self.worker.hand_over(budget=self.budget), self.notebook)
 
     def carry(self, parcel, receiver):
         chunks = [bytes(chunk) for chunk in cut(parcel.pieces())]

@@ -109,7 +109,7 @@ spec:
           containers:
             - name: ray
               image: *image
-              env: [*ray-auth, *ray-token]
+              env: [*ray-auth, *ray-token, {name: RAY_worker_niceness, value: "0"}]
               resources:
                 limits:
                   cpu: "4"

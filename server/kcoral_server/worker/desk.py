@@ -43,7 +43,8 @@ class Desk:
         self.touched: list[Any] = []
         """Widgets' links that carried a message, and so may have run callbacks."""
         self._shell, self._with_values, self._deleted = shell, False, False
-        self._told_of_listing = False
+        self._told_of_listing, self._epoch = False, ""
+        self.first_environment: dict[bytes, bytes] = {}
         self._names: list[str] = []
         self._shelf = Path(launch.shelf) if launch.shelf else None
         record = self._shelf and self._shelf / "synced.json"
@@ -118,7 +119,7 @@ class Desk:
         self._deleted |= receipt.deleted
         self.side.check_devices(receipt.arrived, bool(os.environ.get("CUDA_VISIBLE_DEVICES")))
 
-    def _hand_over(self, budget: int = BUDGET, last_ack: int = 0) -> None:
+    def _hand_over(self, budget: int = BUDGET, last_ack: int = 0, resumed: bool = False) -> None:
         replica, parcels = self.side.replica, []
         touched, self.touched = self.touched, []
         if self._with_values:
@@ -128,7 +129,7 @@ class Desk:
             parcels.append(replica.hand_over(None, budget, lambda key: not results.is_result(key)))
         agreed = self._workspace.agreed()
         written, remarks = self._workspace.written(), self.side.take_remarks()
-        done = letters.Done(written, remarks, agreed, last_ack, self._changed_names())
+        done = letters.Done(written, remarks, agreed, last_ack, self._changed_names(), resumed)
         self.line.reply(done, *parcels)
 
     def _changed_names(self) -> list[str] | None:
@@ -217,18 +218,21 @@ class Desk:
     def _join(self, join: letters.Join, enclosed: Reader) -> None:
         self.line.has_client, self._with_values = True, join.with_values
         self._workspace.listing = set(join.listing)
-        remarks = saving.outdated_remark(self.side.behind()[1])
+        found = saving.Restored([], is_resumed=bool(join.resumes) and join.resumes == self._epoch)
+        if not found.is_resumed:
+            found.remarks.extend(saving.outdated_remark(self.side.behind()[1]))
         if self._shelf and (self._shelf / "values").exists():
-            remarks += saving.restore(self.side, self._shelf / "values")
+            found = saving.restore(self.side, self._shelf / "values", join)
         elif join.with_luggage:
-            remarks += saving.unpack(self.side, enclosed)[0]
-        self._names = []
-        last_ack = self.side.replica.ack
-        self.side.meet(join.environment, join.same_folder)
-        self.side.site.remarks += remarks
+            found = saving.unpack(self.side, enclosed, join)
+        self._names, last_ack = [], self.side.replica.ack
+        self._epoch = join.resumes if found.is_resumed else join.epoch
+        if not found.is_resumed:
+            self.side.meet(join.environment, join.same_folder)
+        self.side.site.remarks += found.remarks
         self._workspace.is_in_doubt = True
-        self._hand_over(last_ack=last_ack)
+        self._hand_over(last_ack=last_ack, resumed=found.is_resumed)
 
     def save(self, path: Path) -> None:
         if not path.exists():  # Or the last saving has not been restored yet.
-            saving.save(self.side, path)
+            saving.save(self.side, path, self._epoch, self.first_environment)

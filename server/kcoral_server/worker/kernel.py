@@ -55,6 +55,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         self.shell.history_manager.enabled = assigned.whole_kernel
         if assigned.whole_kernel:
             whole_kernel.install(self.shell, self.desk.command)
+        self.desk.first_environment = dict(os.environb)
         line.emit(ready)
 
     async def execute_request(self, stream: Any, ident: Any, parent: Any) -> None:

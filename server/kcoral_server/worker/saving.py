@@ -1,96 +1,154 @@
 """Save a namespace to a file, and restore it: a parcel whose receiver is a later worker."""
 
+import contextlib
 import functools
+import gc
+import io
+import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from kcoral_jupyter import home, wording
 from kcoral_jupyter.errors import KCoralError, describe
-from kcoral_jupyter.namespace import results
+from kcoral_jupyter.namespace import results, suspension
 from kcoral_jupyter.namespace.reads import Reads
+from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.side import Side
+from kcoral_jupyter.namespace.suspension import Suspension
+from kcoral_jupyter.namespace.table import Standing
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.letters import Join
 from kcoral_jupyter.wire.packets import Buffer
 from kcoral_jupyter.wire.post import Enclosure
 
 
 class _Cover(Struct):
     format: int
-    outdated: list[str]
-    unsaved: dict[str, str]
+    outdated: list[str] = []
+    unsaved: dict[str, str] = {}
     ack: int = 0
     failure: str = ""
+    next_number: int = 2
+    epoch: str = ""
+    suspension: Suspension | None = None
+    environment: dict[bytes, bytes | None] = {}
+    """The variables that cells have set, or with None removed."""
+
+
+class Restored(NamedTuple):
+    remarks: list[str]
+    is_whole: bool = False
+    is_resumed: bool = False
+    """Whether the table is as the notebook last knew it."""
 
 
 class Packed(Enclosure):
-    """All values that can be pickled, for any Python that may come to read them."""
+    """All values that can be pickled, for any Python that may come to read them.
 
-    def __init__(self, side: Side) -> None:
-        outdated, ack = side.behind()[1], side.replica.ack
-        side.meet(Environment("", Environment.here().packages), same_folder=False)
+    With the `epoch` of a notebook that keeps values too, that notebook can resume from them.
+    """
+
+    def __init__(self, side: Side, epoch: str = "") -> None:
+        def start_afresh() -> Replica:
+            side.meet(Environment("", Environment.here().packages), same_folder=False)
+            return side.replica
+
+        self.cover = cover = _Cover(
+            home.FORMAT, side.behind()[1], ack=side.replica.ack, epoch=epoch
+        )
+        if epoch:
+            cover.suspension = suspension.suspend(side.replica, start_afresh)
+        else:
+            start_afresh()
         side.settings.restart(leading=True)
         self._parcel = side.replica.hand_over(Reads(names=_names(side)))
-        unsendable = self._parcel.manifest.unsendable
-        self._cover = _Cover(
-            home.FORMAT, outdated, {str(n.key): n.problem for n in unsendable}, ack
-        )
-        self.size = self._parcel.size
+        cover.unsaved = {str(n.key): n.problem for n in self._parcel.manifest.unsendable}
+        self.size, cover.next_number = self._parcel.size, side.replica.table.next_number
 
     def pieces(self) -> Iterator[Buffer]:
-        yield framed(self._cover)
+        yield framed(self.cover)
         yield from self._parcel.pieces()
 
 
-def unpack(side: Side, reader: Reader) -> tuple[list[str], bool]:
-    """Returns remarks on what is missing, and whether all that was saved has been restored."""
+def unpack(side: Side, reader: Reader, join: Join) -> Restored:
+    cover = reader.value(_Cover)
+    if cover.format > home.FORMAT:
+        raise KCoralError("a newer kcoral-jupyter saved them")
+    if cover.failure:
+        return Restored([cover.failure], is_whole=True)
+    for variable, value in cover.environment.items():
+        os.environb.pop(variable, None)
+        os.environb.update({} if value is None else {variable: value})
     side.meet(Environment.here(), same_folder=False)
-    side.replica.table.next_number = 1  # The saved objects have the even ones.
+    side.replica.table.next_number = cover.next_number
     side.site.keep_devices = True
+    sys.path.append(top := str(side.site.folder))  # Its modules were imported before any `%cd`.
     try:
-        cover = reader.value(_Cover)
-        if cover.format > home.FORMAT:
-            raise KCoralError("a newer kcoral-jupyter saved them")
-        if cover.failure:
-            return [cover.failure], True
         side.replica.receive(reader, lambda name: "theirs")
     finally:
         side.site.keep_devices = False
-    failed = side.replica.find_obstacles(_names(side))
-    remarks = outdated_remark(cover.outdated)
+        sys.path.remove(top)
+    failed, remarks = side.replica.find_obstacles(_names(side)), []
     for name, obstacle in failed.items():
-        side.shell.user_ns.pop(name, None)
+        side.replica.names.unbind(name)
+        side.replica.table.bindings[name].standing = Standing.STALE
         verb = "saved" if name in cover.unsaved else "restored"
-        remarks.append(f"Not {verb}: {name}{cover.unsaved.get(name, obstacle.problem)}.")
+        if not name.startswith(suspension.KEPT):
+            remarks.append(f"Not {verb}: {name}{cover.unsaved.get(name, obstacle.problem)}.")
+    is_whole = failed.keys() <= cover.unsaved.keys()
+    if cover.suspension and cover.epoch == join.resumes:
+        side.site.peer = join.environment
+        suspension.resume(side.replica, cover.suspension, join.ack, join.refused)
+        side.settings.restart(leading=join.ack != cover.suspension.serial)
+        return Restored(remarks, is_whole, is_resumed=True)
+    suspension.release_kept(side.replica)
     side.part()
     side.replica.ack = cover.ack
-    return remarks, failed.keys() <= cover.unsaved.keys()
+    return Restored([*outdated_remark(cover.outdated), *remarks], is_whole)
 
 
-def save(side: Side, path: Path) -> None:
-    draft = path.with_suffix(".draft")
+def save(side: Side, path: Path, epoch: str, first_environment: dict[bytes, bytes]) -> None:
+    _flush_files()
+    draft, now = path.with_suffix(".draft"), dict(os.environb)
+    changed = {name for name, _ in now.items() ^ first_environment.items()}
     try:
+        packed = Packed(side, epoch)
+        packed.cover.environment = {name: now.get(name) for name in changed}
         with open(draft, "wb") as file:
-            file.writelines(Packed(side).pieces())
+            file.writelines(packed.pieces())
     except Exception as error:
-        failure = f"{wording.names(_names(side))} could not be saved ({describe(error)})."
-        draft.write_bytes(framed(_Cover(home.FORMAT, [], {}, failure=failure)))
+        names = wording.names(name for name in _names(side) if not name.startswith(suspension.KEPT))
+        failure = f"{names} could not be saved ({describe(error)})."
+        draft.write_bytes(framed(_Cover(home.FORMAT, failure=failure)))
     draft.replace(path)
 
 
-def restore(side: Side, path: Path) -> list[str]:
+def restore(side: Side, path: Path, join: Join) -> Restored:
     """A file that was not restored whole is set aside, and not deleted."""
     try:
         with open(path, "rb") as file:
-            remarks, is_whole = unpack(side, Reader(iter(functools.partial(file.read, CHUNK), b"")))
+            found = unpack(side, Reader(iter(functools.partial(file.read, CHUNK), b"")), join)
     except Exception as error:
-        remarks, is_whole = [f"The saved values could not be restored: {describe(error)}."], False
-    if is_whole:
+        found = Restored([f"The saved values could not be restored: {describe(error)}."])
+    if found.is_whole:
         path.unlink()
-        return remarks
-    return [*remarks, f"What was saved is kept in {path.replace(path.with_suffix('.kept'))}."]
+    else:
+        kept = path.replace(path.with_suffix(".kept"))
+        found.remarks.append(f"What was saved is kept in {kept}.")
+    return found
+
+
+def _flush_files() -> None:
+    """The process ends without the usual clean-up, and a log may be open still."""
+    for each in gc.get_objects():
+        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                each.flush()
 
 
 def _names(side: Side) -> set[str]:
