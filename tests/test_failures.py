@@ -188,7 +188,7 @@ def test_a_cell_that_needs_a_saved_session_waits_for_it(start_server, open_noteb
     eventually(lambda: "session ended" in server.console)
     other = open_notebook(server)
     link.mend()
-    eventually(lambda: "holds no GPU" in notebook.run("%kcoral_status").notices)
+    eventually(lambda: "holds no GPU" in notebook.attempt("%kcoral_status").notices)
     assert notebook.run("unrelated = 6 * 7\nunrelated").result == "42"
     for code in ("%kcoral 1", "big[0]", "big[0]"):
         cell = notebook.start(code)
