@@ -62,9 +62,6 @@ def main() -> None:
         for count in (2_000, 20_000):
             took = first_send(empty, f"{DICTS.format(count)}; again = rows[:]", "rows")
             print(f"  {count:9,} dicts {took * 1000:7.0f} ms, when each is in two lists")
-        for mib in (25, 250):
-            took = first_send(empty, f"x = np.random.rand({mib} << 17)", "x")
-            print(f"  {mib:9,} MiB   {took * 1000:7.0f} ms")
 
 
 if __name__ == "__main__":

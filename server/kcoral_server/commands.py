@@ -1,6 +1,8 @@
 """`kcoral-jupyter server` and `kcoral-jupyter token`."""
 
+import contextlib
 import ipaddress
+import resource
 import socket
 
 from kcoral_jupyter import __version__, home
@@ -17,6 +19,7 @@ from kcoral_server.tokens import Keyring
 
 def serve(host: str, port: int, metrics_port: int | None, settings: Settings) -> None:
     address = _resolve(host)
+    _allow_many_files()
     literal = f"[{address}]" if address.version == 6 else str(address)
     logs.start(settings.log_dir or home.folder("logs"), console=True)
     server = Server(f"tcp://{literal}:{port or '*'}", settings, _place)
@@ -60,6 +63,13 @@ def _place(loop: Loop, settings: Settings) -> Placement:
     except ModuleNotFoundError as error:
         raise UsageError(f"--ray needs Ray ({error}): pip install 'kcoral-jupyter[ray]'") from None
     return Cluster(loop, settings)
+
+
+def _allow_many_files() -> None:
+    """A worker takes some 20 descriptors, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
 
 
 def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

@@ -140,9 +140,7 @@ class Relay:
             if request == self._leasing:
                 self._tenant.want("none")
             seconds = round(self.last_used - began, 3)
-            logs.event(
-                "cell ended", quiet=True, session=self._id, request=request[:100], seconds=seconds
-            )
+            logs.later("cell ended", session=self._id, request=request[:100], seconds=seconds)
             if self._catching_up and self._ready and not self._cells:
                 self._catching_up = False
                 self._client.tell(self._ready)
