@@ -34,9 +34,6 @@ class Values:
     def meet(self, join: letters.Join, peer: Environment, folder: Path, session: str) -> None:
         """Start afresh."""
 
-    def resume(self) -> None:
-        """Go on with a worker that is as the last one was."""
-
     def for_join(self) -> list[Enclosure]:
         return []
 
@@ -171,11 +168,10 @@ class Remote:
         join = values.introduce(letters.Join(*facts, self.mirror.restart(), bool(luggage)))
         joined = session.call(join, *luggage, serve=self._serve)
         assert isinstance(joined.letter, letters.Done)
-        if joined.letter.resumed:
-            values.resume()
-        else:
-            if self._saved:
-                self._saved.part()
+        if not joined.letter.resumed:
+            if self._saved and (lost := self._saved.part()) and values.travel:
+                changed = "The session is not as this notebook left it. Unless named as from it:"
+                self._remark([f"{changed} {lost}"])
             values.meet(join, ready.environment, self.mirror.folder.root, session.welcome.session)
         self.done(joined, is_late=joined.letter.resumed)
         self.is_joined, self._saved = True, None

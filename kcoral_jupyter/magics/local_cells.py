@@ -77,7 +77,8 @@ class LocalCells:
         if is_inert:
             return
         self._workbench.check()
-        if (saved := self._workbench.saved) and self._variables.prepare_alone(saved, wanted):
+        saved, relay = self._workbench.saved, self._screen.relay_station
+        if saved and not relay.callbacks_ran and self._variables.prepare_alone(saved, wanted):
             return
         if not (remote := self._workbench.current()):
             return
@@ -86,7 +87,6 @@ class LocalCells:
                 return
             with remote.driving():  # A new worker can tell which files the dead one wrote.
                 remote.ensure_worker()
-        relay = self._screen.relay_station
         if relay.callbacks_ran and not remote.is_behind and not remote.session.is_quiet:
             relay.callbacks_ran = False
             with remote.driving():

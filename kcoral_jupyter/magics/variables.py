@@ -80,9 +80,6 @@ class Variables(Values):
         standing = {"ack": replica.ack, "refused": list(replica.table.refused)}
         return replace(join, epoch=uuid.uuid4().hex, resumes=self._epoch, **standing)
 
-    def resume(self) -> None:
-        self.side.settings.restart(leading=True)
-
     def meet(self, join: letters.Join, peer: Environment, folder: Path, session: str) -> None:
         self.side.meet(peer, join.same_folder, folder)
         self._epoch = join.epoch

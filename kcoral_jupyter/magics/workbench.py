@@ -190,7 +190,10 @@ class Workbench:
     def _give_up_saved(self) -> None:
         if old := self.saved:
             self.saved, session = None, old.session.welcome.session
-            self._say(f"Session {session} is left on the server, for `--attach`.", old.part())
+            self._say(
+                f"Session {session} is left on the server, for `--attach`.",
+                _with_files(old.part(), old),
+            )
 
     def _show_banner(self, remote: Remote) -> None:
         with remote.driving():
@@ -247,12 +250,7 @@ class Workbench:
     def _leave(self, remote: Remote, discard: bool) -> None:
         lost = self._part(remote, discard, "%kcoral_disconnect")
         self.close("release")
-        if files := remote.mirror.unfetched():
-            lost += (
-                f" Left on the server: {wording.listed(files)}. To fetch them later, connect with "
-                f"`--attach {remote.session.welcome.session}`."
-            )
-        self._say(f"Disconnected from {remote.session.route.address}.", lost.strip())
+        self._say(f"Disconnected from {remote.session.route.address}.", _with_files(lost, remote))
 
     def _part(self, remote: Remote, discard: bool, magic: str) -> str:
         """Fetch what can be fetched. Returns what is lost all the same."""
@@ -283,6 +281,15 @@ class Workbench:
         with remote.driving():
             remote.ensure_worker()
             remote.mirror.fetch(args.paths, args.force)
+
+
+def _with_files(lost: str, remote: Remote) -> str:
+    if files := remote.mirror.unfetched():
+        lost += (
+            f" Left on the server: {wording.listed(files)}. To fetch them later, connect with "
+            f"`--attach {remote.session.welcome.session}`."
+        )
+    return lost.strip()
 
 
 def _asks_for(hello: Hello, remote: Remote) -> bool:

@@ -36,7 +36,9 @@ class Settings:
         self._as_imported: dict[str, Values] = {}
         self._agreed: dict[str, Values] = {}
         self._in_flight: dict[str, Values] = {}
-        self._waiting: dict[str, list[bytes]] = {}
+        self.waiting: dict[str, list[bytes]] = {}
+        self.owed: dict[str, bytes] = {}
+        """Changes that an earlier worker made, and the notebook has not had."""
         self._runs: Counter[str] = Counter()
         self._applying = False
         self._modified: dict[str, float] = {}
@@ -64,7 +66,7 @@ class Settings:
             self._agreed.get("torch", {}).pop("seed", None)
 
     def changes(self) -> dict[str, bytes]:
-        self._in_flight, found = {}, {}
+        self._in_flight, found = {}, dict(self.owed)
         for name in self._loaded():
             try:
                 now, agreed = self._read(name), self._agreed.get(name, {})
@@ -78,10 +80,11 @@ class Settings:
 
     def delivered(self) -> None:
         self._agreed.update(self._in_flight)
+        self.owed = {}
 
     def apply(self, changes: dict[str, bytes]) -> None:
         for name, data in changes.items():
-            self._waiting.setdefault(name, []).append(data)
+            self.waiting.setdefault(name, []).append(data)
         had_reloader = shell_settings.autoreloader(self._shell)
         self._catch_up(_SHELL)
         self._autoreload(is_new=not had_reloader)
@@ -123,7 +126,7 @@ class Settings:
         module, was_applying = sys.modules[name], self._applying
         self._applying = True
         try:
-            for data in self._waiting.pop(name, ()):
+            for data in self.waiting.pop(name, ()):
                 values = pickling.load(data, (), self._site)
                 if name == _SHELL:
                     shell_settings.write(self._shell, self._site, values)

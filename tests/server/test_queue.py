@@ -172,6 +172,33 @@ def test_an_idle_timeout_changes_no_answer(start_server, open_notebook):
     assert notebook.run("open('r.txt').read(), model.weight.item()").result == "('new', 0.5)"
 
 
+def test_files_results_and_settings_outlast_a_saving(start_server, open_notebook):
+    notebook = open_notebook(server := start_server("--idle-timeout", "5s"))
+    (notebook.folder / "out.txt").write_text("old")
+    (notebook.folder / "own.py").write_text(
+        "import pathlib\nD = {'lr': 1}\ndef save(text): pathlib.Path('out.txt').write_text(text)"
+    )
+    notebook.run("import own, numpy, random\nnumpy.random.seed(3)\n111")
+    notebook.remote("own.save('trained'); own.D['lr'] = 2; random.seed(1)\n222")
+    eventually(lambda: not server.descendants())
+    notebook.run("own.D['lr'] = 1; random.seed(5)")
+    cell = notebook.remote(
+        "print(_, own.D, random.random() == random.Random(5).random(), open('out.txt').read(),\n"
+        "      numpy.random.rand() == numpy.random.RandomState(3).rand())"
+    )
+    assert cell.stdout == "222 {'lr': 1} True trained True\n"
+
+
+@pytest.mark.gpu
+def test_a_gpus_random_numbers_go_on_after_a_saving(start_server, open_notebook):
+    notebook = open_notebook(server := start_server("--device", "gpu", "--idle-timeout", "9s"))
+    draw = "torch.rand(1, device='cuda').item()"
+    notebook.remote(f"import torch\ntorch.manual_seed(0)\nboth = [{draw}, {draw}]")
+    notebook.remote(f"torch.manual_seed(0)\nfirst = {draw}")
+    eventually(lambda: not server.descendants())
+    assert notebook.remote(f"[first, {draw}] == both").result == "True"
+
+
 def test_an_impossible_request_leaves_the_session_as_it_is(notebook):
     notebook.remote("import threading\nlock = threading.Lock()")
     assert (

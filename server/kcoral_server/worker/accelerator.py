@@ -1,4 +1,6 @@
-"""Faults of the device, charged to the cell that caused them. Nothing here starts CUDA."""
+"""Faults of the device, charged to the cell that caused them."""
+
+import contextlib
 
 from kcoral_jupyter import backend, wording
 from kcoral_jupyter.wire.letters import Holding
@@ -39,3 +41,22 @@ def give_back_memory() -> None:
     gpu = backend.in_use()
     if hasattr(gpu, "empty_cache") and synchronize() is None:
         gpu.empty_cache()
+
+
+def generators() -> list[bytes]:
+    """The random state of each device, without which a restored seed would repeat its numbers."""
+    with contextlib.suppress(AttributeError, RuntimeError):  # There is none, or it is broken.
+        return [state.numpy().tobytes() for state in backend.in_use().get_rng_state_all()]
+    return []
+
+
+def set_generators(states: list[bytes]) -> None:
+    """This starts the device, as the saved session had: until then, a seed would come last."""
+    if states:
+        import torch
+
+        gpu = torch.get_device_module()
+        with contextlib.suppress(AttributeError, RuntimeError):  # This worker has no GPU.
+            gpu.init()
+            for index, state in enumerate(states[: gpu.device_count()]):
+                gpu.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8), index)

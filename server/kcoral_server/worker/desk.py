@@ -222,7 +222,9 @@ class Desk:
         if not found.is_resumed:
             found.remarks.extend(saving.outdated_remark(self.side.behind()[1]))
         if self._shelf and (self._shelf / "values").exists():
+            self.line.has_client = False  # It must not offer files yet: ours may be the newer.
             found = saving.restore(self.side, self._shelf / "values", join)
+            self.line.has_client = True
         elif join.with_luggage:
             found = saving.unpack(self.side, enclosed, join)
         self._names, last_ack = [], self.side.replica.ack

@@ -25,6 +25,7 @@ from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.letters import Join
 from kcoral_jupyter.wire.packets import Buffer
 from kcoral_jupyter.wire.post import Enclosure
+from kcoral_server.worker import accelerator
 
 
 class _Cover(Struct):
@@ -36,6 +37,9 @@ class _Cover(Struct):
     next_number: int = 2
     epoch: str = ""
     suspension: Suspension | None = None
+    settings_owed: dict[str, bytes] = {}
+    settings_waiting: dict[str, list[bytes]] = {}
+    generators: list[bytes] = []
     environment: dict[bytes, bytes | None] = {}
     """The variables that cells have set, or with None removed."""
 
@@ -62,11 +66,15 @@ class Packed(Enclosure):
             home.FORMAT, side.behind()[1], ack=side.replica.ack, epoch=epoch
         )
         if epoch:
+            cover.settings_owed, cover.settings_waiting = (
+                side.settings.changes(),
+                side.settings.waiting,
+            )
             cover.suspension = suspension.suspend(side.replica, start_afresh)
         else:
             start_afresh()
         side.settings.restart(leading=True)
-        self._parcel = side.replica.hand_over(Reads(names=_names(side)))
+        self._parcel = side.replica.hand_over(Reads(names=_names(side, with_results=bool(epoch))))
         cover.unsaved = {str(n.key): n.problem for n in self._parcel.manifest.unsendable}
         self.size, cover.next_number = self._parcel.size, side.replica.table.next_number
 
@@ -90,23 +98,30 @@ def unpack(side: Side, reader: Reader, join: Join) -> Restored:
     sys.path.append(top := str(side.site.folder))  # Its modules were imported before any `%cd`.
     try:
         side.replica.receive(reader, lambda name: "theirs")
+        for module, changes in cover.settings_waiting.items():
+            for change in changes:
+                side.settings.apply({module: change})
+        accelerator.set_generators(cover.generators)
     finally:
         side.site.keep_devices = False
         sys.path.remove(top)
-    failed, remarks = side.replica.find_obstacles(_names(side)), []
+    failed, remarks = side.replica.find_obstacles(_names(side, with_results=True)), []
     for name, obstacle in failed.items():
         side.replica.names.unbind(name)
         side.replica.table.bindings[name].standing = Standing.STALE
         verb = "saved" if name in cover.unsaved else "restored"
-        if not name.startswith(suspension.KEPT):
+        if not (name.startswith(suspension.KEPT) or results.is_result(name)):
             remarks.append(f"Not {verb}: {name}{cover.unsaved.get(name, obstacle.problem)}.")
     is_whole = failed.keys() <= cover.unsaved.keys()
     if cover.suspension and cover.epoch == join.resumes:
         side.site.peer = join.environment
         suspension.resume(side.replica, cover.suspension, join.ack, join.refused)
-        side.settings.restart(leading=join.ack != cover.suspension.serial)
+        side.settings.restart(leading=False)
+        side.settings.owed = {} if join.ack == cover.suspension.serial else cover.settings_owed
         return Restored(remarks, is_whole, is_resumed=True)
     suspension.release_kept(side.replica)
+    for name in filter(results.is_result, list(side.replica.table.bindings)):
+        side.replica.names.unbind(name)  # They are numbered by another notebook's cells.
     side.part()
     side.replica.ack = cover.ack
     return Restored([*outdated_remark(cover.outdated), *remarks], is_whole)
@@ -118,6 +133,7 @@ def save(side: Side, path: Path, epoch: str, first_environment: dict[bytes, byte
     changed = {name for name, _ in now.items() ^ first_environment.items()}
     try:
         packed = Packed(side, epoch)
+        packed.cover.generators = accelerator.generators()
         packed.cover.environment = {name: now.get(name) for name in changed}
         with open(draft, "wb") as file:
             file.writelines(packed.pieces())
@@ -151,9 +167,11 @@ def _flush_files() -> None:
                 each.flush()
 
 
-def _names(side: Side) -> set[str]:
+def _names(side: Side, with_results: bool = False) -> set[str]:
     side.replica.names.notice()
-    return {name for name in side.replica.table.bindings if not results.is_result(name)}
+    return {
+        name for name in side.replica.table.bindings if with_results or not results.is_result(name)
+    }
 
 
 def outdated_remark(names: list[str]) -> list[str]:
