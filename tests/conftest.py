@@ -112,3 +112,15 @@ def gpu_server(tmp_path, start_server):
     ):
         shutil.copy(support / f"{source}.py", extra / f"{name}.py")
     return functools.partial(start_server, PYTHONPATH=str(extra))
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """`gate.code` waits on the worker until `gate.open()`."""
+    path = tmp_path / "gate"
+
+    class Gate:
+        code = f"import os, time\nwhile not os.path.exists({str(path)!r}): time.sleep(0.01)\n"
+        open = path.touch
+
+    return Gate

@@ -10,18 +10,6 @@ import pytest
 from tests.support.server import eventually, is_gone
 from tests.support.slowlink import SlowLink
 
-WAIT = "import os, time\nwhile not os.path.exists({!r}): time.sleep(0.01)\n"
-
-
-@pytest.fixture
-def gate(tmp_path):
-    """`gate.code` waits on the worker until `gate.open()`."""
-
-    class Gate:
-        code, open = WAIT.format(str(tmp_path / "gate")), (tmp_path / "gate").touch
-
-    return Gate
-
 
 @pytest.fixture
 def notebook(server, open_notebook, kernel):
@@ -117,86 +105,6 @@ def test_a_running_cell_is_rejoined(server, open_notebook, kernel, gate):
             f"%kcoral_connect {server.url} --attach {session}", "ConnectError"
         ).traceback
     )
-
-
-def test_training_left_overnight_is_there_in_the_morning(gpu_server, open_notebook, kernel, gate):
-    server = gpu_server("--grace", "1s", "--gpus", "0", "--workers-per-gpu", "1")
-    night = open_notebook(server, kernel)
-    night.run("%kcoral_connect --name night")
-    cell = night.start_remote(
-        "import os, threading, torch, simulated_device\nprint(os.getpid())\n"
-        f"{gate.code}weights, lock = torch.ones(2).to('sim'), threading.Lock()\nalias = [weights]\n"
-        "def double():\n    return (weights + weights).tolist()\n"
-        "open('log', 'w').write('saved')\nprint('trained')",
-        "\n",
-    )
-    night.kill()
-    gate.open()
-    eventually(lambda: is_gone(int(cell.stdout)) and "was away" in server.console)
-    server.close()
-    (startup := server.home / "startup.py").write_text("import simulated_device")
-    again = gpu_server(PYTHONSTARTUP=str(startup))
-    morning = open_notebook(None, kernel, KCORAL_TOKEN=server.token)
-    rejoined = morning.run(f"%kcoral_connect {again.url} --attach NIGHT")
-    assert "trained" in rejoined.stdout and "Not saved: lock is a thread lock" in rejoined.notices
-    assert morning.remote("weights.device.type, alias[0] is weights").result == "('sim', True)"
-    assert morning.run("double(), open('log').read()").result == "([2.0, 2.0], 'saved')"
-
-
-def test_a_laptop_that_slept_past_the_grace_time_carries_on(
-    start_server, open_notebook, kernel, cleanup
-):
-    server = start_server("--grace", "1s")
-    link = cleanup(SlowLink(server.port))
-    notebook = open_notebook(server, kernel, url=link.url)
-    notebook.remote("import numpy\nbig, rate = numpy.ones(1_000_000), 1")
-    link.cut()
-    eventually(lambda: "session ended" in server.console)
-    if notebook.magic:
-        notebook.run("rate = 2")
-    link.mend()
-    assert notebook.remote("len(big), rate").result == f"(1000000, {1 + bool(notebook.magic)})"
-
-
-@pytest.mark.parametrize(("last", "error"), [("x", ""), ("x / 0", "ZeroDivisionError")])
-def test_a_cell_that_ended_while_the_laptop_slept(
-    start_server, open_notebook, kernel, cleanup, gate, last, error
-):
-    server = start_server("--grace", "1s")
-    link = cleanup(SlowLink(server.port))
-    notebook = open_notebook(server, kernel, url=link.url)
-    notebook.run("x = 3")
-    cell = notebook.start_remote(
-        f"print('begun')\n{gate.code}x += 2\nprint('ended')\n{last}", "begun"
-    )
-    link.cut()
-    gate.open()
-    eventually(lambda: "session ended" in server.console)
-    link.mend()
-    assert (notebook.finish(cell).error, cell.status == "ok") == (error, not error)
-    assert cell.stdout == "begun\nended\n" and len(cell.of_kind("error")) == bool(error)
-    assert notebook.run("x").result == "5"
-
-
-def test_a_cell_that_needs_a_saved_session_waits_for_it(start_server, open_notebook, cleanup):
-    server = start_server("--grace", "1s", "--num-workers", "1", "--device", "cpu")
-    link = cleanup(SlowLink(server.port))
-    notebook = open_notebook(server, url=link.url)
-    notebook.run("import numpy\nbig = numpy.zeros(1_000_000)\n%kcoral big += 1\ndel numpy")
-    notebook.remote("big += 1")
-    link.cut()
-    eventually(lambda: "session ended" in server.console)
-    other = open_notebook(server)
-    link.mend()
-    eventually(lambda: "holds no GPU" in notebook.attempt("%kcoral_status").notices)
-    assert notebook.run("unrelated = 6 * 7\nunrelated").result == "42"
-    for code in ("%kcoral 1", "big[0]", "big[0]"):
-        cell = notebook.start(code)
-        notebook.wait_until(lambda: "Queued" in cell.notices)  # noqa: B023
-        notebook.interrupt()
-        assert notebook.finish(cell).error == "KeyboardInterrupt"
-    other.close()
-    assert notebook.run("int(big[0])").result == "2"
 
 
 def test_a_session_outlives_a_port_forward(server, open_notebook, cleanup, gate):

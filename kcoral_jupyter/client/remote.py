@@ -115,15 +115,21 @@ class Remote:
         except WorkerDied as error:
             if not self.is_joined:
                 raise
-            if (ended := self.session.ended) and ended.saved:
+            if self.was_saved:
                 raise type(error)(
                     f"{error} It was saved, for the next cell that needs it."
                 ) from None
-            then = f"The next remote cell gets a new {'session' if ended else 'worker'}."
+            gone = "session" if self.session.ended else "worker"
+            then = f"The next remote cell gets a new {gone}."
             lines = [str(error), self.part(), f"Nothing was run again. {then}"]
             raise type(error)("\n".join(filter(None, lines))) from None
         finally:
             self._depth -= 1
+
+    @property
+    def was_saved(self) -> bool:
+        """Whether the session has ended, and the server keeps its values."""
+        return bool(self.session.ended and self.session.ended.saved)
 
     @property
     def can_call(self) -> bool:

@@ -74,8 +74,10 @@ class LocalCells:
             or wanted.lists_names
             or wanted.modules
         )
-        if is_inert:
-            return
+        if not is_inert:
+            self._workbench.despite_saving(lambda: self._bring(wanted))
+
+    def _bring(self, wanted: Reads) -> None:
         self._workbench.check()
         saved, relay = self._workbench.saved, self._screen.relay_station
         if saved and not relay.callbacks_ran and self._variables.prepare_alone(saved, wanted):

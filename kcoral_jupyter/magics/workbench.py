@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -49,7 +50,7 @@ class Workbench:
         if name == "kcoral_connect":
             self._failure = "it was interrupted"
             try:
-                self._connect(arguments.CONNECT.read(line))
+                self.despite_saving(lambda: self._connect(arguments.CONNECT.read(line)))
             except KCoralError as error:
                 self._failure = str(error)
                 raise
@@ -62,7 +63,16 @@ class Workbench:
                 "kcoral_send": self._send,
                 "kcoral_fetch": self._fetch,
             }
-            actions[name](arguments.COMMANDS[name].read(line))
+            self.despite_saving(lambda: actions[name](arguments.COMMANDS[name].read(line)))
+
+    def despite_saving(self, action: Callable[[], None]) -> None:
+        """Repeat an action that learns halfway that the session was saved. It may run no cell."""
+        try:
+            action()
+        except SessionEnded:
+            if not (self.remote and self.remote.was_saved):
+                raise
+            action()
 
     def current(self, wait: bool = False) -> Remote | None:
         """The session, if one is open. News of its end is shown, and a saved one is rejoined."""
@@ -92,9 +102,9 @@ class Workbench:
     def check(self, wait: bool = False) -> None:
         if remote := self.remote:
             remote.check(wait)
-            if ended := remote.session.ended:
+            if remote.session.ended:
                 self.close()
-                self.saved = remote if ended.saved else None
+                self.saved = remote if remote.was_saved else None
                 self._unsure = remote if remote.session.link.gave_up else None
 
     def run(self, request: Message, options: Options) -> dict[str, Any]:
@@ -103,8 +113,7 @@ class Workbench:
         try:
             return remote.run(request, options).content
         except SessionEnded:
-            ended = remote.session.ended
-            if not (ended and ended.saved and remote.session.trail.cell == request.id):
+            if not (remote.was_saved and remote.session.trail.cell == request.id):
                 raise
         self.close()
         self.saved = remote
@@ -260,6 +269,8 @@ class Workbench:
                 if not remote.session.is_down:
                     remote.mirror.fetch_outdated()
             except WorkerDied as error:
+                if remote.was_saved:
+                    raise
                 return str(error)
             except (KCoralError, MemoryError) as error:
                 raise KCoralError(

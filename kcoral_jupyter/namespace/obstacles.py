@@ -16,7 +16,7 @@ class Obstacle:
     conflict: bool = False
 
     def message(self, on_worker: bool) -> str:
-        name, problem = self.name, self.problem or " did not arrive"
+        name, problem = self.name, self.problem
         here, there = ("the worker", "the notebook")[:: 1 if on_worker else -1]
         if self.conflict:
             return (
@@ -25,6 +25,11 @@ class Obstacle:
                 f"again to take the value from {there}."
             )
         refusal = f"Cannot {'send' if on_worker else 'fetch'} `{name}`:"
+        if not problem:
+            return (
+                f"{refusal} {there} does not have all of it, as when a part could not be saved "
+                "with the session. Assign it again."
+            )
         if problem.startswith(" needs the package"):
             install = f"{'%kcoral ' * on_worker}%pip install {problem.split('`')[1]}"
             return f"{refusal} it{problem} for {here}. Install it with `{install}`."

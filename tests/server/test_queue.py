@@ -146,59 +146,6 @@ def test_a_request_whose_notebook_dies_in_a_prompt_is_not_stuck(start_server, op
     assert open_notebook(server).remote("1").result == "1"
 
 
-def test_an_idle_timeout_changes_no_answer(start_server, open_notebook):
-    notebook = open_notebook(server := start_server("--idle-timeout", "8s"))
-    (notebook.folder / "sub").mkdir()
-    (notebook.folder / "own.py").write_text("class Thing: pass")
-    (notebook.folder / "r.txt").write_text("old")
-    notebook.run(
-        "import torch\nmodel = torch.nn.Linear(1, 1, bias=False); model.weight.data.fill_(1)\n"
-        "opt = torch.optim.SGD(model.parameters(), lr=0.5)\nclass K: pass\nk, cfg = K(), {'lr': 1}"
-    )
-    notebook.remote(
-        "import os, own\nthing = own.Thing(); thing.held = cfg, K, model, bytearray(3 << 20)\n"
-        "os.environ['MODE'] = 'fast'\nlog = open('r.txt', 'w'); log.write('new')"
-    )
-    notebook.remote("%cd sub")
-    eventually(lambda: not server.descendants())
-    notebook.run("cfg['lr'] = 2")
-    assert server.statuses() == {"": "expired"}
-    cell = notebook.remote(
-        "thing.held[2](torch.ones(1)).sum().backward(); opt.step()\n"
-        "model.weight.item(), thing.held[0], isinstance(k, thing.held[1]), os.environ['MODE']"
-    )
-    assert cell.result == "(0.5, {'lr': 2}, True, 'fast')" and "Not saved: log" in cell.notices
-    notebook.run("%cd ..")
-    assert notebook.run("open('r.txt').read(), model.weight.item()").result == "('new', 0.5)"
-
-
-def test_files_results_and_settings_outlast_a_saving(start_server, open_notebook):
-    notebook = open_notebook(server := start_server("--idle-timeout", "5s"))
-    (notebook.folder / "out.txt").write_text("old")
-    (notebook.folder / "own.py").write_text(
-        "import pathlib\nD = {'lr': 1}\ndef save(text): pathlib.Path('out.txt').write_text(text)"
-    )
-    notebook.run("import own, numpy, random\nnumpy.random.seed(3)\n111")
-    notebook.remote("own.save('trained'); own.D['lr'] = 2; random.seed(1)\n222")
-    eventually(lambda: not server.descendants())
-    notebook.run("own.D['lr'] = 1; random.seed(5)")
-    cell = notebook.remote(
-        "print(_, own.D, random.random() == random.Random(5).random(), open('out.txt').read(),\n"
-        "      numpy.random.rand() == numpy.random.RandomState(3).rand())"
-    )
-    assert cell.stdout == "222 {'lr': 1} True trained True\n"
-
-
-@pytest.mark.gpu
-def test_a_gpus_random_numbers_go_on_after_a_saving(start_server, open_notebook):
-    notebook = open_notebook(server := start_server("--device", "gpu", "--idle-timeout", "9s"))
-    draw = "torch.rand(1, device='cuda').item()"
-    notebook.remote(f"import torch\ntorch.manual_seed(0)\nboth = [{draw}, {draw}]")
-    notebook.remote(f"torch.manual_seed(0)\nfirst = {draw}")
-    eventually(lambda: not server.descendants())
-    assert notebook.remote(f"[first, {draw}] == both").result == "True"
-
-
 def test_an_impossible_request_leaves_the_session_as_it_is(notebook):
     notebook.remote("import threading\nlock = threading.Lock()")
     assert (
@@ -206,13 +153,6 @@ def test_an_impossible_request_leaves_the_session_as_it_is(notebook):
     )
     notebook.run("%kcoral_connect")
     assert notebook.remote("lock.locked()").result == "False"
-
-
-def test_a_saving_that_fails_is_reported(start_server, open_notebook):
-    notebook = open_notebook(server := start_server("--idle-timeout", "2s"), "kcoral")
-    notebook.remote("import os\nclass Fatal:\n    def __reduce__(self): os._exit(3)\nx = Fatal()")
-    eventually(lambda: not server.descendants())
-    assert "were not saved. The worker exited with status 3" in notebook.run("1").stderr
 
 
 def test_a_duration_warns_can_be_extended_and_saves(start_server, open_notebook, kernel):

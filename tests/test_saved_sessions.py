@@ -1,0 +1,190 @@
+"""Sessions that the server saves and ends, and the notebooks that come back to them."""
+
+import pytest
+
+from tests.support.server import eventually, is_gone
+from tests.support.slowlink import SlowLink
+
+
+def test_training_left_overnight_is_there_in_the_morning(gpu_server, open_notebook, kernel, gate):
+    server = gpu_server("--grace", "1s", "--gpus", "0", "--workers-per-gpu", "1")
+    night = open_notebook(server, kernel)
+    night.run("%kcoral_connect --name night")
+    cell = night.start_remote(
+        "import os, threading, torch, simulated_device\nprint(os.getpid())\n"
+        f"{gate.code}weights, lock = torch.ones(2).to('sim'), threading.Lock()\nalias = [weights]\n"
+        "def double():\n    return (weights + weights).tolist()\n"
+        "open('log', 'w').write('saved')\nprint('trained')",
+        "\n",
+    )
+    night.kill()
+    gate.open()
+    eventually(lambda: is_gone(int(cell.stdout)) and "was away" in server.console)
+    server.close()
+    (startup := server.home / "startup.py").write_text("import simulated_device")
+    again = gpu_server(PYTHONSTARTUP=str(startup))
+    morning = open_notebook(None, kernel, KCORAL_TOKEN=server.token)
+    rejoined = morning.run(f"%kcoral_connect {again.url} --attach NIGHT")
+    assert "trained" in rejoined.stdout and "Not saved: lock is a thread lock" in rejoined.notices
+    assert morning.remote("weights.device.type, alias[0] is weights").result == "('sim', True)"
+    assert morning.run("double(), open('log').read()").result == "([2.0, 2.0], 'saved')"
+
+
+def test_a_laptop_that_slept_past_the_grace_time_carries_on(
+    start_server, open_notebook, kernel, cleanup
+):
+    server = start_server("--grace", "1s")
+    link = cleanup(SlowLink(server.port))
+    notebook = open_notebook(server, kernel, url=link.url)
+    notebook.remote("import numpy\nbig, rate = numpy.ones(1_000_000), 1")
+    link.cut()
+    eventually(lambda: "session ended" in server.console)
+    if notebook.magic:
+        notebook.run("rate = 2")
+    link.mend()
+    assert notebook.remote("len(big), rate").result == f"(1000000, {1 + bool(notebook.magic)})"
+
+
+@pytest.mark.parametrize(("last", "error"), [("x", ""), ("x / 0", "ZeroDivisionError")])
+def test_a_cell_that_ended_while_the_laptop_slept(
+    start_server, open_notebook, kernel, cleanup, gate, last, error
+):
+    server = start_server("--grace", "1s")
+    link = cleanup(SlowLink(server.port))
+    notebook = open_notebook(server, kernel, url=link.url)
+    notebook.run("x = 3")
+    cell = notebook.start_remote(
+        f"print('begun')\n{gate.code}x += 2\nprint('ended')\n{last}", "begun"
+    )
+    link.cut()
+    gate.open()
+    eventually(lambda: "session ended" in server.console)
+    link.mend()
+    assert (notebook.finish(cell).error, cell.status == "ok") == (error, not error)
+    assert cell.stdout == "begun\nended\n" and len(cell.of_kind("error")) == bool(error)
+    assert notebook.run("x").result == "5"
+
+
+def test_a_cell_that_needs_a_saved_session_waits_for_it(start_server, open_notebook, cleanup):
+    server = start_server("--grace", "1s", "--num-workers", "1", "--device", "cpu")
+    link = cleanup(SlowLink(server.port))
+    notebook = open_notebook(server, url=link.url)
+    notebook.run("import numpy\nbig = numpy.zeros(1_000_000)\n%kcoral big += 1\ndel numpy")
+    notebook.remote("big += 1")
+    link.cut()
+    eventually(lambda: "session ended" in server.console)
+    other = open_notebook(server)
+    link.mend()
+    eventually(lambda: "holds no GPU" in notebook.run("%kcoral_status").notices)
+    assert notebook.run("unrelated = 6 * 7\nunrelated").result == "42"
+    for code in ("%kcoral 1", "big[0]", "big[0]"):
+        cell = notebook.start(code)
+        notebook.wait_until(lambda: "Queued" in cell.notices)  # noqa: B023
+        notebook.interrupt()
+        assert notebook.finish(cell).error == "KeyboardInterrupt"
+    other.close()
+    assert notebook.run("int(big[0])").result == "2"
+
+
+def test_an_idle_timeout_changes_no_answer(start_server, open_notebook):
+    notebook = open_notebook(server := start_server("--idle-timeout", "8s"))
+    (notebook.folder / "sub").mkdir()
+    (notebook.folder / "own.py").write_text("class Thing: pass")
+    (notebook.folder / "r.txt").write_text("old")
+    notebook.run(
+        "import torch\nmodel = torch.nn.Linear(1, 1, bias=False); model.weight.data.fill_(1)\n"
+        "opt = torch.optim.SGD(model.parameters(), lr=0.5)\nclass K: pass\nk, cfg = K(), {'lr': 1}"
+    )
+    notebook.remote(
+        "import os, own\nthing = own.Thing(); thing.held = cfg, K, model, bytearray(3 << 20)\n"
+        "os.environ['MODE'] = 'fast'\nlog = open('r.txt', 'w'); log.write('new')"
+    )
+    notebook.remote("%cd sub")
+    eventually(lambda: not server.descendants())
+    notebook.run("cfg['lr'] = 2")
+    assert server.statuses() == {"": "expired"}
+    cell = notebook.remote(
+        "thing.held[2](torch.ones(1)).sum().backward(); opt.step()\n"
+        "model.weight.item(), thing.held[0], isinstance(k, thing.held[1]), os.environ['MODE']"
+    )
+    assert cell.result == "(0.5, {'lr': 2}, True, 'fast')" and "Not saved: log" in cell.notices
+    notebook.run("%cd ..")
+    assert notebook.run("open('r.txt').read(), model.weight.item()").result == "('new', 0.5)"
+
+
+def test_files_results_and_settings_outlast_a_saving(start_server, open_notebook):
+    notebook = open_notebook(server := start_server("--idle-timeout", "5s"))
+    (notebook.folder / "out.txt").write_text("old")
+    (notebook.folder / "own.py").write_text(
+        "import pathlib\nD = {'lr': 1}\ndef save(text): pathlib.Path('out.txt').write_text(text)"
+    )
+    notebook.run("import own, numpy, random\nnumpy.random.seed(3)\n111")
+    notebook.remote("own.save('trained'); own.D['lr'] = 2; random.seed(1)\n222")
+    eventually(lambda: not server.descendants())
+    notebook.run("own.D['lr'] = 1; random.seed(5)")
+    cell = notebook.remote(
+        "print(_, own.D, random.random() == random.Random(5).random(), open('out.txt').read(),\n"
+        "      numpy.random.rand() == numpy.random.RandomState(3).rand())"
+    )
+    assert cell.stdout == "222 {'lr': 1} True trained True\n"
+
+
+@pytest.mark.gpu
+def test_a_gpus_random_numbers_go_on_after_a_saving(start_server, open_notebook):
+    notebook = open_notebook(server := start_server("--device", "gpu", "--idle-timeout", "9s"))
+    draw = "torch.rand(1, device='cuda').item()"
+    notebook.remote(f"import torch\ntorch.manual_seed(0)\nboth = [{draw}, {draw}]")
+    notebook.remote(f"torch.manual_seed(0)\nfirst = {draw}")
+    eventually(lambda: not server.descendants())
+    assert notebook.remote(f"[first, {draw}] == both").result == "True"
+
+
+def test_a_saving_that_fails_is_reported(start_server, open_notebook):
+    notebook = open_notebook(server := start_server("--idle-timeout", "2s"), "kcoral")
+    notebook.remote("import os\nclass Fatal:\n    def __reduce__(self): os._exit(3)\nx = Fatal()")
+    eventually(lambda: not server.descendants())
+    assert "were not saved. The worker exited with status 3" in notebook.run("1").stderr
+
+
+@pytest.mark.parametrize("code", ["big[0]", "%kcoral_fetch note", "%kcoral_restart"])
+def test_a_cell_begun_before_the_link_returns_rejoins(start_server, open_notebook, cleanup, code):
+    server = start_server("--grace", "1s")
+    link = cleanup(SlowLink(server.port))
+    notebook = open_notebook(server, url=link.url)
+    notebook.run("import numpy\nbig = numpy.zeros(1_000_000)")
+    notebook.remote("big += 1\nopen('note', 'w').close()")
+    link.cut()
+    eventually(lambda: "session ended" in server.console)
+    cell = notebook.start(code)
+    notebook.wait_until(lambda: "is down" in cell.notices)
+    link.mend()
+    assert notebook.finish(cell).status == "ok"
+    assert notebook.run("int(big[0])").result == "1"
+
+
+def test_a_disconnect_that_crosses_the_saving_still_fetches(start_server, open_notebook, cleanup):
+    server = start_server("--grace", "1s")
+    link = cleanup(SlowLink(server.port, bytes_per_second=20e6))
+    notebook = open_notebook(server, url=link.url)
+    notebook.run("import numpy\nbig = numpy.zeros(5_000_000)")
+    notebook.remote("big += numpy.random.rand(len(big)) + 1")
+    cell = notebook.start("%kcoral_disconnect")
+    eventually(lambda: link.down > 2 << 20)
+    link.cut()
+    eventually(lambda: "session ended" in server.console)
+    link.mend()
+    assert "Fetched `big`" in notebook.finish(cell).notices
+    assert notebook.run("bool(big.min() >= 1)").result == "True"
+
+
+def test_an_object_that_could_not_be_saved_is_refused_until_it_is_made_again(
+    start_server, open_notebook
+):
+    notebook = open_notebook(server := start_server("--idle-timeout", "3s"))
+    notebook.run("import threading\nclass Config: lr = 1\ncfg = Config()")
+    notebook.remote("cfg.lr, cfg.lock = 2, threading.Lock()")
+    eventually(lambda: not server.descendants())
+    for code in ("cfg", "%%kcoral\ncfg"):
+        assert "Assign it again" in notebook.fails(code, "CannotMove").traceback
+    notebook.run("cfg = Config()")
+    assert notebook.remote("cfg.lr").result == "1"
