@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from kcoral_jupyter import wording
-from kcoral_jupyter.programs import tensors
+from kcoral_jupyter.programs import definitions, tensors
 from kcoral_jupyter.programs.program import Program, Register
 from kcoral_jupyter.programs.result import ProgramResult, RemoteExecutionError
 
@@ -89,8 +89,9 @@ def _check_plain(value: Any) -> None:
             _check_plain(each)
     elif value is not None and type(value) not in (bool, int, float, str):
         raise TypeError(
-            f"An argument of type {type(value).__name__} is unsupported. A remote function takes "
-            "JSON values, and bytes and tensors as arguments of their own."
+            f"An argument is or holds an unsupported {type(value).__name__}. A remote function "
+            "takes JSON values, and bytes and tensors as arguments of their own. For a NumPy "
+            "scalar, pass its `.item()`."
         )
 
 
@@ -126,16 +127,7 @@ def _definition(function: Any) -> ast.FunctionDef:
         raise TypeError("Only a synchronous Python function can be remote, and no generator.")
     if function.__code__.co_name == "<lambda>":
         raise ValueError("A remote function needs a `def`, and cannot be a lambda.")
-    try:
-        text = inspect.getsource(function)
-        # Taking the indentation off would change a string that spans lines.
-        node = ast.parse(f"if 1:\n{text}" if text[0].isspace() else text).body[0]
-    except (OSError, SyntaxError):
-        raise ValueError(
-            f"The source of `{function.__name__}` cannot be found. Define it in a file or a "
-            "notebook cell, or upload it with a Program."
-        ) from None
-    node = node.body[0] if isinstance(node, ast.If) else node
+    node = definitions.find(function)
     is_plain = isinstance(node, ast.FunctionDef) and len(node.decorator_list) <= 1
     if not is_plain or hasattr(function, "__wrapped__"):
         raise ValueError("A remote function can have no other decorators.")

@@ -68,7 +68,7 @@ class Packer:
                 return {"tensor": [dtype, shape, self._blob(data)]}
         raise TypeError(
             f"{where} is of type {type(value).__name__}. Return numbers, strings, bytes and "
-            "tensors, or lists and dicts of them."
+            "tensors, or lists and dicts of them. For a NumPy scalar, return its `.item()`."
         )
 
     def _blob(self, data: Buffer) -> int:

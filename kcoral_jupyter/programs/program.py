@@ -1,8 +1,10 @@
 """Build a program. Nothing here touches the network."""
 
+import copy
 import json
 import os
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,12 +25,14 @@ class Register:
     """Stands for the value that an instruction will make, in later ones of the same program."""
 
     id: str
+    _numbered_by: str = field(default="", compare=False, repr=False)
+    """The program that chose the id, if the user did not. Every program chooses the same ones."""
 
 
 class Program:
     """Instructions that a worker carries out in order. Only what is returned comes back.
 
-    Uploads are copied when they are added. An instruction without an `id` is given one.
+    Uploads and arguments are copied when they are added. An instruction without an `id` gets one.
     """
 
     def __init__(self) -> None:
@@ -38,7 +42,8 @@ class Program:
         self._keys: set[str] = set()
         self._files: set[str] = set()
         self._folders: set[str] = set()
-        self._unnamed = 0
+        self._numbered: set[str] = set()
+        self._unnamed, self._identity = 0, uuid.uuid4().hex
 
     @property
     def instructions(self) -> list[dict[str, Any]]:
@@ -132,7 +137,10 @@ class Program:
         if not isinstance(fn, Register):
             raise TypeError("`fn` takes the Register that get_function gave.")
         function = self._known(fn, "fn")
-        given = [{"$ref": each.id} if isinstance(each, Register) else each for each in args or ()]
+        given = [
+            {"$ref": self._own(each)} if isinstance(each, Register) else copy.deepcopy(each)
+            for each in args or ()
+        ]
         return self._add(Call(self._claim(id, "run"), function, given))
 
     def return_(self, *, key: str, value: Register | dict[str, str]) -> None:
@@ -159,7 +167,8 @@ class Program:
     def _claim(self, id: str | None, op: str) -> str:
         while id is None:
             numbered, self._unnamed = f"{op}_{self._unnamed}", self._unnamed + 1
-            id = None if numbered in self._ids else numbered
+            if numbered not in self._ids:
+                self._numbered.add(id := numbered)
         if not isinstance(id, str) or not id:
             raise ValueError("Give `id` a non-empty string, or leave it out.")
         if id in self._ids:
@@ -167,8 +176,16 @@ class Program:
         self._ids.add(id)
         return id
 
+    def _own(self, register: Register) -> str:
+        if register.id in self._ids and register._numbered_by not in ("", self._identity):
+            raise ValueError(
+                f"{register} is another program's. A value does not outlast its program, so "
+                "upload or compute it again in this one."
+            )
+        return register.id
+
     def _known(self, register: object, role: str) -> str:
-        id = register.id if isinstance(register, Register) else jobs.reference(register)
+        id = self._own(register) if isinstance(register, Register) else jobs.reference(register)
         if id is None:
             raise TypeError(f"`{role}` must be a Register, not {type(register).__name__}.")
         if id not in self._ids:
@@ -187,7 +204,7 @@ class Program:
 
     def _add(self, instruction: Upload | GetFunction | Call) -> Register:
         self._instructions.append(instruction)
-        return Register(instruction.id)
+        return Register(instruction.id, self._identity if instruction.id in self._numbered else "")
 
     def _add_file(self, id: str, path: str, data: bytes) -> Register:
         self._files.add(path)

@@ -1,6 +1,8 @@
 """All that needs no server."""
 
+import copy
 import functools
+import runpy
 import subprocess
 import sys
 
@@ -188,3 +190,41 @@ def test_an_argument_that_json_would_change_is_refused(argument):
     assert same(argument) is argument
     with pytest.raises(TypeError):
         same.build_program(argument)
+
+
+def test_arguments_are_copied_when_they_are_added():
+    program, config = Program(), {"sizes": []}
+    function = program.upload(kind="module", source="")
+    for size in (1, 2):
+        config["sizes"].append(size)
+        program.run(fn=function, args=[config])
+    given = [each["args"] for each in program.instructions[1:]]
+    assert given == [[{"sizes": [1]}], [{"sizes": [1, 2]}]]
+
+
+def test_another_programs_register_is_refused():
+    programs = Program(), Program()
+    old, new = (each.upload(kind="module", source="") for each in programs)
+    for use in (
+        lambda program: program.run(fn=new, args=[old]),
+        lambda program: program.run(fn=old),
+        lambda program: program.get_function(module=old, name="f"),
+        lambda program: program.return_(key="x", value=old),
+        lambda program: program.return_file(key="x", path=old),
+    ):
+        with pytest.raises(ValueError, match="another program's"):
+            use(programs[1])
+    assert copy.deepcopy(programs[0]).run(fn=old) == Register("run_1")
+
+
+def test_a_function_whose_file_was_edited_is_refused(tmp_path):
+    path, decorate = tmp_path / "edited.py", Client("local").function()
+    text = "import os\ndef f():\n    import os\n    return os.getpid() + 1\n"
+    path.write_text(text)
+    function = runpy.run_path(str(path))["f"]
+    path.write_text("def g():\n    return 2\n" + text)
+    assert "+ 1" in decorate(function).build_program().instructions[0]["source"]
+    for edited in (text.replace("+", "-"), text.replace("+ 1", "+ 1.0"), text + "("):
+        path.write_text(edited)
+        with pytest.raises(ValueError, match="has been edited"):
+            decorate(function)

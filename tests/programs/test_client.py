@@ -291,3 +291,14 @@ def test_an_embedded_server_keeps_out_of_our_folder(connect, tmp_path, monkeypat
     with Client() as client:
         assert [client.execute(program)["x"].read_bytes() for _ in range(2)] == [b"1", b"1"]
     assert not any(here.iterdir())
+
+
+def test_a_remote_function_follows_autoreload(open_notebook):
+    notebook = open_notebook()
+    text = "import os\ndef f():\n    import os\n    return len(os.sep.strip()) + 1\n"
+    (notebook.folder / "own.py").write_text(text)
+    notebook.run("%load_ext autoreload\n%autoreload 2\nimport own, kcoral_jupyter")
+    call = "own.f(), kcoral_jupyter.Client('local').function()(own.f).remote()"
+    assert notebook.run(call).result == "(2, 2)"
+    (notebook.folder / "own.py").write_text(text.replace("+ 1", "+ 100"))
+    assert notebook.run(call).result == "(101, 101)"
