@@ -97,8 +97,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     try:
         with contextlib.closing(opening.route_to(url)) as route:
             return run.run(route, bundles)
-    except BrokenPipeError:  # As after `| head`. Python would fail to flush again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # As after `| head`.
         return 141
 
 

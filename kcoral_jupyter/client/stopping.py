@@ -35,6 +35,9 @@ class Stopper:
         self._deadline = now + (seconds or math.inf)
         self._waiting_since = self._waiting_since and now
 
+    def postpone(self, seconds: float) -> None:
+        self._deadline += seconds
+
     def set_waiting(self, is_waiting: bool, now: float) -> None:
         """Time spent waiting for the GPU does not count towards the timeout."""
         if self._waiting_since is not None:

@@ -28,7 +28,7 @@ def say(text: str) -> None:
 class Job(Terminal):
     """The frontend of its own session. `write` gets a stream's name, and text.
 
-    The timeout covers the work alone, and neither waiting for a turn nor moving data.
+    The timeout covers the work alone, and not waiting for a turn, moving data or a slow reader.
     """
 
     def __init__(
@@ -92,7 +92,9 @@ class Job(Terminal):
 
     def show(self, message: Message) -> None:
         if message.kind == "stream":
+            began = time.monotonic()
             self._write(message.content["name"], message.content["text"])
+            self._stopper.postpone(time.monotonic() - began)
         elif message.kind == jobs.STEP:
             if self.step is None:
                 self.began = time.monotonic()

@@ -52,13 +52,22 @@ def within(root: Path, path: str) -> Path:
     return root / path
 
 
-def below(root: Path, skip: str = "") -> dict[str, bool]:
-    """Every path under a folder, hidden or not, in order, and whether it is a folder."""
+def below(root: Path, skip: str = "", left_out: list[str] | None = None) -> dict[str, bool]:
+    """Every path under a folder, hidden or not, in order, and whether it is a folder.
+
+    One that cannot travel is an error, unless there is a list to say why it was `left_out`.
+    """
     found, folders = {}, [""]
     for folder in folders:
         for name in set(os.listdir(root / folder)) - {skip}:
-            path = normalised(f"./{folder}/{name}")
-            found[path] = is_folder(root / path)
+            try:
+                path = normalised(f"{folder}/{name}".lstrip("/"))
+                found[path] = is_folder(root / path)
+            except ValueError as error:
+                if left_out is None:
+                    raise
+                left_out.append(str(error))
+                continue
             if found[path]:
                 folders.append(path)
     return dict(sorted(found.items()))

@@ -1,6 +1,7 @@
 """Run a tool on a worker, with its output on our own streams."""
 
 import math
+import os
 import sys
 from pathlib import Path
 
@@ -59,8 +60,17 @@ class ToolRun:
         data, room = text.encode(TOOL_TEXT, "replace"), self._room[name]
         self._room[name] -= len(data)
         stream = (sys.stdout if name == "stdout" else sys.stderr).buffer
-        stream.write(data if room >= len(data) else data[: max(int(room), 0)])
-        stream.flush()
+        data = data if room >= len(data) else data[: max(int(room), 0)]
+        try:
+            while data:  # Under PYTHONUNBUFFERED, a signal can cut a write short.
+                data = data[stream.write(data) :]
+            stream.flush()
+        except OSError as error:
+            # Python would fail to flush again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if isinstance(error, BrokenPipeError):
+                raise
+            raise CannotMove(f"Cannot write the tool's {name}: {error.strerror}.") from None
 
     def _take(self, delivery: Delivery) -> None:
         assert isinstance(delivery.letter, Exit)

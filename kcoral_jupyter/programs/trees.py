@@ -7,10 +7,13 @@ from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.programs import paths
 
 
-def bundled(root: Path, path: str = "", skip: str = "") -> Bundle:
+def bundled(
+    root: Path, path: str = "", skip: str = "", left_out: list[str] | None = None
+) -> Bundle:
     """A file or a folder under `root`, or all of `root`. Names that equal `skip` are left out."""
     found = [path] if path else []
     if not path or paths.is_folder(paths.within(root, path)):
-        found += [f"{path}/{each}".lstrip("/") for each in paths.below(root / path, skip)]
+        below = paths.below(root / path, skip, left_out)
+        found += [f"{path}/{each}".lstrip("/") for each in below]
     folder = Folder(root)
     return Bundle(folder, [folder.entry(each, with_digest=False) for each in found])

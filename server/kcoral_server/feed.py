@@ -17,11 +17,11 @@ _GATHER = 0.015
 
 
 class Feed:
-    def __init__(self, loop: Loop, pause_output: Callable[[bool], None]) -> None:
+    def __init__(self, loop: Loop, pause_output: Callable[[bool], None], is_job: bool) -> None:
         self.backlog = Backlog(MOST_BACKLOG)
         self.transmit: Callable[[Packet, Frames], None] = lambda packet, payload: None
         self._loop, self._pause_output = loop, pause_output
-        self._sequence = Sequence()
+        self._is_job, self._sequence = is_job, Sequence()
         self._heard = self._said = time.monotonic()
         self._unacked = 0
         self._flush_due = False
@@ -76,8 +76,10 @@ class Feed:
             self._sequence.add(*self.backlog.pop())
         for number, body, payload in self._sequence.due():
             self.say(body, number, payload)
-        # A slow reader slows the cell, as a terminal would. An absent one must not.
-        self._pause_output(self.backlog.size > _WINDOW // 2 and self.silence < AWAY)
+        # A slow reader slows the cell, as a terminal would. An absent one must not, except for a
+        # job, whose output may be its result, and which ends if its client stays away.
+        has_reader = self._is_job or self.silence < AWAY
+        self._pause_output(has_reader and self.backlog.size > _WINDOW // 2)
 
     def flush_soon(self) -> None:
         def flush() -> None:

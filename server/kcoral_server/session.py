@@ -60,7 +60,7 @@ class Session:
     def __init__(self, house: House, holder: Holder, shelf: Shelf, request: Request) -> None:
         self.holder, self.shelf, self.request = holder, shelf, request
         self.state, self.farewell = State.QUEUED, Ended("The session was closed.")
-        self.feed = Feed(house.loop, self._pause_output)
+        self.feed = Feed(house.loop, self._pause_output, bool(request.job))
         self.hello: packets.Hello | None = None
         """Of the client that has the session, if any."""
         self.relay: Relay | None = None

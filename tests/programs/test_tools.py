@@ -2,10 +2,13 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 
 from kcoral_jupyter import cli
+from kcoral_server.feed import AWAY
+from kcoral_server.settings import MOST_BACKLOG
 from tests.support.notebook import BIN, PATIENCE
 from tests.support.programs import require
 from tests.support.server import Server, eventually, is_gone
@@ -40,13 +43,13 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def start(server, tmp_path):
-    def start_(*args, on=server, **env):
+    def start_(*args, on=server, stdout=subprocess.PIPE, **env):
         env = {"KCORAL_URL": on.url, "KCORAL_TOKEN": on.token, **env}
         return subprocess.Popen(
             [BIN / "kcoral-jupyter", "run", *args],
             env={**os.environ, "KCORAL_HOME": str(tmp_path / "home"), **env},
             cwd=tmp_path,
-            stdout=subprocess.PIPE,
+            stdout=stdout,
             stderr=subprocess.PIPE,
         )
 
@@ -127,6 +130,43 @@ def test_output_is_live_and_a_signal_stops_the_tool(server, start, prelude, numb
     assert process.communicate(timeout=PATIENCE) == (b"", b"")
     assert process.returncode == 128 + number
     eventually(lambda: all(map(is_gone, workers)))
+
+
+def test_what_cannot_travel_is_left_out_of_a_fetched_folder(run, tmp_path):
+    script = "mkdir b; cd b; echo x > lib.1; ln -s lib.1 lib; mkfifo pipe; touch $(printf '\\351')"
+    code, _, stderr = run("shell", "--fetch", "b", "--out", "o", "--", "sh", "-c", script)
+    assert code == 1 and stderr.count("Not fetched") == 3 and "b/lib is a symbolic link" in stderr
+    assert {each.name: each.read_text() for each in (tmp_path / "o/b").iterdir()} == {
+        "lib.1": "x\n"
+    }
+
+
+def test_a_suspended_client_misses_no_output(start):
+    size = MOST_BACKLOG * 3 // 2
+    script = f"echo on; yes {'x' * 999} | head -c {size}"
+    process = start("shell", "--", "sh", "-c", script, PYTHONUNBUFFERED="1")
+    assert os.read(process.stdout.fileno(), 3) == b"on\n"
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(AWAY + 5)
+    process.send_signal(signal.SIGCONT)
+    stdout, _ = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, len(stdout)) == (0, size)
+
+
+def test_a_slow_reader_does_not_use_up_the_timeout(start):
+    process = start("shell", "--timeout", "3s", "--", "head", "-c", "300000", "/dev/zero")
+    os.read(process.stdout.fileno(), 1)
+    time.sleep(4)
+    assert process.communicate(timeout=PATIENCE) == (bytes(299_999), b"")
+    assert process.returncode == 0
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_output_to_a_full_disk(run):
+    with open("/dev/full", "wb") as full:
+        code, _, stderr = run("shell", "--", "echo", "hi", stdout=full)
+    assert code == 1
+    assert stderr == "kcoral-jupyter: Cannot write the tool's stdout: No space left on device.\n"
 
 
 def test_profilers(run, tmp_path):

@@ -116,11 +116,12 @@ def _harvest(letter: Invoke, work: Path, reports: Path) -> tuple[list[Bundle], l
         else:
             problems.append(f"The report is missing: {letter.tool} wrote none.")
     for root, path in wanted:
+        left_out: list[str] = []
         try:
-            bundles.append(trees.bundled(root, path))
+            bundles.append(trees.bundled(root, path, left_out=left_out))
         except FileNotFoundError:
             problems.append(f"Cannot fetch {path}: it is missing on the worker.")
         except (OSError, ValueError) as error:
-            problem = f"Cannot fetch {path or 'the reports'}: {error}"
-            problems.append(problem.encode(errors="replace").decode())
-    return bundles, problems
+            problems.append(f"Cannot fetch {path or 'the reports'}: {error}")
+        problems += (f"Not fetched: {why.removeprefix(f'{root}/')}" for why in sorted(left_out))
+    return bundles, [each.encode(errors="replace").decode() for each in problems]
