@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 
@@ -21,13 +22,25 @@ def wait(backend: Any) -> None:
     if hasattr(backend, "synchronize"):
         backend.synchronize()
     # Another device is left alone unless it is in use, since a wait would open a context on it.
-    for index in range(backend.device_count()) if hasattr(backend, "memory_reserved") else ():
-        if backend.memory_reserved(index):
-            backend.synchronize(index)
-    if sys.platform == "linux" and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
-        from kcoral_jupyter.cuda import driver
+    for index in occupied(backend):
+        backend.synchronize(index)
+    if synchronize := drivers_wait():
+        synchronize()
 
-        driver.synchronize()  # For CuPy, Numba and all else that does not go through torch.
+
+def occupied(backend: Any) -> list[int]:
+    """The devices on which torch holds memory."""
+    count = backend.device_count() if hasattr(backend, "memory_reserved") else 0
+    return [index for index in range(count) if backend.memory_reserved(index)]
+
+
+def drivers_wait() -> Callable[[], None] | None:
+    """Once any library has started a GPU, a wait that covers CuPy and Numba as well as torch."""
+    if sys.platform != "linux" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return None
+    from kcoral_jupyter.cuda import driver
+
+    return driver.synchronize if driver.started() else None
 
 
 def is_tensor(value: object) -> bool:

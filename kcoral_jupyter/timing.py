@@ -72,8 +72,8 @@ def benchmark(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Timing
     """Time `fn(*args, **kwargs)`, which is called many times, after a warm-up.
 
     If torch has started a GPU, each run is timed with events on the current stream, after the L2
-    cache has been flushed. If it has not, or if the arguments' arrays are all on the host, each
-    run is timed by the wall clock.
+    cache has been flushed. If it has not, if the arguments' arrays are all on the host, or if the
+    work may be on several GPUs, each run is timed by the wall clock, until all GPUs are idle.
     """
     if not callable(fn):
         raise TypeError(
@@ -84,10 +84,14 @@ def benchmark(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Timing
     _check_it_ran(call())  # This may compile, or start the GPU, so it is no guide to the rest.
     gpu = backend.in_use()
     devices = _devices([*args, *kwargs.values()])
-    on_gpu = [each for each in devices if str(each) != "cpu"]
-    if hasattr(gpu, "Event") and (on_gpu or not devices):
-        return _by_events(_name(fn), call, gpu, on_gpu[0] if on_gpu else None)
-    return _by_wall_clock(_name(fn), call, gpu)
+    if hasattr(gpu, "Event"):
+        indices = {each.index or 0 for each in devices if str(each) != "cpu"}
+        if not devices:
+            indices = set(backend.occupied(gpu)) or {gpu.current_device()}
+        if len(indices) == 1:
+            return _by_events(_name(fn), call, gpu, indices.pop())
+    wait = backend.drivers_wait() or getattr(gpu, "synchronize", None)
+    return _by_wall_clock(_name(fn), call, wait)
 
 
 def duration(seconds: float) -> str:
@@ -98,22 +102,23 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s"
 
 
-def _by_wall_clock(name: str, call: Callable[[], object], gpu: Any) -> Timing:
+def _by_wall_clock(
+    name: str, call: Callable[[], object], wait: Callable[[], None] | None
+) -> Timing:
     def run() -> float:
         start = time.perf_counter()
         call()
-        if gpu:
-            gpu.synchronize()
+        if wait:
+            wait()
         return time.perf_counter() - start
 
     return Timing(name, "CPU", tuple(run() for _ in range(_warm_up(run))))
 
 
-def _by_events(name: str, call: Callable[[], object], gpu: Any, device: Any) -> Timing:
+def _by_events(name: str, call: Callable[[], object], gpu: Any, index: int) -> Timing:
     """The host does not wait between runs. It queues each while the device is still flushing."""
     torch = sys.modules["torch"]
-    if device is None:
-        device = torch.device(torch.accelerator.current_accelerator().type, gpu.current_device())
+    device = torch.device(torch.accelerator.current_accelerator().type, index)
     stream, properties = gpu.current_stream(device), gpu.get_device_properties(device)
     size = max(_FLUSHED, 2 * getattr(properties, "L2_cache_size", 0))
     scratch = torch.empty(size // 4, dtype=torch.int32, device=device)

@@ -84,7 +84,11 @@ class Nvcc:
             source, target = Path(folder, "cell.cu"), Path(folder, "built")
             source.write_text(text, encoding="utf-8")
             flags = [f"-std={_STANDARD}", "-O3", "-I.", "--keep", f"--keep-dir={folder}"]
-            flags += [f"-arch={arch}"] * bool(arch) + ["-cubin"] * (not self._links)
+            if not self._links:
+                flags += ["-cubin", *[f"-arch={arch}"] * bool(arch)]
+            elif arch:  # `-arch=sm_90a` would also build for plain sm_90, which lacks `wgmma`.
+                virtual = arch.replace("sm_", "compute_")
+                flags.append(f"-gencode=arch={virtual},code=[{arch},{virtual}]")
             done = subprocess.run(
                 [self._path, *flags, source, "-o", target],
                 stdin=subprocess.DEVNULL,

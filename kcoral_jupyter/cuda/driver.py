@@ -51,7 +51,7 @@ def launch(
 
 def synchronize() -> None:
     """Wait on each device that any library has started, and start none."""
-    for device in _started():
+    for device in started():
         _call("cuCtxPushCurrent_v2", _context(device))
         try:
             _call("cuCtxSynchronize")
@@ -61,14 +61,14 @@ def synchronize() -> None:
 
 def failed_launch() -> str:
     """A `<<<…>>>` that could not start shows nowhere but in the runtime's last error."""
-    for runtime in filter(None, map(_if_loaded, _RUNTIMES)) if _started() else ():
+    for runtime in filter(None, map(_if_loaded, _RUNTIMES)) if started() else ():
         if status := runtime.cudaGetLastError():
             runtime.cudaGetErrorString.restype = c_char_p
             return str(runtime.cudaGetErrorString(status).decode())
     return ""
 
 
-def _started() -> list[int]:
+def started() -> list[int]:
     count, flags, is_active, found = c_int(), c_uint(), c_int(), []
     if (driver := _if_loaded(_DRIVER)) and not driver.cuDeviceGetCount(byref(count)):
         for device in range(count.value):
@@ -88,7 +88,7 @@ def _if_loaded(name: str) -> ctypes.CDLL | None:
 def _context(device: int) -> c_void_p:
     """The device's primary context, which is the one that torch uses."""
     handle, context = c_int(), c_void_p()
-    if not _started():
+    if not started():
         _call("cuInit", 0)
     _call("cuDeviceGet", byref(handle), device)
     _call("cuDevicePrimaryCtxRetain", byref(context), handle)

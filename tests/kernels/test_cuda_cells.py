@@ -74,6 +74,13 @@ def test_a_program_runs(notebook):
     assert "Cell line 3: error" in said
 
 
+def test_a_program_may_use_what_only_its_architecture_has(notebook):
+    require("nvcc")
+    kernel = '__global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }'
+    cell = notebook.run(f"%%kcoral_cuda --arch sm_90a\n{kernel}\nint main() {{}}")
+    assert "the program and `fence()`" in cell.notices
+
+
 def test_missing_compilers_are_named(notebook):
     notebook.remote(
         "import shutil, sys\nshutil.which = lambda *args, **kwargs: None\n"

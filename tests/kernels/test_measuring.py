@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kcoral_jupyter.cuda import driver
 from kcoral_jupyter.timing import Timing, benchmark, duration
 from kcoral_server.worker import profiler
 
@@ -82,6 +83,27 @@ def test_time_and_benchmark_on_a_simulated_device(simulated_server, open_noteboo
     assert notebook.run("log").result.count("'flush 300 MiB',") == 2
     assert notebook.run("log[1:4]").result == "['event', 'work', 'event']"
     assert "Sim &lt;1&gt;" in notebook.run("timing").shown[0]["text/html"]
+
+
+def test_benchmark_waits_for_work_that_one_devices_events_would_miss(
+    simulated_server, open_notebook
+):
+    notebook = open_notebook(simulated_server)
+    notebook.remote(
+        "import torch\nfrom metered_device import state, work\n"
+        "from kcoral_jupyter import benchmark\nwork(1, takes=1)\ntorch.sim.device_count = lambda: 2"
+    )
+    several = "benchmark(work, 1).device, state.finished == state.queued"
+    assert notebook.remote(several).result == "('CPU', True)"
+
+
+def test_benchmark_waits_for_a_gpu_that_another_library_started(monkeypatch):
+    log = []
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(driver, "started", lambda: [0])
+    monkeypatch.setattr(driver, "synchronize", lambda: log.append("wait"))
+    benchmark(log.append, "launch")
+    assert log[-4:] == ["launch", "wait"] * 2
 
 
 def test_benchmark_on_the_cpu_needs_no_torch(notebook):
