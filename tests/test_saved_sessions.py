@@ -1,8 +1,10 @@
 """Sessions that the server saves and ends, and the notebooks that come back to them."""
 
+import re
+
 import pytest
 
-from tests.support.server import eventually, is_gone
+from tests.support.server import command, eventually, is_gone
 from tests.support.slowlink import SlowLink
 
 
@@ -188,3 +190,26 @@ def test_an_object_that_could_not_be_saved_is_refused_until_it_is_made_again(
         assert "Assign it again" in notebook.fails(code, "CannotMove").traceback
     notebook.run("cfg = Config()")
     assert notebook.remote("cfg.lr").result == "1"
+
+
+def test_a_released_session_is_rejoined_by_the_cell_that_needs_it(start_server, open_notebook):
+    notebook = open_notebook(server := start_server())
+    notebook.run("%kcoral_connect --name mine\nimport numpy\nbig = numpy.zeros(1_000_000)")
+    notebook.remote("big += 42")
+    server.ask("release", "mine", token=server.token)
+    eventually(lambda: not server.descendants())
+    cell = notebook.run("int(big[0])")
+    assert cell.result == "42" and "released by its owner" in cell.notices
+
+
+def test_a_token_is_revoked_though_the_operator_restored_its_session(start_server, open_notebook):
+    server = start_server()
+    ann = server.new_token("Ann")
+    hers = open_notebook(KCORAL_TOKEN=ann)
+    session = re.search(r"Session +(\w+)", hers.run(f"%kcoral_connect {server.url}").notices)[1]
+    server.ask("release", session)
+    for notebook in (open_notebook(KCORAL_HOME=str(server.home)), hers):
+        notebook.run(f"%kcoral_connect {server.url} --attach {session}")
+    assert command(server.home, "token", "revoke", "Ann").returncode == 0
+    eventually(lambda: not server.descendants())
+    assert hers.attempt("%kcoral 1").status == "error"

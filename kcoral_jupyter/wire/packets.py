@@ -134,7 +134,8 @@ class Kill(_Body, frozen=True):
 class Start(_Body, frozen=True):
     """Ask for a worker after `Died`. Until then, whatever was meant for the old one is dropped.
 
-    From server to worker, it says that the client has changed.
+    From server to worker, it says that the client has changed. The worker echoes it, to mark where
+    its letters to the new client begin.
     """
 
 

@@ -43,6 +43,8 @@ class Reception:
             session = self._find_or_restore(hello.attach, terms, holder)
         else:
             session = self._open(terms, holder, name=hello.name, job=hello.job)
+        if holder.name == session.request.owner:  # The operator may have restored it.
+            session.holder = holder
         self._house.part(session, _TAKEN)
         session.attach(hello)
         self._advance()
@@ -178,10 +180,8 @@ class Reception:
         if shelf := _named(open_, word, holder):
             session = self._session_in(shelf)
             who = "its owner" if holder.name == shelf.owner else "the operator"
-            kept = f" Get what could be saved with `--attach {shelf.id}`." * bool(
-                session.relay and session.relay.worker and not session.request.job
-            )
-            session.retire(Ended(f"The session was released by {who}.{kept}"), "released")
+            shelf.is_reserved = False
+            session.retire(Ended(f"The session was released by {who}.", saved=True), "released")
             return session.request
         for request in self._house.scheduler.everything():
             if word.casefold() == request.id and holder.may_see(request.workspace):

@@ -34,6 +34,7 @@ class Relay:
         self._parent, self._leasing = b"{}", ""
         self._ready: packets.Ready | None = None
         self._catching_up = self._is_attending = False
+        self._unheard_starts = 0
 
     @property
     def is_busy(self) -> bool:
@@ -53,6 +54,7 @@ class Relay:
     def change_client(self) -> None:
         self._catching_up, self.last_used = self.is_busy, time.monotonic()
         self.send(packets.Start())
+        self._unheard_starts += bool(self.worker)
         if self.awaits_input:
             self.interrupt()
         if self._ready and not self.is_busy:
@@ -112,6 +114,11 @@ class Relay:
         if isinstance(body, packets.Want):
             self._tenant.want(body.use, worker_waits=body.use != "none")
             return
+        if isinstance(body, packets.Start):
+            self._unheard_starts = max(self._unheard_starts - 1, 0)
+            return
+        if self._unheard_starts and isinstance(body, packets.Postal):  # It is the last client's.
+            return
         client, kind = self._client, feed.kind(body, payload)
         if isinstance(body, packets.Ready):
             self._ready, self._is_attending, self.last_used = body, False, time.monotonic()
@@ -148,6 +155,7 @@ class Relay:
     def on_exit(self, reason: str, stack: str) -> None:
         self.worker = self._ready = None
         self._cells.clear()
+        self._unheard_starts = 0
         self._tenant.want("none")
         self.last_used, self._catching_up, self.awaits_input = time.monotonic(), False, False
         self._on_exit(reason, stack)

@@ -141,7 +141,11 @@ class Line:
         return delivery
 
     def _new_post(self) -> Post:
-        post = Post(self.emit, self._wait)
+        def emit(body: Body, payload: Frames) -> None:
+            if post is self._post:  # Or the letter that it gives up is an earlier client's.
+                self.emit(body, payload)
+
+        post = Post(emit, self._wait)
         post.cache = self._cache
         return post
 
@@ -162,6 +166,7 @@ class Line:
                 case packets.Start():
                     self._post = self._new_post()
                     self.has_client, self._abandoned = False, True
+                    self.emit(packet.body)
                 case packets.Lease(granted, gpus):
                     self._has_lease = granted
                     if gpus and not self._gpus:
