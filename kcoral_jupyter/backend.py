@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 
@@ -24,8 +23,8 @@ def wait(backend: Any) -> None:
     # Another device is left alone unless it is in use, since a wait would open a context on it.
     for index in occupied(backend):
         backend.synchronize(index)
-    if synchronize := drivers_wait():
-        synchronize()
+    if driver := cuda_driver():
+        driver.synchronize()
 
 
 def occupied(backend: Any) -> list[int]:
@@ -34,13 +33,13 @@ def occupied(backend: Any) -> list[int]:
     return [index for index in range(count) if backend.memory_reserved(index)]
 
 
-def drivers_wait() -> Callable[[], None] | None:
-    """Once any library has started a GPU, a wait that covers CuPy and Numba as well as torch."""
+def cuda_driver() -> Any:
+    """Our `cuda.driver`, if there can be a GPU. It sees CuPy's and Numba's work, and torch's."""
     if sys.platform != "linux" or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         return None
     from kcoral_jupyter.cuda import driver
 
-    return driver.synchronize if driver.started() else None
+    return driver
 
 
 def is_tensor(value: object) -> bool:

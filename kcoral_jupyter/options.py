@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 
 from kcoral_jupyter.wire.errands import DEFAULT_PRIORITY, TOP_PRIORITY
-
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+from kcoral_jupyter.wording import SECONDS
 
 
 def within(least: int, most: int) -> Callable[[str], int]:
@@ -23,7 +22,7 @@ def duration(text: str) -> float:
     spelled += "s" * spelled[-1:].isdecimal()
     if not re.fullmatch(r"(\d{1,9}(\.\d+)?[dhms])+", spelled):
         raise argparse.ArgumentTypeError(f"{text!r} is not a time, such as 90s, 10m or 1h30m")
-    return sum(float(n) * _UNITS[unit] for n, unit in re.findall(r"([\d.]+)(\w)", spelled))
+    return sum(float(n) * SECONDS[unit] for n, unit in re.findall(r"([\d.]+)(\w)", spelled))
 
 
 priority = within(1, TOP_PRIORITY)

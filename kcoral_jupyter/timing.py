@@ -90,8 +90,8 @@ def benchmark(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Timing
             indices = set(backend.occupied(gpu)) or {gpu.current_device()}
         if len(indices) == 1:
             return _by_events(_name(fn), call, gpu, indices.pop())
-    wait = backend.drivers_wait() or getattr(gpu, "synchronize", None)
-    return _by_wall_clock(_name(fn), call, wait)
+    driver = backend.cuda_driver()
+    return _by_wall_clock(_name(fn), call, driver if driver and driver.started() else gpu)
 
 
 def duration(seconds: float) -> str:
@@ -102,14 +102,12 @@ def duration(seconds: float) -> str:
     return f"{seconds:,.2f} s"
 
 
-def _by_wall_clock(
-    name: str, call: Callable[[], object], wait: Callable[[], None] | None
-) -> Timing:
+def _by_wall_clock(name: str, call: Callable[[], object], gpu: Any) -> Timing:
     def run() -> float:
         start = time.perf_counter()
         call()
-        if wait:
-            wait()
+        if hasattr(gpu, "synchronize"):
+            gpu.synchronize()
         return time.perf_counter() - start
 
     return Timing(name, "CPU", tuple(run() for _ in range(_warm_up(run))))
@@ -160,10 +158,9 @@ def _check_it_ran(result: object) -> None:
 
 def _devices(values: list[Any]) -> list[Any]:
     """Where the arguments that are arrays or tensors are."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    found = [each for each in values if isinstance(each, (tensor, array))]
-    return [each.device if isinstance(each, tensor) else "cpu" for each in found]
+    on_host = ["cpu" for each in values if isinstance(each, array)]
+    return [each.device for each in values if backend.is_tensor(each)] + on_host
 
 
 def _name(fn: object) -> str:

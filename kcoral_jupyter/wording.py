@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
 
 def size(count: float) -> str:
     """`size(1536) == "1.5 KiB"`"""
@@ -17,7 +19,7 @@ def size(count: float) -> str:
 def duration(seconds: float) -> str:
     """`duration(5400) == "1h30m"`, in the two largest units."""
     parts, left = list[str](), round(seconds)
-    for unit, length in ("d", 86400), ("h", 3600), ("m", 60), ("s", 1):
+    for unit, length in SECONDS.items():
         count, left = divmod(left, length)
         parts += [f"{count}{unit}" * bool(count)] if count or parts else []
     return "".join(parts[:2]) or "0s"

@@ -8,6 +8,18 @@ from tests.support.server import command, eventually, is_gone
 from tests.support.slowlink import SlowLink
 
 
+@pytest.fixture
+def linked(start_server, open_notebook, cleanup):
+    """Starts a server that soon gives up on a notebook, a link to cut, and a notebook behind it."""
+
+    def start(*flags, kernel="python3", bytes_per_second=0.0):
+        server = start_server("--grace", "1s", *flags)
+        link = cleanup(SlowLink(server.port, bytes_per_second=bytes_per_second))
+        return server, link, open_notebook(server, kernel, url=link.url)
+
+    return start
+
+
 def test_training_left_overnight_is_there_in_the_morning(gpu_server, open_notebook, kernel, gate):
     server = gpu_server("--grace", "1s", "--gpus", "0", "--workers-per-gpu", "1")
     night = open_notebook(server, kernel)
@@ -32,12 +44,8 @@ def test_training_left_overnight_is_there_in_the_morning(gpu_server, open_notebo
     assert morning.run("double(), open('log').read()").result == "([2.0, 2.0], 'saved')"
 
 
-def test_a_laptop_that_slept_past_the_grace_time_carries_on(
-    start_server, open_notebook, kernel, cleanup
-):
-    server = start_server("--grace", "1s")
-    link = cleanup(SlowLink(server.port))
-    notebook = open_notebook(server, kernel, url=link.url)
+def test_a_laptop_that_slept_past_the_grace_time_carries_on(linked, kernel):
+    server, link, notebook = linked(kernel=kernel)
     notebook.remote("import numpy\nbig, rate = numpy.ones(1_000_000), 1")
     link.cut()
     eventually(lambda: "session ended" in server.console)
@@ -48,12 +56,8 @@ def test_a_laptop_that_slept_past_the_grace_time_carries_on(
 
 
 @pytest.mark.parametrize(("last", "error"), [("x", ""), ("x / 0", "ZeroDivisionError")])
-def test_a_cell_that_ended_while_the_laptop_slept(
-    start_server, open_notebook, kernel, cleanup, gate, last, error
-):
-    server = start_server("--grace", "1s")
-    link = cleanup(SlowLink(server.port))
-    notebook = open_notebook(server, kernel, url=link.url)
+def test_a_cell_that_ended_while_the_laptop_slept(linked, kernel, gate, last, error):
+    server, link, notebook = linked(kernel=kernel)
     notebook.run("x = 3")
     cell = notebook.start_remote(
         f"print('begun')\n{gate.code}x += 2\nprint('ended')\n{last}", "begun"
@@ -67,10 +71,8 @@ def test_a_cell_that_ended_while_the_laptop_slept(
     assert notebook.run("x").result == "5"
 
 
-def test_a_cell_that_needs_a_saved_session_waits_for_it(start_server, open_notebook, cleanup):
-    server = start_server("--grace", "1s", "--num-workers", "1", "--device", "cpu")
-    link = cleanup(SlowLink(server.port))
-    notebook = open_notebook(server, url=link.url)
+def test_a_cell_that_needs_a_saved_session_waits_for_it(linked, open_notebook):
+    server, link, notebook = linked("--num-workers", "1", "--device", "cpu")
     notebook.run("import numpy\nbig = numpy.zeros(1_000_000)\n%kcoral big += 1\ndel numpy")
     notebook.remote("big += 1")
     link.cut()
@@ -149,10 +151,8 @@ def test_a_saving_that_fails_is_reported(start_server, open_notebook):
 
 
 @pytest.mark.parametrize("code", ["big[0]", "%kcoral_fetch note", "%kcoral_restart"])
-def test_a_cell_begun_before_the_link_returns_rejoins(start_server, open_notebook, cleanup, code):
-    server = start_server("--grace", "1s")
-    link = cleanup(SlowLink(server.port))
-    notebook = open_notebook(server, url=link.url)
+def test_a_cell_begun_before_the_link_returns_rejoins(linked, code):
+    server, link, notebook = linked()
     notebook.run("import numpy\nbig = numpy.zeros(1_000_000)")
     notebook.remote("big += 1\nopen('note', 'w').close()")
     link.cut()
@@ -164,10 +164,8 @@ def test_a_cell_begun_before_the_link_returns_rejoins(start_server, open_noteboo
     assert notebook.run("int(big[0])").result == "1"
 
 
-def test_a_disconnect_that_crosses_the_saving_still_fetches(start_server, open_notebook, cleanup):
-    server = start_server("--grace", "1s")
-    link = cleanup(SlowLink(server.port, bytes_per_second=20e6))
-    notebook = open_notebook(server, url=link.url)
+def test_a_disconnect_that_crosses_the_saving_still_fetches(linked):
+    server, link, notebook = linked(bytes_per_second=20e6)
     notebook.run("import numpy\nbig = numpy.zeros(5_000_000)")
     notebook.remote("big += numpy.random.rand(len(big)) + 1")
     cell = notebook.start("%kcoral_disconnect")

@@ -85,7 +85,7 @@ class Nvcc:
             source.write_text(text, encoding="utf-8")
             flags = [f"-std={_STANDARD}", "-O3", "-I.", "--keep", f"--keep-dir={folder}"]
             if not self._links:
-                flags += ["-cubin", *[f"-arch={arch}"] * bool(arch)]
+                flags += ["-cubin", f"-arch={arch}"]
             elif arch:  # `-arch=sm_90a` would also build for plain sm_90, which lacks `wgmma`.
                 virtual = arch.replace("sm_", "compute_")
                 flags.append(f"-gencode=arch={virtual},code=[{arch},{virtual}]")

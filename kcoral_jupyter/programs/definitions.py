@@ -51,11 +51,11 @@ def _newer_text(filename: str) -> str | None:
 
 def _makers(code: CodeType, text: str) -> Iterator[ast.FunctionDef]:
     """The definitions that give this code: in their file or, as with `%autoreload`, alone."""
+    gist, flags = _gist(code), code.co_flags & __future__.annotations.compiler_flag
 
     def lines_of_matches(tree: ast.Module) -> set[int]:
-        flags = code.co_flags & __future__.annotations.compiler_flag
         made = nested(compile(tree, "", "exec", flags, dont_inherit=True))
-        return {each.co_firstlineno for each in made if _gist(each) == _gist(code)}
+        return {each.co_firstlineno for each in made if _gist(each) == gist}
 
     in_place = lines_of_matches(tree := ast.parse(text))
     for node in ast.walk(tree):

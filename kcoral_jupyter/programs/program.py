@@ -38,11 +38,11 @@ class Program:
     def __init__(self) -> None:
         self._instructions: list[Instruction] = []
         self._blobs: list[Buffer] = []
-        self._ids: set[str] = set()
+        self._ids: dict[str, str] = {}
+        """Each with its register's `_numbered_by`."""
         self._keys: set[str] = set()
         self._files: set[str] = set()
         self._folders: set[str] = set()
-        self._numbered: set[str] = set()
         self._unnamed, self._identity = 0, uuid.uuid4().hex
 
     @property
@@ -165,15 +165,15 @@ class Program:
         return Cargo(json.dumps(self.instructions, allow_nan=False, default=_refuse), self._blobs)
 
     def _claim(self, id: str | None, op: str) -> str:
+        numbered_by = self._identity if id is None else ""
         while id is None:
             numbered, self._unnamed = f"{op}_{self._unnamed}", self._unnamed + 1
-            if numbered not in self._ids:
-                self._numbered.add(id := numbered)
+            id = None if numbered in self._ids else numbered
         if not isinstance(id, str) or not id:
             raise ValueError("Give `id` a non-empty string, or leave it out.")
         if id in self._ids:
             raise ValueError(f"{id!r} is a duplicate instruction id.")
-        self._ids.add(id)
+        self._ids[id] = numbered_by
         return id
 
     def _own(self, register: Register) -> str:
@@ -204,7 +204,7 @@ class Program:
 
     def _add(self, instruction: Upload | GetFunction | Call) -> Register:
         self._instructions.append(instruction)
-        return Register(instruction.id, self._identity if instruction.id in self._numbered else "")
+        return Register(instruction.id, self._ids[instruction.id])
 
     def _add_file(self, id: str, path: str, data: bytes) -> Register:
         self._files.add(path)
