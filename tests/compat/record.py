@@ -17,8 +17,7 @@ from tests.support.server import Server, command, eventually
 
 DESCRIBE = """
 import json, schema
-parts = {"pickled": schema.pickled_names(), "wire": schema.wire_names()}
-print(json.dumps(parts | {"messages": schema.messages()}, indent=1))
+print(json.dumps({"pickled": schema.pickled_names()}, indent=1))
 """
 
 

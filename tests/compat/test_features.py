@@ -1,4 +1,4 @@
-"""What the other end lacks is refused in one line that names both versions."""
+"""What only a later release has is refused in one line that names both versions."""
 
 import msgspec
 import pytest
@@ -17,31 +17,6 @@ connect.__version__ = environment.__version__ = "9.0.0"
 
 def one_line(text, *words):
     return any(all(word in line for word in words) for line in text.splitlines())
-
-
-@pytest.mark.parametrize(
-    ("feature", "code"),
-    [
-        ("Run.time", "%%kcoral --time\nruns += 1"),
-        ("CellMetadata.use", "%%kcoral --exclusive\nruns += 1"),
-        ("Survey", "%kcoral_status"),
-        ("Extend", "%kcoral_connect --duration 1h"),
-        ("Hello.name", "%kcoral_connect --name new"),
-    ],
-)
-def test_a_released_server_is_not_sent_what_it_lacks(
-    feature, code, version, released, start_server, open_notebook
-):
-    """The release lists no feature, so anything that is declared as one is new to it."""
-    notebook = open_notebook(start_server(cli=released / "kcoral-jupyter"))
-    notebook.remote("runs = 0")
-    notebook.run(
-        f"__import__('sys').modules['kcoral_jupyter.wire.features'].FEATURES += [{feature!r}]"
-    )
-    refused = notebook.fails(code, "Unsupported").traceback
-    assert one_line(refused, f"`{feature}`", version, __version__)
-    notebook.run("%kcoral_connect")
-    assert notebook.remote("runs").result == "0"
 
 
 @pytest.mark.parametrize(

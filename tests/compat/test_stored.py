@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.compat import releases, values
-from tests.support.server import Server, command
+from tests.support.server import Server, closed_port, command
 
 
 @pytest.fixture
@@ -15,6 +15,28 @@ def upgraded(version, tmp_path, cleanup):
     server = cleanup(Server(home, "--device", "cpu", "--keep-for", "36500d"))
     server.token = (releases.recorded(version) / "token.txt").read_text()
     return server
+
+
+@pytest.fixture
+def released_server(released, tmp_path, cleanup):
+    """The release's own server, with a token that the release made."""
+    home, cli = tmp_path / "server", released / "kcoral-jupyter"
+    server = cleanup(Server(home, "--device=cpu", "--sandbox=none", port=closed_port(), cli=cli))
+    server.token = command(home, "token", "create", "zoë", cli=cli).stdout.strip()
+    return server
+
+
+@pytest.fixture
+def upgrade(cleanup):
+    """Stops a server, and starts today's on the same home folder and port."""
+
+    def upgrade_(old):
+        old.stop()
+        new = cleanup(Server(old.home, "--device=cpu", "--sandbox=none", port=old.port))
+        new.token = old.token
+        return new
+
+    return upgrade_
 
 
 def test_a_token_opens_its_saved_session(upgraded, open_notebook, kernel):
@@ -33,11 +55,14 @@ def test_a_kernelspec_starts(version, tmp_path, open_notebook, monkeypatch):
     assert open_notebook(kernel="old").run("6 * 7").result == "42"
 
 
-def test_a_token_that_a_notebook_remembered_is_found(released, server, open_notebook):
-    old = open_notebook(python=released / "python", KCORAL_URL=server.url)
+def test_a_token_that_a_notebook_remembered_is_found(
+    released, released_server, upgrade, open_notebook
+):
+    old = open_notebook(python=released / "python", KCORAL_URL=released_server.url)
     connecting = old.start("%kcoral_connect", allow_stdin=True)
     old.client.get_stdin_msg(timeout=60)
-    old.client.input(server.token)
+    old.client.input(released_server.token)
     assert old.finish(connecting).status == "ok"
-    new = open_notebook(folder=old.folder, KCORAL_URL=server.url)
+    old.close()
+    new = open_notebook(folder=old.folder, KCORAL_URL=upgrade(released_server).url)
     assert new.remote("6 * 7").result == "42"
