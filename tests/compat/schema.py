@@ -4,6 +4,8 @@ import dataclasses
 import importlib
 import inspect
 
+import msgspec
+
 # A pickle holds these by module and name, so they can be neither moved nor renamed.
 PICKLED = {
     "values.pickling": "_numbered _this_site",
@@ -49,6 +51,16 @@ PICKLED = {
     "CannotMove WorkerDied SessionEnded",
 }
 
+# What a job's request, its result and a session's record are encoded from. A class may move or be
+# renamed, as long as it stays under its key here.
+STRUCTS = {
+    "job request": "wire.detached:StoredJob",
+    "job outcome": "wire.admin:JobOutcome",
+    "job result entry": "wire.rpc:FileEntry",
+    "session terms": "wire.admin:Resources",
+    "session project": "wire.project:Project",
+}
+
 
 def pickled_names():
     """For each name, the fields of a record, or how many arguments a function takes."""
@@ -67,3 +79,26 @@ def _shape(obj):
         return list(getattr(obj, "_fields", getattr(obj, "__struct_fields__", ())))
     parameters = inspect.signature(obj).parameters.values()
     return sum(each.default is each.empty for each in parameters)
+
+
+def stored_fields():
+    """The path to each field of the `STRUCTS`, such as `job request.tool.fetch`."""
+    found = []
+    for key, place in STRUCTS.items():
+        module, name = place.split(":")
+        cls = getattr(importlib.import_module(f"kcoral_jupyter.{module}"), name)
+        found += _paths(key, msgspec.inspect.type_info(cls))
+    return found
+
+
+def _paths(path, struct):
+    """An array-like struct stores no names, so its fields have their places in the path too."""
+    if struct.tag:
+        yield f"{path}={struct.tag}"
+    for place, field in enumerate(struct.fields):
+        inner = f"{path}[{place}]" if struct.array_like else path
+        inner += f".{field.encode_name}"
+        if isinstance(field.type, msgspec.inspect.StructType):
+            yield from _paths(inner, field.type)
+        else:
+            yield inner

@@ -1,4 +1,4 @@
-"""What a release put in its pickles still means the same."""
+"""What a release put in its pickles and records still means the same."""
 
 import pytest
 from msgspec.structs import replace
@@ -10,6 +10,11 @@ from tests.support.pair import HERE, Pair
 
 def test_names_in_pickles_keep_their_place_and_shape(version):
     assert releases.formats(version)["pickled"].items() <= schema.pickled_names().items()
+
+
+@releases.since("0.2.0")
+def test_stored_fields_keep_their_names_and_places(version):
+    assert set(releases.formats(version)["stored"]) <= set(schema.stored_fields())
 
 
 @pytest.mark.parametrize("has_torch", [True, False])

@@ -1,4 +1,4 @@
-"""A cell that makes a value of every kind that we pickle ourselves, and a cell that checks them."""
+"""Cells that make a value of every kind that we pickle ourselves, and cells that check them."""
 
 MAKE = """
 import collections, dataclasses, enum, functools, io, os, random, re, typing, weakref
@@ -66,4 +66,53 @@ assert model.weight.tolist() == [[0.75, 0.75]]
 assert generator.initial_seed() == 5 and figure.get_figheight() == 2
 assert isinstance(program, Program)
 assert open("résumé.txt").read() == "kept"
+"""
+
+# The rest is in the records from 0.2.0 on. The worker needs `fake_cupy.py` as `cupy`.
+
+MAKE_ARRAYS = """
+import cupy, numpy as np, torch
+
+def pattern(count, dtype):
+    return (np.arange(count) % 251).astype(dtype)
+
+large = pattern((1 << 20) + 4096, "u1")  # Over one chunk, and too large to be sent unasked.
+tail, weights = large[-8:], torch.from_numpy(pattern(1 << 14, "f4")).clone()
+small = [pattern(3, "i2"), pattern(4, "f8").reshape(2, 2).copy(), np.array(True)]
+on_device = cupy.asarray(pattern(4096, "f4").reshape(2, -1))
+device_row, frozen = on_device[1, :3], cupy.asarray(pattern(5, "i4"))
+frozen._host.flags.writeable = False  # As JAX's arrays are, which are saved as copies.
+"""
+
+CHECK_ARRAYS = """
+def same(array, expected):
+    return array.dtype == expected.dtype and np.array_equal(array, expected)
+
+assert same(large, pattern((1 << 20) + 4096, "u1"))
+assert same(weights.numpy(), pattern(1 << 14, "f4"))
+assert all(map(same, small, [pattern(3, "i2"), pattern(4, "f8").reshape(2, 2), np.array(True)]))
+assert len(small) == 3 and small[0].flags.writeable
+assert type(on_device) is type(device_row) is type(frozen) is cupy.ndarray
+assert same(on_device.get(), pattern(4096, "f4").reshape(2, -1))
+assert same(frozen.get(), pattern(5, "i4"))
+tail[-1] = device_row[2] = 255
+assert large[-1] == on_device.get()[1, 2] == 255
+"""
+
+FILES = {
+    "data/sent.txt": "from the laptop",
+    "out/came-home.txt": "on both sides",
+    "out/left.txt": "on the server only",
+}
+"""The project's copy has these."""
+
+JOB = """
+import os, sys
+os.mkdir("out")
+open("out/résumé.txt", "w").write("loss 0.25")
+open("run.sh", "w").write("true")
+os.chmod("run.sh", 0o755)
+print("époque 1")
+print("warned", file=sys.stderr)
+sys.exit(3)
 """
