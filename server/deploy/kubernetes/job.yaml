@@ -21,7 +21,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: notebook
-          image: kcoral-jupyter:0.2.0
+          image: kcoral-jupyter:0.3.0
           args: [papermill, --log-output, --no-progress-bar, /input/notebook.ipynb, executed.ipynb]
           env:
             - name: KCORAL_URL

@@ -37,7 +37,7 @@ spec:
         containers:
           # KubeRay starts Ray in the first container.
           - name: ray
-            image: &image kcoral-jupyter:0.2.0
+            image: &image kcoral-jupyter:0.3.0
             env: [*ray-auth, *ray-token]
             resources:
               limits: {cpu: "2", memory: 4Gi}

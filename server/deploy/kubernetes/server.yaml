@@ -34,7 +34,7 @@ spec:
         appArmorProfile: {type: Unconfined}
       containers:
         - name: server
-          image: kcoral-jupyter:0.2.0
+          image: kcoral-jupyter:0.3.0
           args:
             - kcoral-jupyter
             - server
