@@ -74,7 +74,9 @@ def _add_server(commands: Any) -> None:
         dest="cache_bytes")
     add("--spare-workers", within(0, 1000), "N",
         "how many users have a worker started ahead (%(default)s)", default=4)
-    add_choice("--sandbox", ["bubblewrap", "none"], "bubblewrap, the default, is used if it works")
+    add_choice("--sandbox", ["bubblewrap", "none"],
+        "if bubblewrap, the default, does not work, only you are served; with none, a token's "
+        "holder can read the server's keys")
     add("--sandbox-path", _existing, "PATH", "let workers read this too, such as a data set",
         dest="sandbox_paths", **repeated)
     add("--sandbox-env", str, "NAME", "let workers have this environment variable too", **repeated)

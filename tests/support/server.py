@@ -1,6 +1,7 @@
 """A real server on loopback, started by its command."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -67,8 +68,25 @@ def raw_client(server, token):
             yield dealer, monitor
 
 
+@functools.cache
+def _has_sandbox():
+    trial = "bwrap --unshare-user --ro-bind / / true"
+    return subprocess.run(trial, shell=True, capture_output=True).returncode == 0
+
+
+def broken_bubblewrap(folder):
+    """A `PATH` whose bubblewrap fails, as it does where user namespaces are not allowed."""
+    (folder / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions' >&2; exit 1")
+    (folder / "bwrap").chmod(0o755)
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
 class Server:
+    """Unless the flags say otherwise, it has a sandbox if this machine can make one."""
+
     def __init__(self, home, *flags, port=0, cli=BIN / "kcoral-jupyter", **env):
+        if not _has_sandbox():
+            flags = "--sandbox", "none", *flags
         self.home = home
         home.mkdir(exist_ok=True)
         self._console = home / "console"

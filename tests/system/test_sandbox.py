@@ -117,14 +117,3 @@ def test_pip_installs_for_one_user_and_for_good(start_server, open_notebook):
     assert "mine==1" in open_notebook(server).remote("!pip list --format freeze").stdout
     other = open_notebook(server, KCORAL_TOKEN=server.new_token("other"))
     other.fails("%%kcoral\nimport mine", "ModuleNotFoundError")
-
-
-@pytest.mark.parametrize("broken", [True, False])
-def test_without_a_sandbox(tmp_path, start_server, open_notebook, broken):
-    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions' >&2; exit 1")
-    (tmp_path / "bwrap").chmod(0o755)
-    flags = () if broken else ("--sandbox", "none")
-    server = start_server(*flags, PATH=f"{tmp_path}:{os.environ['PATH']}")
-    assert ("without a sandbox, as bubblewrap failed (bwrap: No perm" in server.console) == broken
-    sees = f"import os\nos.path.exists({str(server.home / 'server')!r})"
-    assert open_notebook(server).remote(sees).result == "True"

@@ -108,7 +108,8 @@ spec:
           automountServiceAccountToken: false
           securityContext:
             runAsNonRoot: true
-            # The default profiles forbid bubblewrap's namespaces and mounts.
+            # The default profiles forbid bubblewrap's namespaces and mounts, and a node with no
+            # sandbox runs no token's session.
             seccompProfile: {type: Unconfined}
             appArmorProfile: {type: Unconfined}
           containers:

@@ -28,8 +28,8 @@ spec:
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001
-        # The default profiles forbid bubblewrap's namespaces and mounts, and a worker outside
-        # its sandbox can read the keys.
+        # The default profiles forbid bubblewrap's namespaces and mounts, and with no sandbox
+        # the server refuses every token.
         seccompProfile: {type: Unconfined}
         appArmorProfile: {type: Unconfined}
       containers:

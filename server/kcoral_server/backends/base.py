@@ -65,6 +65,9 @@ class Backend(Protocol):
 
     def devices(self) -> list[Device]: ...
 
+    def check_sandbox(self, request: SlotRequest) -> None:
+        """Raise `NoSandbox` if a token's request could run only where the sandbox does not work."""
+
     def new_session_dir(self, owner: str, is_job: bool) -> SessionDir:
         """A folder for a new session of `owner`."""
 

@@ -76,6 +76,9 @@ class LocalBackend:
         found = [gpu.device(self._host, slots.per_gpu, slots.taken[gpu]) for gpu in slots.gpus]
         return found or [Device(self._host, None, CPU, slots.on_cpu, slots.taken[CPU])]
 
+    def check_sandbox(self, request: SlotRequest) -> None:
+        self._spawner.check_sandbox(request.owner)
+
     def new_session_dir(self, owner: str, is_job: bool) -> SessionDir:
         return self._warm_pool.new_session_dir(owner, is_job)
 

@@ -23,10 +23,13 @@ def probe(config: AgentConfig) -> None:
     found = devices.discover()
     names = found.names()
     gpus = [next(iter(found.named(name)), None) for name in names]
-    sandbox = WorkerSpawner(Loop(), config.settings).summary
+    spawner = WorkerSpawner(Loop(), config.settings)
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     aliases = dict(zip(listed, names, strict=True)) if len(listed) == len(names) else {}
-    _answer(NodeInfo(__version__, gpus, sandbox, found.problems(names), aliases))
+    warnings = found.problems(names)
+    _answer(
+        NodeInfo(__version__, gpus, spawner.summary, warnings, aliases, spawner.sandbox_problem)
+    )
 
 
 def serve(config: AgentConfig, address: str) -> None:

@@ -39,3 +39,4 @@ class NodeInfo(Struct, frozen=True):
     warnings: list[str] = []
     aliases: dict[str, str] = {}
     """NVML's name for each device that Ray knows by another, such as `MIG-GPU-uuid/1/0`."""
+    sandbox_problem: str = ""

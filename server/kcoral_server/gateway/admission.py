@@ -138,7 +138,9 @@ class Admission:
             request.duration = settings.ends_at and max(settings.ends_at - time.time(), 1)
             request.can_extend = False
         elif resources.gpus is None and not resources.describes_gpu:
+            backend.check_sandbox(request)  # Or GPUs with no sandbox would pass for no GPUs.
             request.gpus = int(bool(backend.capacity.choices(request)))
+        backend.check_sandbox(request)
         self._services.scheduler.check(request)
         return request
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from kcoral_jupyter import home
+from kcoral_jupyter.errors import ConnectError
 from kcoral_server.loop import Loop
 from kcoral_server.project_store import ProjectDir
 from kcoral_server.runner.events import WorkerEvents
@@ -13,6 +14,22 @@ from kcoral_server.runner.sandbox import Sandbox, SandboxUnavailable, user_env
 from kcoral_server.runner.spec import WorkerSpec
 from kcoral_server.session_store import SessionDir
 from kcoral_server.settings import Settings
+from kcoral_server.tokens import OPERATOR
+
+_REMEDY = (
+    "make bubblewrap work, or start the server with `--sandbox none`, which lets every token's "
+    "holder read its keys and all users' files"
+)
+
+
+class NoSandbox(ConnectError):
+    """A token's code would run outside the sandbox, where it could read the server's keys."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(
+            f"With no sandbox, this server runs only its operator's code. They can {_REMEDY}. "
+            f"The cause: {why}."
+        )
 
 
 class WorkerSpawner:
@@ -28,6 +45,8 @@ class WorkerSpawner:
         self._cache = settings.cache_dir or home.folder("cache")
         self._sandbox = None
         self.summary = "Sandbox: none"
+        self.sandbox_problem = ""
+        """Why there is no sandbox, though the settings call for one."""
         if settings.sandbox:
             own = [home.folder(), Path(socket_root()), settings.log_dir or home.folder()]
             if settings.cache_bytes:
@@ -37,7 +56,16 @@ class WorkerSpawner:
                 self._sandbox = Sandbox(settings.sandbox_paths, hidden, settings.sandbox_env)
                 self.summary = "Sandbox: bubblewrap"
             except SandboxUnavailable as why:
-                self.summary = f"Warning: workers run without a sandbox, as {why}."
+                self.sandbox_problem = str(why)
+                self.summary = (
+                    f"Warning: there is no sandbox, as {why}. So only you can run code here. To "
+                    f"serve tokens and HTTP keys too, {_REMEDY}."
+                )
+
+    def check_sandbox(self, owner: str) -> None:
+        """Raise `NoSandbox` if the sandbox is missing, and `owner` is not the operator."""
+        if self.sandbox_problem and owner != OPERATOR:
+            raise NoSandbox(self.sandbox_problem)
 
     def start(
         self,
@@ -54,6 +82,8 @@ class WorkerSpawner:
         self, session_dir: SessionDir, project_dir: ProjectDir | None, warm: bool = False
     ) -> WorkerSpec:
         """What a worker of this session is started with."""
+        # The server has asked already, but a node's sandbox can break after the node was probed.
+        self.check_sandbox(session_dir.owner)
         hides_devices = self._hides_devices or session_dir.resources.gpus == 0
         if self._settings.folder and not session_dir.server_pid:
             return WorkerSpec(self._settings.folder, hides_devices)

@@ -12,7 +12,8 @@ from kcoral_jupyter import Client, Program
 from tests.support import scenarios
 from tests.support.http import Http, calling, uploading
 from tests.support.ports import assert_forwards
-from tests.support.server import Server, command, eventually, is_gone
+from tests.support.programs import require
+from tests.support.server import Server, broken_bubblewrap, command, eventually, is_gone
 from tests.system.ray.two_nodes import Cluster
 
 WHERE = "import os\nprint(os.environ['HOME'].split('/')[-4], os.environ['CUDA_VISIBLE_DEVICES'])"
@@ -62,8 +63,8 @@ def devices(server):
     return {(each["host"], each["index"]): each for each in listed}
 
 
-def request(server, name, *flags):
-    made = server.ask("request", "--name", name, *flags)
+def request(server, name, *flags, token=""):
+    made = server.ask("request", "--name", name, *flags, token=token)
     assert made.returncode == 0, made.stderr
 
 
@@ -282,6 +283,30 @@ def test_mig_slices_by_their_ids(server, cluster, connect, second):
         cluster.remove("mig")
     eventually(lambda: not cluster.agents() and ("mig", 100) not in devices(server))
     becomes(server, a="failed", b="failed", c="failed")
+
+
+def test_a_node_with_no_sandbox_runs_only_the_operators_code(
+    server, cluster, start_server, tmp_path
+):
+    require("bwrap")
+    scaling = start_server("--ray", cluster.address, "--scale-to", "A10=1", sandboxed=True)
+    request(scaling, "early", "--gpu-shape", "A10", token=scaling.token)
+    cluster.add("open", 1, "A10", env={"PATH": broken_bubblewrap(tmp_path)})
+    try:
+        becomes(scaling, early="failed")
+        assert "on the node open, bubblewrap failed" in scaling.console
+        eventually(lambda: "node joined host='open'" in server.console)
+        refused = server.ask("request", "--gpu-shape", "A10", token=server.token).stderr
+        assert "on the node open, bubblewrap failed" in refused and "--sandbox none" in refused
+        for number in range(4):  # Ray spreads them, so one would go to the idle node.
+            request(server, f"user {number}", token=server.token)
+            becomes(server, **{f"user {number}": "active"})
+        assert not devices(server)["open", 0]["slots_taken"]
+        request(server, "own", "--gpu-shape", "A10")
+        becomes(server, own="active")
+        release(server, "own")
+    finally:
+        cluster.remove("open")
 
 
 def test_a_broken_node_is_named(server, cluster, tmp_path):

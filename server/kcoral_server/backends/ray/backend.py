@@ -18,6 +18,7 @@ from kcoral_server.backends.remote import RemoteAllocation
 from kcoral_server.cluster.handshake import AgentConfig
 from kcoral_server.devices import Gpu
 from kcoral_server.loop import Loop
+from kcoral_server.runner.launcher import NoSandbox
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU
 from kcoral_server.session_store import SessionDir
@@ -85,6 +86,10 @@ class RayBackend:
             for gpu in self._gpus(node)
         ]
         return found or [Device("Ray", None, CPU, self._cpu_slots(), taken[CPU])]
+
+    def check_sandbox(self, request: SlotRequest) -> None:
+        if why := self.capacity.sandbox_problem(request):
+            raise NoSandbox(why)
 
     def new_session_dir(self, owner: str, is_job: bool) -> SessionDir:
         return session_store.new(owner)

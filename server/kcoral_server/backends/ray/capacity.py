@@ -16,9 +16,11 @@ from kcoral_server.backends.ray.membership import Membership
 from kcoral_server.backends.ray.nodes import ActorSpec, Node, Placement
 from kcoral_server.cluster.handshake import AgentEndpoint
 from kcoral_server.devices import Gpu
+from kcoral_server.runner.launcher import NoSandbox
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU, JOB, Slots, describe_gpus, is_enough
 from kcoral_server.settings import Settings
+from kcoral_server.tokens import OPERATOR
 
 _ATTEMPTS = 3
 _SLOW = 5
@@ -79,12 +81,21 @@ class RayCapacity:
         self._failures: dict[SlotRequest, list[str]] = {}
 
     def choices(self, request: SlotRequest) -> set[Hashable]:
-        if request.gpus and self._settings.device == "cpu":
-            return set()
         if lender := self._lender(request):
             return {lender}
-        fitting = self._fitting(request)
-        return {JOB if request.job else CPU} if fitting and not request.gpus else {*fitting}
+        allowed = self._allowed(request)
+        return {JOB if request.job else CPU} if allowed and not request.gpus else {*allowed}
+
+    def sandbox_problem(self, request: SlotRequest) -> str:
+        """Why a request may use none of the live nodes that fit it, or "".
+
+        The autoscaler is not waited for then, as it would only add more nodes like those.
+        """
+        alive = {node for node in self._fitting(request) if not node.is_planned}
+        if not alive or alive & self._allowed(request):
+            return ""
+        node = min(alive, key=lambda each: each.host)
+        return f"on the node {node.host}, {node.sandbox_problem}"
 
     def kept_for(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
         """A request for whole cards keeps, of the nodes with no room, only the nearest to it.
@@ -114,6 +125,8 @@ class RayCapacity:
 
         That is also true of one that has failed for good, so that `reservation` can say why.
         """
+        if request.is_ready and self.sandbox_problem(request):
+            return True
         failures = self._failures.get(request)
         if failures and (len(failures) >= _ATTEMPTS or not self.choices(request)):
             return True
@@ -144,6 +157,8 @@ class RayCapacity:
     def reservation(self, request: SlotRequest) -> Reservation:
         """The actor of a request that was taken. Raises if Ray could not place it."""
         if request not in self.reservations:
+            if why := self.sandbox_problem(request):
+                raise NoSandbox(why)
             raise KCoralError(f"Ray could not place it: {self._failures[request][-1]}.")
         return self.reservations[request]
 
@@ -167,8 +182,15 @@ class RayCapacity:
             model.hold(twin, places or [JOB if twin.job else CPU])
         return model
 
+    def _allowed(self, request: SlotRequest) -> set[Node]:
+        """The nodes that fit a request, and may run its owner's code."""
+        is_trusted = request.owner == OPERATOR
+        return {node for node in self._fitting(request) if is_trusted or not node.sandbox_problem}
+
     def _fitting(self, request: SlotRequest) -> set[Node]:
         """The nodes that could ever take a request. Ray chooses the card, so each must do."""
+        if request.gpus and self._settings.device == "cpu":
+            return set()
         nodes = self._membership.fitting(request.gpus, request.shape)
         if not (request.memory or request.capability):
             return nodes
@@ -222,7 +244,7 @@ class RayCapacity:
             has_room = lender.users <= settings.workers_per_gpu
             return ActorSpec(on=lender.node.id) if has_room else None
         # A program with no GPU asks Ray for nothing, but must still keep off a node with no CPUs.
-        allowed = among if request.gpus else membership.fitting(0, "")
+        allowed = among if request.gpus else self._allowed(request)
         full = self._full_nodes(request)
         not_on = frozenset(
             node.id

@@ -24,6 +24,8 @@ class Node:
     is_planned: bool = False
     gpus: list[Gpu] = field(default_factory=list)
     sandbox: str = ""
+    sandbox_problem: str = ""
+    """Why it has no sandbox though it should, and so runs only the operator's sessions."""
     warnings: list[str] = field(default_factory=list)
     """Why some of its GPUs cannot be used."""
     aliases: dict[str, str] = field(default_factory=dict)
@@ -48,6 +50,7 @@ class Node:
         self.is_probed = True
         self.problem = ""
         self.sandbox = info.sandbox
+        self.sandbox_problem = info.sandbox_problem
         self.warnings = info.warnings
         self.aliases = info.aliases
         if len(info.gpus) >= self.gpu_count or any(not g or g.needs_uuid for g in info.gpus):
