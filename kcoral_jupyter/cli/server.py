@@ -67,6 +67,8 @@ def _add_server(commands: Any) -> None:
     add("--http-port", within(0, 65535), "PORT", "serve stock KCoral's clients over HTTP (off)")
     add("--http-cert", _existing, "FILE", "use TLS on that port, with this PEM certificate")
     add("--http-key", _existing, "FILE", "the certificate's private key, if it is another file")
+    server.add_argument("--http-plaintext", action="store_true",
+        help="serve that port beyond loopback with no TLS, which shows keys to the network")
     add("--keep-for", duration, "TIME", "how long an ended session is kept (7d)")
     add("--keep-gib", _gibibytes, "N", "disk for ended sessions (50)", dest="keep_bytes")
     add("--cache-dir", _folder, "DIR", "where uploads are kept (cache/ in KCORAL_HOME)")
@@ -130,8 +132,12 @@ def _serve(args: argparse.Namespace) -> None:
         raise UsageError("--http-key needs --http-cert: it is that certificate's private key.")
     if args.http_cert and args.http_port is None:
         raise UsageError("--http-cert needs --http-port: the other port has its own encryption.")
+    if args.http_plaintext and (args.http_cert or args.http_port is None):
+        raise UsageError("--http-plaintext is for an --http-port that has no --http-cert.")
     cert, key = (path and str(path) for path in (args.http_cert, args.http_key))
-    http = None if args.http_port is None else HttpOptions(args.http_port, cert, key)
+    http = None
+    if args.http_port is not None:
+        http = HttpOptions(args.http_port, cert, key, args.http_plaintext)
     chosen = {each.name: getattr(args, each.name) for each in fields(Settings)}
     chosen["sandbox"] = args.sandbox != "none"
     commands.serve(args.host, args.port, args.metrics_port, http, Settings(**chosen))

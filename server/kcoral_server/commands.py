@@ -18,11 +18,6 @@ from kcoral_server.server import Server
 from kcoral_server.settings import Settings
 from kcoral_server.tokens import Keyring, local_time
 
-_UNENCRYPTED = (
-    "Warning: other machines can reach --http-port, where keys and data travel unencrypted. "
-    "Give --http-cert, or put a proxy with TLS in front."
-)
-
 
 def serve(
     host: str, port: int, metrics_port: int | None, http: HttpOptions | None, settings: Settings
@@ -49,8 +44,8 @@ def serve(
         scheme = "https" if http.cert else "http"
         lines.append(f"  For stock KCoral's clients: {scheme}://any:KEY@{name}:{http_process.port}")
         lines.append("  Make a key with: kcoral-jupyter token create NAME --http")
-        if not (http.cert or address.is_loopback):
-            lines.append(f"  {_UNENCRYPTED}")
+        if http.allows_plaintext and not address.is_loopback:
+            lines.append("  Warning: keys and data travel unencrypted to that port.")
     lines += [
         "",
         "In a notebook:",

@@ -8,6 +8,7 @@ import re
 import shutil
 import traceback
 import uuid
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -102,6 +103,8 @@ class _Executor:
     def __init__(self, args: ChildArgs) -> None:
         self._args = args
         self._threads = ThreadPoolExecutor(_MOST_JOBS, "job")
+        self._parsing = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        """By owner. With one program parsed at a time, more requests cost the others no more."""
         self._requests = Path(args.cache, "requests")
         for folder in self._requests.glob("*-*"):  # A process that was killed has left these.
             pid = folder.name.partition("-")[0]
@@ -119,8 +122,9 @@ class _Executor:
             async for piece in request.stream():
                 if piece:
                     await run_in_threadpool(body.write, piece)
-        program, missing = await run_in_threadpool(self._gather, body, caller, folder)
-        if missing:
+        async with self._parsing[caller.user.owner]:
+            program = await run_in_threadpool(StockProgram, body.program())
+        if missing := await run_in_threadpool(self._gather, program, body, caller, folder):
             miss = {"status": "CACHE_MISS", "request_id": id, "missing_blobs": missing}
             return JSONResponse(miss)
         spool = ResultSpool(folder / "results")
@@ -133,10 +137,9 @@ class _Executor:
         return await run_in_threadpool(spool.response, result, program.instructions)
 
     def _gather(
-        self, body: BodyReader, caller: Caller, folder: Path
-    ) -> tuple[StockProgram, list[str]]:
-        """Check the program, and put its blobs in `folder`. Returns it, and those it lacks."""
-        program = StockProgram(body.program())
+        self, program: StockProgram, body: BodyReader, caller: Caller, folder: Path
+    ) -> list[str]:
+        """Check the program's blobs, and put them in `folder`. Returns those that it lacks."""
         needed = program.blobs
         if unused := body.blobs - needed.keys():
             refuse(f"The blob {min(unused)} is unreferenced: no instruction uploads it.")
@@ -146,7 +149,7 @@ class _Executor:
         sizes = {each: (folder / each).stat().st_size for each in present}
         program.check_sizes(sizes)
         cache.keep([folder / each for each in body.blobs])
-        return program, [each for each in needed if each not in sizes]
+        return [each for each in needed if each not in sizes]
 
     async def _run(
         self, request: Request, caller: Caller, execution: Execution, gpus: int | None

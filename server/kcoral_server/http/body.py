@@ -1,6 +1,7 @@
 """Read a request's multipart body as it arrives, and write its blobs to files."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +14,12 @@ from kcoral_server.http.program import DIGEST, refuse
 
 MAX_BODY = 256 << 20
 """The most bytes in a request, and in an answer."""
+MAX_PROGRAM = 2 << 20
+"""The most bytes in a request's program, and in the headers of all its parts together.
+
+Only these are held in memory. Parsed JSON can take 30 times its size, and no other request is
+served while the parser has the GIL.
+"""
 
 
 class BodyReader:
@@ -26,13 +33,14 @@ class BodyReader:
         self._folder = folder
         self._program: bytearray | None = None
         self._size = 0
+        self._header_size = 0
         self._is_complete = False
         self._headers: dict[bytes, bytes] = {}
         self._field = bytearray()
         self._value = bytearray()
         self._blob: BinaryIO | None = None
         self._hash = hashlib.sha256()
-        _check_size(declared_size)
+        _check_size("The request", declared_size, MAX_BODY)
         media_type, options = parse_options_header(content_type)
         if media_type.strip() != b"multipart/form-data" or not options.get(b"boundary"):
             refuse("The body must be multipart/form-data, with a boundary.")
@@ -40,8 +48,8 @@ class BodyReader:
             self._parser = MultipartParser(
                 options[b"boundary"],
                 {
-                    "on_header_field": lambda data, start, end: self._field.extend(data[start:end]),
-                    "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+                    "on_header_field": partial(self._add_to_header, self._field),
+                    "on_header_value": partial(self._add_to_header, self._value),
                     "on_header_end": self._end_header,
                     "on_headers_finished": self._begin_part,
                     "on_part_data": self._add_to_part,
@@ -54,7 +62,7 @@ class BodyReader:
 
     def write(self, piece: bytes) -> None:
         self._size += len(piece)
-        _check_size(self._size)
+        _check_size("The request", self._size, MAX_BODY)
         try:
             self._parser.write(piece)
         except FormParserError as error:
@@ -71,6 +79,11 @@ class BodyReader:
     def close(self) -> None:
         if self._blob:
             self._blob.close()
+
+    def _add_to_header(self, half: bytearray, data: bytes, start: int, end: int) -> None:
+        self._header_size += end - start
+        _check_size("The total of the parts' headers", self._header_size, MAX_PROGRAM)
+        half += data[start:end]
 
     def _end_header(self) -> None:
         field = bytes(self._field).lower()
@@ -114,6 +127,8 @@ class BodyReader:
             self._blob.write(piece)
         elif self._program is not None:
             self._program += piece
+            advice = " Upload large data as bytes or a tensor, and many files as one archive."
+            _check_size("The program's JSON", len(self._program), MAX_PROGRAM, advice)
 
     def _end_part(self) -> None:
         if blob := self._blob:
@@ -126,7 +141,7 @@ class BodyReader:
         self._is_complete = True
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY:
-        problem = f"The request is over the limit of {MAX_BODY >> 20} MiB."
+def _check_size(what: str, size: int, limit: int, advice: str = "") -> None:
+    if size > limit:
+        problem = f"{what} is over the limit of {limit >> 20} MiB.{advice}"
         raise RequestError(problem, 413, "request_too_large")

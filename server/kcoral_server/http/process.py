@@ -1,6 +1,7 @@
 """The server's side of the HTTP process: bind its port, start it, and keep it running."""
 
 import importlib.util
+import ipaddress
 import socket
 import ssl
 import subprocess
@@ -19,11 +20,12 @@ _EXTRA = "python_multipart", "starlette", "uvicorn"
 
 
 class HttpOptions(NamedTuple):
-    """`--http-port`, `--http-cert` and `--http-key`. The two paths are absolute."""
+    """`--http-port`, `--http-cert`, `--http-key` and `--http-plaintext`. The paths are absolute."""
 
     port: int
     cert: str | None
     key: str | None
+    allows_plaintext: bool
 
 
 class ChildArgs(msgspec.Struct, frozen=True):
@@ -50,6 +52,12 @@ class HttpProcess:
             raise UsageError(f"--http-port needs {missing[0]}: pip install 'kcoral-jupyter[http]'")
         if options.cert:
             _check_certificate(options.cert, options.key)
+        elif not (options.allows_plaintext or ipaddress.ip_address(host).is_loopback):
+            raise UsageError(
+                f"Other machines can reach --http-port on {host}, and their keys would cross the "
+                "network unencrypted. Give --http-cert, or --http-plaintext if something else "
+                "protects the way here, such as a proxy with TLS."
+            )
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._listener = socket.create_server(

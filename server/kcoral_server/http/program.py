@@ -96,7 +96,7 @@ class StockProgram:
 
     def __init__(self, text: bytes) -> None:
         self.instructions: list[dict[str, Any]] = []
-        """As a worker takes them."""
+        """As a worker takes them in `text`, but with no `args`."""
         self.blobs: dict[str, int] = {}
         """By its SHA-256, the number by which those refer to each blob."""
         self._tensors: list[tuple[_Tensor, int]] = []
@@ -116,6 +116,8 @@ class StockProgram:
             refuse(f"{where} is not valid. {error}")
         except RecursionError:
             refuse("The program's JSON is nested too deeply.")
+        for instruction in self.instructions:  # Parsed, these are too large to wait in the queue.
+            instruction.pop("args", None)
         options = document.options
         self.timeout = min(options.timeout_seconds, _LONGEST_TIMEOUT)
         self.output_limit = min(options.output_limit_bytes, _MOST_OUTPUT)

@@ -184,6 +184,38 @@ def test_a_request_of_no_stated_size_is_cut_off(http, http_server):
     eventually(lambda: not any((http_server.home / "cache/http/requests").iterdir()))
 
 
+def test_a_large_program_is_refused_before_the_rest_of_it(http):
+    head = (
+        f"POST /execute HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {http.key}\r\n"
+        f"Content-Length: {18 << 20}\r\nContent-Type: {MULTIPART['Content-Type']}\r\n\r\n"
+    )
+    with socket.create_connection(("127.0.0.1", http.port), PATIENCE) as connection:
+        connection.sendall(head.encode() + BODY[: BODY.index(b"{")] + b"[" * ((2 << 20) + 1))
+        assert connection.makefile("rb").readline().split()[1] == b"413"
+    status, kind, message = problem(http.post(b"[" * (18 << 20)))
+    assert (status, kind) == (413, "request_too_large") and "JSON is over the limit of 2" in message
+
+
+def test_a_program_has_room_for_ten_thousand_files(http):
+    upload = {"op": "upload", "kind": "file", "blob": ABSENT}
+    files = [upload | {"id": f"r{n}", "path": f"data/train/images/{n}.png"} for n in range(10_000)]
+    assert http.post({"instructions": files}).json()["missing_blobs"] == [ABSENT]
+
+
+def test_the_headers_of_parts_are_limited_too(http):
+    padded = [
+        (f"blob:{digest(blob)}", (None, blob, "application/octet-stream", {"X": "x" * 4000}))
+        for blob in (b"%d" % number for number in range(600))
+    ]
+    status, _, message = problem(http.client.post("/execute", files=parts(VALID) + padded))
+    assert status == 413 and "headers" in message
+
+
+def test_a_waiting_program_holds_its_arguments_only_as_text():
+    program = StockProgram(json.dumps(VALID).encode())
+    assert json.loads(program.text)[5]["args"] and "args" not in program.instructions[5]
+
+
 def test_an_answer_that_is_too_large(http):
     assert problem(http.post(calling("return bytes(257 << 20)")))[:2] == (500, "response_too_large")
     program = calling(

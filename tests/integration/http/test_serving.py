@@ -206,8 +206,11 @@ def test_tls(start_server, new_user, tmp_path):
     assert http.post(calling("return 7")).json()["results"]["value"]["value"] == 7
 
 
-def test_plain_http_beyond_loopback_is_warned_of(start_server, http_server):
-    assert "unencrypted" in start_server(*HTTP, "--host", "0.0.0.0").console
+def test_plain_http_beyond_loopback_must_be_asked_for(start_server, http_server, tmp_path):
+    for host in ("0.0.0.0", "::"):
+        refused = command(tmp_path, "server", "--port", "0", *HTTP, "--host", host)
+        assert refused.returncode == 1 and "--http-cert, or --http-plaintext" in refused.stderr
+    assert "unencrypted" in start_server(*HTTP, "--host", "0.0.0.0", "--http-plaintext").console
     assert "unencrypted" not in http_server.console
 
 
@@ -220,6 +223,7 @@ def test_what_is_refused_at_the_start(tmp_path):
     with socket.create_server(("127.0.0.1", port := closed_port())):
         assert f"--http-port {port}: Address already in use" in refusal("--http-port", str(port))
     assert "needs --http-port" in refusal("--http-cert", __file__)
+    assert "no --http-cert" in refusal(*HTTP, "--http-plaintext", "--http-cert", __file__)
     assert "needs --http-cert" in refusal(*HTTP, "--http-key", __file__)
     (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['uvicorn'] = None")
     assert "pip install 'kcoral-jupyter[http]'" in refusal(*HTTP, PYTHONPATH=str(tmp_path))
