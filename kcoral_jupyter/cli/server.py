@@ -23,7 +23,6 @@ def add_commands(commands: Any) -> None:
     over_slurm = commands.add_parser("serve-over-slurm")
     over_slurm.set_defaults(run=_serve_over_slurm)
     over_slurm.add_argument("link")
-    over_slurm.add_argument("request")
 
 
 def _add_server(commands: Any) -> None:
@@ -163,7 +162,7 @@ def _serve_over_ssh(args: argparse.Namespace) -> None:
 def _serve_over_slurm(args: argparse.Namespace) -> None:
     from kcoral_server.slurm import login_node
 
-    login_node.serve(args.link, args.request)
+    login_node.serve(args.link)
 
 
 def _gibibytes(text: str) -> int:

@@ -19,7 +19,12 @@ def login_environment(set_up: "list[str]") -> "dict[str, str]":
     A login shell reads only the first, and most of the second is skipped unless it is interactive.
     """
     variables = _after_shell("-lc", [], dict(os.environ))
-    variables = _after_shell("-ic", set_up, variables)
+    # Every user can see a command line, and only ours can read this file.
+    with tempfile.NamedTemporaryFile() as script:
+        script.write("\n".join(set_up).encode())
+        script.flush()
+        lines = [f". {shlex.quote(script.name)}"] if set_up else []
+        variables = _after_shell("-ic", lines, variables)
     folders = variables.get("PATH", "").split(":")
     folders += [each for each in os.get_exec_path() if each not in folders]
     return {**variables, "PATH": ":".join(filter(None, folders))}

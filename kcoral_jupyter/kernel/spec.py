@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jupyter_client.kernelspec import KernelSpecManager
 
-from kcoral_jupyter import home
+from kcoral_jupyter import atomic, home
 from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.errors import KCoralError, UsageError
 
@@ -27,19 +27,21 @@ def install(url: str, name: str, variables: Sequence[str] = ()) -> str:
     _refuse_to_replace_another(kernel)
     template = _installed_spec()
     spec = json.loads((template / "kernel.json").read_text("utf-8"))
-    spec["argv"] = [
-        sys.executable,
-        *spec["argv"][1:],
-        *([f"--url={target.with_query}"] if target else []),
-    ]
+    spec["argv"][0] = sys.executable
+    if target and target.setup:  # Its lines may hold secrets, and every user can see a command.
+        spec["env"] = {"KCORAL_URL": target.with_query}
+    elif target:
+        spec["argv"].append(f"--url={target.with_query}")
     spec["argv"] += [f"--env={each}" for each in variables]
     spec["display_name"] += f" ({label})" if label else ""
     spec["metadata"]["kcoral"] = {"format": home.FORMAT}
     try:
         with tempfile.TemporaryDirectory() as draft:
             shutil.copytree(template, draft, dirs_exist_ok=True)
-            Path(draft, "kernel.json").write_text(json.dumps(spec, indent=1), "utf-8")
             path = KernelSpecManager().install_kernel_spec(draft, kernel, user=True)
+        # Jupyter's copying would show the file to everyone for a moment, whatever its mode.
+        with atomic.replacing(Path(path, "kernel.json"), mode=0o600) as file:
+            file.write(json.dumps(spec, indent=1).encode())
     except OSError as error:
         raise KCoralError(f"Cannot install the kernel: {error}") from None
     return f'Installed "{spec["display_name"]}" as the kernel {kernel}, in {path}'

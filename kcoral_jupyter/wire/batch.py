@@ -7,7 +7,10 @@ from kcoral_jupyter.wire.admin import Resources
 
 
 class BatchRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A job to submit, or to find again. It goes on a command line."""
+    """A job to submit, or to find again.
+
+    Its `set_up` may hold secrets, so it goes by standard input, and is stored in a private file.
+    """
 
     key: str
     """A random name for the job's folder."""

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.notebook import BIN
 from tests.support.ports import assert_forwards
-from tests.support.server import eventually
+from tests.support.server import command, eventually
 from tests.support.slurm import Cluster
 from tests.support.sshd import Host, wheelhouse
 
@@ -117,6 +117,25 @@ def test_options_and_set_up_lines(cluster, host, open_notebook):
     assert cluster.jobs("%k") == ["other"]
 
 
+def test_set_up_lines_reach_no_command_line_or_public_file(
+    cluster, host, open_notebook, tmp_path, monkeypatch
+):
+    # The shells that run the lines last only a moment, so each lists the commands for itself.
+    listing = tmp_path / "commands"
+    line = f"export KEY=hunter2é; cat /proc/[0-9]*/cmdline >>{listing}; echo listed >>{listing}"
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))
+    flags = "--url", "slurm://GpuBox", "--name", "lab", "--setup", line
+    assert command(tmp_path, "install-kernel", *flags).returncode == 0
+    notebook = open_notebook(kernel="lab", **host.env)
+    assert notebook.remote("import os\nlen(os.environ['KEY'])").result == "8"
+    commands = listing.read_bytes()
+    assert commands.count(b"listed\n") == 2 and b"hunter2" not in commands
+    files = [each for each in tmp_path.rglob("*") if each.is_file()]
+    holding = [each for each in files if b"hunter2" in each.read_bytes()]
+    assert {each.name for each in holding} == {"kernel.json", "job.json", "set-up"}
+    assert not any(each.stat().st_mode & 0o077 for each in holding)
+
+
 def test_a_job_is_found_again(cluster, host, open_notebook):
     first = open_notebook(**host.env)
     first.run(f"{CONNECT} --name night")
@@ -165,7 +184,7 @@ def test_on_the_login_node_itself(cluster, tmp_path):
     env = (
         os.environ | cluster.variables | {"HOME": str(tmp_path), "KCORAL_HOME": str(tmp_path / "k")}
     )
-    command = [*cluster.enter, BIN / "ipython", "cells.ipy"]
-    done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+    ipython = [*cluster.enter, BIN / "ipython", "cells.ipy"]
+    done = subprocess.run(ipython, env=env, cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split("job ")[-1].strip().isdecimal(), done
     eventually(lambda: not cluster.jobs())

@@ -17,6 +17,7 @@ import pytest
 from kcoral_jupyter import packages
 from kcoral_jupyter.client.launchers import release
 from kcoral_jupyter.host import get_uv, indexes
+from kcoral_jupyter.host.login import login_environment
 from kcoral_jupyter.host.messages import HostError, without_credentials
 from kcoral_jupyter.host.private_env import PrivateEnv
 from kcoral_jupyter.wire.packages import Package
@@ -150,3 +151,13 @@ def test_an_interrupted_installation_that_fails_again(tmp_path, said, is_dropped
     with outcome, PrivateEnv(path, [], print).locked():
         pass
     assert (path / "pending.txt").exists() != is_dropped
+
+
+@pytest.mark.parametrize("shell", ["/bin/sh", "/bin/bash"])
+def test_set_up_lines_are_not_on_the_shells_command_line(shell, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHELL", shell)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    show = f'{sys.executable} -c "import psutil; print(psutil.Process($$).cmdline())"'
+    variables = login_environment(["export KEY=hunter2", f'export SEEN="$({show})"'])
+    assert variables["KEY"] == "hunter2"
+    assert "-ic" in variables["SEEN"] and "hunter2" not in variables["SEEN"]

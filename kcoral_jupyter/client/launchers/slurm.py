@@ -66,10 +66,6 @@ class Slurm(Ssh):
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _arguments(self, link: str) -> list[str]:
-        request = msgspec.structs.replace(self._request, job=self._job)
-        return [link, msgspec.json.encode(request).decode()]
-
     def _command(self, link: str, can_ask: bool) -> list[str]:
         if self.address.host:
             return super()._command(link, can_ask)
@@ -80,7 +76,9 @@ class Slurm(Ssh):
         return self.address.python or ("" if self.address.host else sys.executable)
 
     def _on_message(self, kind: str, value: Any, program: HostProgram) -> None:
-        if kind == "job":
+        if kind == "send-request":
+            program.send(msgspec.to_builtins(msgspec.structs.replace(self._request, job=self._job)))
+        elif kind == "job":
             self._job = value
         elif kind == "ended":
             self._ended = msgspec.convert(value, Ended)

@@ -142,7 +142,7 @@ class Ssh(Launcher):
         link = f"/tmp/kcoral-{uuid.uuid4().hex}"
         request = StartRequest(
             scheme=address.scheme,
-            arguments=self._arguments(link),
+            arguments=[link],
             python=self._python(),
             set_up=list(address.setup),
             index_options=options.index_options(address),
@@ -159,9 +159,6 @@ class Ssh(Launcher):
 
     def _python(self) -> str:
         return self.address.python
-
-    def _arguments(self, link: str) -> list[str]:
-        return [link]
 
     def _command(self, link: str, can_ask: bool) -> list[str]:
         """The command that starts the host's Python, and leads our endpoint to `link` there."""

@@ -2,6 +2,7 @@
 
 slurm/KEY/job.json     Slurm's id for it, and what was asked for
           server.json  where its server listens, and which session it has had
+          set-up       its --setup lines, which on a command line every user could see
           log          its output
           installs/    what its worker wants installed (see `private_installs`)
 """
@@ -39,6 +40,10 @@ class JobFolder:
     @property
     def log(self) -> Path:
         return self.path / "log"
+
+    @property
+    def set_up(self) -> Path:
+        return self.path / "set-up"
 
     @property
     def installs(self) -> Path:

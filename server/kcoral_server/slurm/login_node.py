@@ -15,8 +15,9 @@ import time
 
 import msgspec
 
+from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.host.messages import tell
+from kcoral_jupyter.host.messages import ask, tell
 from kcoral_jupyter.wire.admin import Resources
 from kcoral_jupyter.wire.batch import BatchRequest
 from kcoral_server import private_installs, session_store
@@ -37,12 +38,12 @@ class _Left(Exception):
     """The notebook has said that it wants no more of this job."""
 
 
-def serve(link: str, encoded_request: str) -> None:
+def serve(link: str) -> None:
     """Make the socket `link` lead to the job's server, until the notebook or the job has gone."""
     signal.signal(signal.SIGHUP, lambda *_: sys.exit())
     token = Keyring().operator  # It is made here if need be, so that the job finds the same one.
     try:
-        folder = _find_or_submit(msgspec.json.decode(encoded_request, type=BatchRequest))
+        folder = _find_or_submit(msgspec.convert(ask("send-request"), BatchRequest))
         tell("job", folder.job())
         try:
             if server := _await_server(folder):
@@ -98,8 +99,11 @@ def _submit(request: BatchRequest, resources: Resources) -> JobFolder:
     script = f"exec {shlex.join(server)}"
     if request.set_up:  # `conda activate` and the like are functions of an interactive shell.
         fail = "{ echo 'A --setup line failed.'; exit 1; }"
-        lines = [f"eval {shlex.quote(line)} || {fail}" for line in request.set_up]
-        script = 'exec "${SHELL:-sh}" -ic ' + shlex.quote("; ".join([*lines, script]))
+        with atomic.replacing(folder.set_up, mode=0o600) as file:
+            for line in request.set_up:
+                file.write(f"eval {shlex.quote(line)} || {fail}\n".encode())
+        script = f". {shlex.quote(str(folder.set_up))} && {script}"
+        script = 'exec "${SHELL:-sh}" -ic ' + shlex.quote(script)
     output = f"--output={str(folder.log).replace('%', '%%')}"
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])  # Or the job could go unrecorded.
     job = commands.submit([output, f"--chdir={folder.path}", *options], f"#!/bin/sh\n{script}\n")
