@@ -100,9 +100,15 @@ def _forward(manager: "SessionManager", args: Namespace) -> None:
     if features.FORWARDING not in worker.features:
         raise features.Unsupported(worker.as_peer("worker").lacks("`%kcoral_forward`"))
     is_here = session.client.launcher.same_folder and args.local in (None, args.port)
-    here = args.port if is_here else session.client.ports.forward(args.port, args.local)
+    ports = session.client.ports
+    with interrupts.raising():
+        is_served = ports.is_served(args.port)
+        here = args.port if is_here else ports.forward(args.port, args.local)
     url = f"http://127.0.0.1:{here}"
     manager.frontend.notify(notices.link(f"The worker's port {args.port} is at", url))
+    if not is_served:
+        text = f"So far, nothing listens on the worker's port {args.port}. Start a server there."
+        manager.frontend.notify(notices.warning(text))
 
 
 def _move_files(

@@ -120,6 +120,8 @@ class WorkerClient:
         """Take in what has happened meanwhile. Raises if the worker or the session has ended."""
         while arrival := self.connection.receive(0):
             self._handle(arrival)
+        for text in self.ports.take_warnings():
+            self._frontend.notify(notices.warning(text))
         self._check_open()
 
     def await_connection(self) -> None:

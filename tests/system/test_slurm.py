@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from tests.support.notebook import BIN
-from tests.support.ports import assert_forwards
-from tests.support.server import command, eventually
+from tests.support.ports import assert_forwards, forward
+from tests.support.server import closed_port, command, eventually
 from tests.support.slurm import Cluster
 from tests.support.sshd import Host, wheelhouse
 
@@ -108,6 +108,7 @@ def test_options_and_set_up_lines(cluster, host, open_notebook):
     assert cluster.jobs("%b %C %k") == ["gres:gpu:2 3 a b"]
     assert notebook.remote("import os\nos.environ['LOADED']").result == f"'cuda in {job}'"
     assert_forwards(notebook)
+    assert forward(notebook, f"%kcoral_forward {(port := closed_port())}") == port
     notebook.run(f"{CONNECT} --slurm '--comment other' --name second")
     assert cluster.jobs("%k") == ["other"]
     notebook.remote("x = 1")

@@ -250,10 +250,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         return self._service.ranks.run(code, self._service.run.ranks or 0, self._metadata.count)
 
     def _on_tunnel_message(self, stream: Any, ident: Any, message: Any) -> None:
-        if message["content"]["event"] == "open":
-            self._tunnel.accept(message["content"])
-        else:
-            self._tunnel.receive(message["content"], message["buffers"])
+        self._tunnel.serve(message["content"], message["buffers"])
 
     def _send_for_tunnel(self, content: dict[str, Any], buffers: Frames) -> None:
         self.iopub_socket.writer.send([*Message.new(tunnel.KIND, content).frames(), *buffers])
