@@ -73,7 +73,7 @@ class JobReader:
 
     def __init__(self, launcher: Launcher, id_or_name: str) -> None:
         self._launcher = launcher
-        request = ReadJob(id_or_name, "result", 1 << 60)
+        request = ReadJob(id_or_name, "log", 1 << 60)
         connect.check_server(launcher, Hello("", admin_request=request), Terminal())
         answer = connect.send_admin_request(launcher, request, Terminal())
         self.info: SessionInfo = answer.requests[0]
@@ -98,7 +98,10 @@ class JobReader:
     def fetch(self, out: Path) -> int:
         """Write the files of a job that has ended into a folder. Returns how many entries."""
         reader = Reader(self._pieces("result", follow=False))
-        return sum(len(unpack_files(Folder(out), reader)) for _ in range(self.outcome.bundles))
+        count = 0
+        while reader.has_more():  # The outcome of a job that was killed has no count of payloads.
+            count += len(unpack_files(Folder(out), reader))
+        return count
 
     def _pieces(self, part: Literal["log", "result"], follow: bool) -> Iterator[bytearray]:
         offset = 0

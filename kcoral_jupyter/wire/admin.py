@@ -109,7 +109,7 @@ class JobOutcome(Struct, frozen=True):
     exit_code: int | None = None
     """As a shell reports it. None if the tool has not exited."""
     bundles: int = 0
-    """How many payloads of files its result has."""
+    """How many payloads of files it is known to have stored."""
     problems: list[str] = []
 
 

@@ -63,6 +63,11 @@ class Reader:
             count -= len(piece)
             yield piece
 
+    def has_more(self) -> bool:
+        if not self._rest:
+            self._rest = memoryview(next(filter(len, self._chunks), b""))
+        return bool(self._rest)
+
     def rest(self) -> Iterator[Buffer]:
         yield self._rest
         yield from self._chunks

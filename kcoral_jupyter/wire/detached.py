@@ -2,8 +2,12 @@
 
 request   a framed `StoredJob`, and then its payloads of files
 log       records: one byte for the stream, four for the length, and the bytes
-result.N  as many payloads of files as its `JobOutcome` says, from byte N on. A large file is a
-          piece of its own, so that it need not be copied
+inputs    the `Versions` of what it was sent
+result.N  payloads of files, from byte N on. A large file is a piece of its own, so that it need
+          not be copied
+
+The tool's folder, `WORK`, goes only once the result is whole. So while that is there, it is what
+counts: the job was killed before it could store all of its result.
 """
 
 import struct
@@ -13,7 +17,11 @@ from msgspec import Struct
 
 from kcoral_jupyter.wire.rpc import RunTool
 
-REQUEST, RESULT, LOG = "request", "result", "log"
+REQUEST, INPUTS, RESULT, LOG = "request", "inputs", "result", "log"
+WORK, REPORTS = "work", "reports"
+"""The folders of a tool and of a profiler's reports, in the worker's own."""
+Versions = dict[str, tuple[int, int]]
+"""By path, each file's `st_ctime_ns` and its size."""
 _STREAMS = ("stdout", "stderr")
 _HEAD = struct.Struct(">BI")
 

@@ -8,6 +8,7 @@ sessions/ID/session.json          who owns it, and when it ended
                    agreed.sqlite  which of those the notebook has
                    values*        what the worker saved (see `save_files`)
                    request        a detached job's inputs, until it starts
+                   inputs         which of its files those are
                    result.*       the files that it has left
 """
 

@@ -12,7 +12,7 @@ from kcoral_jupyter.wire.environment import Environment
 from kcoral_server.gateway.admission import Admission, find
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir
-from kcoral_server.sessions import detached_job
+from kcoral_server.sessions import job_files
 from kcoral_server.sessions.session import Services, Session, State
 from kcoral_server.tokens import User, owner_name
 
@@ -59,8 +59,12 @@ class AdminRequests:
             case admin.ReadJob(id_or_name):
                 folder, request = self._job(id_or_name, user)
                 requests, kept = [request], {folder.id: folder}
-                data = detached_job.read(folder, admin_request)
-                if data or request in self._admission.sessions:
+                is_live = request in self._admission.sessions
+                if admin_request.part == "log":
+                    data = job_files.read_log(folder, admin_request.offset)
+                elif not is_live:
+                    data = job_files.read_result(folder, admin_request.offset)
+                if data or is_live:
                     self.followed_at = time.monotonic()
             case admin.ListSessions():
                 kept = {

@@ -3,17 +3,13 @@
 It takes its inputs while it is queued. From then on the server itself stands in for the client.
 """
 
-import os
-import stat
-from pathlib import Path
-
 import msgspec
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.wire import detached, packets, rpc
-from kcoral_jupyter.wire.admin import JobOutcome, ReadJob, Status
+from kcoral_jupyter.wire.admin import JobOutcome, Status
 from kcoral_jupyter.wire.features import Peer
 from kcoral_jupyter.wire.jobs import TOOL_TEXT
 from kcoral_jupyter.wire.jupyter import Message
@@ -26,7 +22,6 @@ from kcoral_server.settings import MAX_JOB_LOG
 from kcoral_server.tokens import User
 
 QUEUED = Ended("It is queued.", saved=True)
-_MOST_READ = 8 << 20
 _FINISHED = "The job has finished."
 
 
@@ -160,26 +155,3 @@ class DetachedJob(Session):
         if not self.request.is_ready:
             self.session_dir.discard()
         super()._finish()
-
-
-def read(session_dir: SessionDir, asked: ReadJob) -> bytes:
-    """Some of a job's log or result, or nothing at its end."""
-    if asked.part == detached.LOG:
-        return _read(session_dir.path / detached.LOG, asked.offset, _MOST_READ)
-    pieces = session_dir.worker_dir.glob(f"{detached.RESULT}.*")
-    starts = [int(each.suffix[1:]) for each in pieces if each.suffix[1:].isdecimal()]
-    start = max((each for each in starts if each <= asked.offset), default=0)
-    most = min([_MOST_READ, *(each - asked.offset for each in starts if each > asked.offset)])
-    return _read(session_dir.worker_dir / f"{detached.RESULT}.{start}", asked.offset - start, most)
-
-
-def _read(path: Path, offset: int, most: int) -> bytes:
-    """Part of a plain file. A link, which the job's tool could have made, is not followed."""
-    try:
-        handle = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except FileNotFoundError:
-        return b""
-    try:
-        return os.pread(handle, most, offset) if stat.S_ISREG(os.fstat(handle).st_mode) else b""
-    finally:
-        os.close(handle)

@@ -3,12 +3,13 @@
 import json
 import os
 import random
+import signal
 import subprocess
 
 import pytest
 
 from tests.support.notebook import BIN
-from tests.support.server import command, eventually
+from tests.support.server import command, eventually, is_gone
 
 
 def cli(server, *words, token=None):
@@ -101,6 +102,90 @@ def test_no_file_is_lost_or_copied(server, tmp_path):
     cli(server, "fetch", job, "--out", tmp_path / "out")
     got = {each.name: each.read_bytes() for each in (tmp_path / "out").iterdir()}
     assert got == {"a": b"1", "b": b"b" * (65 << 20), "c": b"c" * (65 << 20), "z": b"2"}
+
+
+TRAINING = """
+import os, random, signal, sys, time
+signal.signal(signal.SIGINT, lambda *_: sys.exit())
+os.mkdir('run')
+open('run/é.pt', 'wb').write(random.Random(0).randbytes(20 << 20))
+open('empty', 'w')
+with open('config', 'a') as file: file.write(' changed')
+print(os.getppid())
+time.sleep(600)
+"""
+
+
+def begin_training(server, tmp_path, *flags):
+    """Returns the job's id and its worker's, once it has written its checkpoint."""
+    for name in ("data", "config"):
+        (tmp_path / name).write_text(name)
+        flags += "--send", tmp_path / name
+    job = detach(server, TRAINING, "--fetch", "config", *flags)
+    return job, int(eventually(lambda: cli(server, "logs", job).stdout))
+
+
+def fetched(server, job, out):
+    cli(server, "wait", job)
+    ran = cli(server, "fetch", job, "--out", out)
+    assert ran.returncode == 0, ran
+    files = (each for each in out.rglob("*") if each.is_file())
+    return {str(each.relative_to(out)): each.read_bytes() for each in files}
+
+
+def assert_has_training(files):
+    assert sorted(files) == ["config", "empty", "run/é.pt"] and files["config"] == b"config changed"
+    assert files["run/é.pt"] == random.Random(0).randbytes(20 << 20)
+
+
+@pytest.mark.parametrize("end", ["release", "kill"])
+def test_a_job_that_is_cut_short_leaves_all_that_it_wrote(sandboxed_server, tmp_path, end):
+    job, worker = begin_training(sandboxed_server, tmp_path)
+    if end == "release":
+        cli(sandboxed_server, "release", job)
+    else:
+        os.kill(worker, signal.SIGKILL)
+    assert_has_training(fetched(sandboxed_server, job, tmp_path / "out"))
+
+
+def test_a_killed_server_loses_no_file(start_server, tmp_path):
+    server = start_server("--device", "cpu")
+    job, worker = begin_training(server, tmp_path)
+    done = detach(server, "open('a', 'w').write('1')")
+    cli(server, "wait", done)
+    server.process.kill()
+    server.process.wait()
+    eventually(lambda: is_gone(worker))
+    # As if the kill had come between the storing of its result and the record of that.
+    record = server.home / "sessions" / done / "session.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"job": {}}))
+    token, server = server.token, start_server("--device", "cpu")
+    server.token = token
+    assert_has_training(fetched(server, job, tmp_path / "out"))
+    assert fetched(server, done, tmp_path / "done") == {"a": b"1"}
+
+
+def test_a_killed_job_of_a_release_that_recorded_no_inputs(server, tmp_path):
+    job = detach(server, "import os; open('a', 'w').write('1'); os.kill(os.getppid(), 9)")
+    cli(server, "wait", job)
+    (server.home / "sessions" / job / "worker/inputs").unlink()
+    assert fetched(server, job, tmp_path / "out") == {"a": b"1"}
+
+
+@pytest.mark.parametrize("link", ["link", "../work", "../../files"])
+def test_no_link_of_a_killed_job_is_followed(server, tmp_path, link):
+    (private := tmp_path / "private/work").mkdir(parents=True)
+    (private / "key").write_text("secret")
+    code = f"""
+import os
+os.mkfifo('pipe'); os.symlink({str(private / "key")!r}, 'key')
+if os.path.exists(link := os.path.abspath({link!r})): os.rename(link, link + '.old')
+os.symlink({str(private.parent)!r}, link)
+os.kill(os.getppid(), 9)
+"""
+    job = detach(server, code)
+    assert "SIGKILL" in cli(server, "wait", job).stderr
+    assert not fetched(server, job, tmp_path / "out")
 
 
 def test_a_name_that_two_have_releases_neither(server, gate):

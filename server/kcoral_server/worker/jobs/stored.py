@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
+
 from kcoral_jupyter import formatting
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
@@ -31,25 +33,29 @@ def invoke(channel: Channel, folder: Path) -> None:
         job = request.value(detached.StoredJob)
         work, reports = tools.unpack(job.tool, request)
     inputs = _versions(work, [])
+    (folder / detached.INPUTS).write_bytes(msgspec.msgpack.encode(inputs))
     channel.change_lease("exclusive" if job.tool.tool in tools.PROFILERS else "shared")
     deadline = time.monotonic() + (job.timeout or math.inf)
-    status = tools.run(channel, job.tool, work, reports, deadline)
+    status, was_stopped = tools.run(channel, job.tool, work, reports, deadline)
     is_late = time.monotonic() > deadline
     outputs, problems = tools.pack_outputs(job.tool, work, reports)
     if job.tool.fetch and problems:  # A mistyped path must not cost hours of work.
         problems.insert(0, "Since a file is missing, all that the job wrote is kept.")
-    if problems or not job.tool.fetch:
+    # What a job needs to be resumed, such as a checkpoint, is seldom what --fetch names.
+    if problems or status or was_stopped or not job.tool.fetch:
         packed = {entry.path for each in outputs for entry in each.entries}
         outputs.append(_pack_written(work, inputs, packed))
     if is_late:
         problems.insert(0, f"It was stopped at its timeout of {job.timeout or 0:g} s.")
     _store(outputs, folder)
-    for each in (work, reports):
+    # The server would take a half-deleted folder for all that a killed job had written.
+    stored = work.rename(work.with_name("stored"))
+    for each in (stored, reports):
         shutil.rmtree(each, ignore_errors=True)
     channel.reply(ToolEnded(status, len(outputs), problems[:_MOST_PROBLEMS]))
 
 
-def _versions(folder: Path, left_out: list[str]) -> dict[str, tuple[int, int]]:
+def _versions(folder: Path, left_out: list[str]) -> detached.Versions:
     """Each file below a folder, with when it was changed and its size."""
     files = (
         path for path in paths.walk(folder, "__pycache__", left_out) if (folder / path).is_file()
@@ -58,7 +64,7 @@ def _versions(folder: Path, left_out: list[str]) -> dict[str, tuple[int, int]]:
     return {path: (each.st_ctime_ns, each.st_size) for path, each in found.items()}
 
 
-def _pack_written(work: Path, inputs: dict[str, tuple[int, int]], packed: set[str]) -> FilePayload:
+def _pack_written(work: Path, inputs: detached.Versions, packed: set[str]) -> FilePayload:
     """The files that are new or changed, and not `packed`. The job's log says what cannot go."""
     left_out: list[str] = []
     now = _versions(work, left_out)

@@ -18,6 +18,7 @@ from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import FilePayload, pack_tree, unpack_files
 from kcoral_jupyter.wire.chunks import Reader
+from kcoral_jupyter.wire.detached import REPORTS, WORK
 from kcoral_jupyter.wire.jobs import TOOL_TEXT
 from kcoral_jupyter.wire.rpc import RunTool, ToolEnded
 from kcoral_server.worker.channel import Channel
@@ -34,15 +35,15 @@ def invoke(
     work, reports = unpack(message, payload)
     channel.change_lease("exclusive")
     announce(0)
-    status = run(channel, message, work, reports, math.inf)
+    status, _ = run(channel, message, work, reports, math.inf)
     outputs, problems = pack_outputs(message, work, reports)
     channel.reply(ToolEnded(status, len(outputs), problems), *outputs)
 
 
 def unpack(message: RunTool, payload: Reader) -> tuple[Path, Path]:
     """Returns the tool's folder, and the one for a profiler's reports."""
-    work = Path("work").resolve()
-    reports = Path("reports").resolve()
+    work = Path(WORK).resolve()
+    reports = Path(REPORTS).resolve()
     work.mkdir()
     for _ in range(message.bundles):
         unpack_files(Folder(work), payload)
@@ -51,17 +52,20 @@ def unpack(message: RunTool, payload: Reader) -> tuple[Path, Path]:
     return work, reports
 
 
-def run(channel: Channel, message: RunTool, work: Path, reports: Path, deadline: float) -> int:
-    """Run the tool, give the GPU up, and return its exit status."""
+def run(
+    channel: Channel, message: RunTool, work: Path, reports: Path, deadline: float
+) -> tuple[int, bool]:
+    """Run the tool, and give the GPU up. Returns its exit status, and whether it was stopped."""
     command = _command(message.tool, list(map(os.fsdecode, message.arguments)), reports)
     env = _environment(message, work)
     if command[0] in toolkit.PROGRAMS:
         command[0] = toolkit.find(command[0], env) or command[0]
     with _start(command, work, env) as process:
         status = _forward_output(process, channel, deadline)
+    was_stopped = channel.interrupted
     with contextlib.suppress(KeyboardInterrupt):  # What it made before a timeout is still wanted.
         channel.change_lease("none")
-    return status
+    return status, was_stopped
 
 
 def _command(tool: str, words: list[str], reports: Path) -> list[str]:
