@@ -3,12 +3,19 @@
 import contextlib
 import functools
 import os
+import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-_DRAFT = ".kcoral-"
+DRAFT = ".kcoral-"
+_DRAFT_NAME = re.compile(rf"{re.escape(DRAFT)}(?:(\d+)-)?[0-9a-f]{{32}}")
+
+
+def draft_in(folder: Path) -> Path:
+    """A new name for a draft. It has this process's id, which tells whether it is still in use."""
+    return folder / f"{DRAFT}{os.getpid()}-{uuid.uuid4().hex}"
 
 
 @contextlib.contextmanager
@@ -20,7 +27,7 @@ def replacing(
     The draft is created with the permissions `mode`, less the umask. Once it is closed,
     `commit(draft, path)` puts it in place. It is removed whatever happens.
     """
-    draft = path.with_name(f"{_DRAFT}{uuid.uuid4().hex}")
+    draft = draft_in(path.parent)
     try:
         with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
             yield file
@@ -31,6 +38,16 @@ def replacing(
 
 def remove_drafts(folder: Path) -> None:
     """Delete the drafts that a killed writer has left in a folder."""
-    for draft in folder.glob(f"{_DRAFT}*"):
+    for draft in folder.glob(f"{DRAFT}*"):
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def remove_orphans(folder: str | Path, names: Iterable[str]) -> None:
+    """Delete those of a folder's `names` that are drafts whose writer is no longer running."""
+    for draft in filter(None, map(_DRAFT_NAME.fullmatch, names)):
+        import psutil
+
+        if not (draft[1] and psutil.pid_exists(int(draft[1]))):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(folder, draft[0]))

@@ -101,7 +101,7 @@ class BackgroundCell:
     def failure(self) -> Failure | None:
         """Its error, unless the user has caused that by cancelling it."""
         if self.error and not self._cancellation.was_pressed:
-            return Failure(self.count, replace(self.reach, generators=[]), self.error)
+            return Failure(self.count, replace(self.reach, generators=[], paths=[]), self.error)
         return None
 
     def explain_peek(self, expression: str) -> None:
@@ -223,8 +223,8 @@ class BackgroundCell:
         elif isinstance(done := received.message, rpc.Done):
             with contextlib.suppress(Aborted):  # They are asked for again.
                 payload = Reader(list(map(bytes, received.payload.rest())))
-                if self._files:
-                    self._files.apply(done)
+                if self._files and done.files:
+                    self._files.apply(done.files)
                 for warning in done.warnings:
                     self._frontend.notify(notices.warning(warning))
                 rest = rpc.Done(names=done.names, secrets=done.secrets)

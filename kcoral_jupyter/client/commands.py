@@ -6,13 +6,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client import file_magics, saves
+from kcoral_jupyter.client import file_magics, saves, trash_magic
 from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.notebook_session import NotebookSession
 from kcoral_jupyter.client.states import ConnectionState
 from kcoral_jupyter.display import notices, status
 from kcoral_jupyter.errors import imitation
 from kcoral_jupyter.files import access_hook
+from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.syntax.options import index_options
 from kcoral_jupyter.wire import features, rpc
 
@@ -122,6 +123,15 @@ def _move_files(
             manager.tell("The worker runs in this folder, so nothing needs to move.")
 
 
+def _trash(manager: "SessionManager", args: Namespace) -> None:
+    project = manager.target.project if manager.target else LocalProject.find()
+    with access_hook.suspended():
+        if args.action == "restore":
+            manager.frontend.notify(trash_magic.restore(project, args.paths, args.version))
+        else:
+            manager.frontend.notify(trash_magic.listing(project, args.paths))
+
+
 BY_NAME: dict[str, Callable[["SessionManager", Namespace], None]] = {
     "kcoral_status": _status,
     "kcoral_save": _save,
@@ -129,6 +139,7 @@ BY_NAME: dict[str, Callable[["SessionManager", Namespace], None]] = {
     "kcoral_wait": _wait,
     "kcoral_cancel": _cancel,
     "kcoral_forward": _forward,
+    "kcoral_trash": _trash,
     "kcoral_send": functools.partial(_move_files, file_magics.send),
     "kcoral_fetch": functools.partial(_move_files, file_magics.fetch),
 }

@@ -17,7 +17,7 @@ from kcoral_jupyter.client.launchers.base import Launcher, NoServer, SessionOver
 from kcoral_jupyter.client.waker import Waker
 from kcoral_jupyter.errors import ConnectError, KCoralError, ProtocolError, TokenError, describe
 from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.features import FIRST_VERSION, Peer, Unsupported
+from kcoral_jupyter.wire.features import COPIES, FIRST_VERSION, Peer, Unsupported, release_mismatch
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Body, Frames, Hello, Packet, Ping, Welcome
 from kcoral_jupyter.wire.replay import ReplayBuffer
@@ -90,6 +90,8 @@ class Connection:
             if isinstance(outcome, KCoralError):
                 raise outcome
             self._server = Peer("server", outcome.version, outcome.features)
+            if self._hello.project and COPIES not in outcome.features:
+                raise Unsupported(release_mismatch(self._hello.version, outcome.version))
             self._server.check(self._hello)
         except Unsupported:  # The server has ignored an option, and opened a session without it.
             self.send(packets.Close("keep" if attaches else "leave"))

@@ -1,92 +1,189 @@
 """Tell the user which files have moved, which have not, and why."""
 
 import glob
-import importlib.metadata
 import os
-import site
-import socket
-import sys
 from collections.abc import Callable, Iterable
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
-from kcoral_jupyter.files import project, selection
-from kcoral_jupyter.files.folder import Folder, is_file
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.files import private_names, selection
+from kcoral_jupyter.files.decide import Action
+from kcoral_jupyter.files.folder import quoted
+from kcoral_jupyter.files.privacy import SENT_BY_HAND, Reason
 from kcoral_jupyter.files.selection import Plan
-from kcoral_jupyter.files.sync_state import SyncState, explain_conflict, quoted
-from kcoral_jupyter.wire.rpc import FileEntry
+from kcoral_jupyter.files.sync_state import SyncState
+from kcoral_jupyter.wire.files import FileEntry, Origin, Report
 
 _MOST_WARNINGS = 5
+_MOST_LISTED = 5
+_WIPED = (
+    "The server's copy of the project has been deleted or replaced. Nothing was changed here, and "
+    "files go again as they are needed."
+)
 
 
 class FileNotices:
     """Gathers the files that move, to report them in one line, and gives each warning once."""
 
-    def __init__(self, folder: Folder, notify: Callable[[Notice], None]) -> None:
-        self._folder = folder
+    def __init__(self, state: SyncState, notify: Callable[[Notice], None]) -> None:
+        self._state = state
+        self._folder = state.folder
         self._notify = notify
-        self._moved: dict[str, dict[str, FileEntry]] = {"Sent": {}, "Fetched": {}}
-        self._logs: dict[str, set[str]] = {"Sent": set(), "Fetched": set()}
+        self._sent: dict[str, FileEntry] = {}
+        self._fetched: dict[str, FileEntry] = {}
+        self._renamed: dict[str, str] = {}
+        self._trashed: dict[str, bool] = {}
+        """What went to the trash, each with whether it was the user's own content."""
+        self._staying: set[str] = set()
+        self._logs_sent: set[str] = set()
+        self._logs_fetched: set[str] = set()
         self._warned: set[str] = set()
-        self._kept: set[str] = set()
+        self._warned_in_cell: set[str] = set()
 
     def begin_cell(self) -> None:
         """Have each cell that uses a file which cannot go be told so again."""
-        self._warned -= self._kept
-        self._kept.clear()
+        self._warned -= self._warned_in_cell
+        self._warned_in_cell.clear()
 
-    def moved(self, verb: str, entries: Iterable[FileEntry]) -> None:
-        moved = self._moved[verb]
-        for entry in entries:
-            if not (
-                moved.pop(entry.path, None) and entry.size is None
-            ):  # As a journal comes and goes.
-                moved[entry.path] = entry
-            if entry.path.endswith("-wal") and entry.size:
-                self._note_log(verb, entry.path)
+    # What has moved
+
+    def sent(self, entries: list[FileEntry]) -> None:
+        _gather(self._sent, [e for e in entries if e.exists or self._state.copy(e.path).exists])
+        self._note_logs(self._logs_sent, entries)
+
+    def fetched(self, entries: list[FileEntry], trashed: dict[str, bool]) -> None:
+        self._note_trashed(trashed)
+        _gather(self._fetched, entries)
+        self._fetched |= {e.path: e for e in entries if self._trashed.get(e.path)}
+        self._note_logs(self._logs_fetched, entries)
+
+    def renamed(self, new_names: dict[str, str], trashed: dict[str, bool]) -> None:
+        self._renamed |= new_names
+        self._note_trashed(trashed)
+
+    def staying(self, paths: Iterable[str]) -> None:
+        self._staying.update(paths)
 
     def flush(self) -> None:
-        """Report what has moved since the last time."""
-        for verb, where in (("Sent", "on the worker"), ("Fetched", "here, as on the worker")):
-            entries = self._moved[verb].values()
-            self._moved[verb] = {}
-            if files := list(filter(is_file, entries)):
-                self.say(f"{verb} {self._describe(files)}.")
-            if gone := [self._folder.shown(each.path) for each in entries if each.size is None]:
-                self.say(f"Deleted {formatting.listed(gone, 5)} {where}.")
-
-    def stayed(self, entries: Iterable[FileEntry]) -> None:
-        if files := list(filter(is_file, entries)):
+        """Report what has moved since the last time, and which results have not."""
+        sent, fetched = self._sent.values(), self._fetched.values()
+        if files := [each for each in sent if each.is_file_or_link]:
+            self.say(f"Sent {self._describe(files)}.")
+        if gone := [each.path for each in sent if not each.exists]:
+            self.say(f"Deleted {self._listed(gone)} on the worker.")
+        if files := [each for each in fetched if each.is_file_or_link]:
+            self.say(f"Fetched {self._describe(files)}.")
+        if self._renamed:
+            shown = self._folder.shown
+            moves = (f"{shown(old)} to {shown(new)}" for old, new in sorted(self._renamed.items()))
+            self.say(f"Moved {formatting.listed(moves, _MOST_LISTED)} here, as on the worker.")
+        self._flush_removals([each.path for each in fetched if not each.exists])
+        staying = map(self._state.copy, self._staying & self._state.newer.paths)
+        if files := list(filter(self.is_of_note, staying)):
             self.say(
                 f"On the worker until needed: {self._describe(files)}. A local cell that reads one "
                 "fetches it, and so does `%kcoral_fetch`."
             )
+        for gathered in (self._sent, self._fetched, self._renamed, self._trashed, self._staying):
+            gathered.clear()
+
+    def _flush_removals(self, gone: list[str]) -> None:
+        if gone:
+            kept = sorted(self._trashed.keys() & gone)
+            self.say(f"Deleted {self._listed(gone)} here, as on the worker.{self._undo(kept)}")
+        own = {path for path, is_own in self._trashed.items() if is_own}
+        if replaced := sorted(own.difference(gone)):
+            self.say(
+                f"Your earlier {self._listed(replaced)} went to the trash.{self._undo(replaced)}"
+            )
+
+    def _undo(self, trashed: list[str]) -> str:
+        if not trashed:
+            return ""
+        command = f"`%kcoral_trash restore {self._folder.typed(trashed[0])}`"
+        if len(trashed) == 1:
+            return f" {command} brings it back."
+        return f" {command} brings one back, and `%kcoral_trash` lists them."
+
+    def is_of_note(self, result: FileEntry) -> bool:
+        """Whether the user would miss a file that stays on the worker."""
+        return result.is_file_or_link and not private_names.is_tooling(result.path)
+
+    # What has not
+
+    def reported(self, report: Report, lost: set[str]) -> None:
+        """Warn of what a report shows: damage, losses, and what the worker lacks."""
+        state = self._state
+        if report.was_wiped:
+            self._warn_in_cell([_WIPED])
+        else:
+            self._warn_of_damage([each for each in report.held if each.origin is Origin.OUTSIDE])
+        if lost:
+            self.warn([selection.explain_loss(self._folder, sorted(lost))])
+        moved = (each.path for each in report.held if each.moved_to)
+        if kept := [path for path in moved if state.action(path) is Action.LEAVE]:
+            where = "to a place that does not sync, and so stays here under its old name"
+            self.warn([f"{self._listed(kept)} was moved on the worker {where}."])
+        self.failed(report.unwritten, "was not written on the worker")
+        here = map(self._here, report.not_found)
+        self.warn(_explain_outside(each) for each in here if self._has_unsynced(each))
+
+    def _warn_of_damage(self, entries: list[FileEntry]) -> None:
+        state = self._state
+        known = (each.path for each in entries if state.agreed(each.path).is_file_or_link)
+        if damaged := [path for path in known if state.action(path) is Action.SEND]:
+            what = f"The server's copy of {self._listed(damaged)} was changed or deleted"
+            self._warn_in_cell([f"{what}, and not by a cell. It gets yours again."])
+        files = (each.path for each in entries if each.is_file and self.is_of_note(each))
+        if foreign := [path for path in files if state.action(path) is Action.LEAVE]:
+            what = f"The server's copy has {self._listed(foreign)}"
+            self.warn([f"{what}, which no cell made. It comes home only by `%kcoral_fetch`."])
 
     def explain(self, plan: Plan, magic: str = "") -> None:
         """Warn of what a plan leaves out. `magic` is the one that would move what is too large."""
-        shown = self._folder.shown
+        folder = self._folder
         if plan.conflicts:
-            self.warn([explain_conflict(list(map(shown, plan.conflicts)))])
-        kept = [f"{shown(path)} did not go, as {why}." for path, why in plan.kept.items()]
-        self._kept.update(kept)
-        self.warn(kept)
-        self.warn(
-            f"{selection.explain_size(shown(name), magic)} Until then, only what Python code opens "
-            "moves, and other code does not find the rest."
-            for name in (plan.too_large if magic else ())
-        )
+            self.warn([selection.explain_conflict(self._state, plan.conflicts)])
+        if magic != "%kcoral_fetch":
+            self._warn_in_cell(self._explain_withheld(*each) for each in plan.withheld.items())
+        if plan.names:
+            self.say(
+                f"Listed, but not sent: {self._listed(plan.names)}. A file that git ignores, or "
+                "one of too many, goes when a cell opens or names it."
+            )
+        if magic:
+            then = "Until then, only what Python code opens moves, and other code misses the rest."
+            self.warn(f"{selection.explain_size(folder, p, magic)} {then}" for p in plan.too_large)
+
+    def explain_results(self, plan: Plan) -> None:
+        """Tell of the results that do not come home by themselves."""
+        self.explain(Plan(conflicts=plan.conflicts))
+        self.staying(plan.too_large)
+        hidden = (path for path, reason in plan.withheld.items() if reason is Reason.HIDDEN)
+        for name in sorted({p.partition("/")[0] for p in hidden if self._state.copy(p).exists}):
+            self.warn(
+                [
+                    f"Written on the worker only: {name}. A hidden name at the project's root "
+                    f"comes home by `%kcoral_fetch {self._folder.typed(name)}`."
+                ]
+            )
+
+    def refuse_withheld(self, plan: Plan) -> None:
+        """Raise if a local cell would read an outdated file that does not come home by itself."""
+        for path, reason in plan.withheld.items():
+            if reason in SENT_BY_HAND and self._state.action(path) is Action.FETCH:
+                raise CannotMove(
+                    f"The worker has a newer {self._folder.shown(path)}, which stays there, as "
+                    f"{reason.value}. Get it with `%kcoral_fetch {self._folder.typed(path)}`."
+                )
 
     def failed(self, reasons: dict[str, str], what: str) -> None:
         for path in reasons:
-            self._moved["Sent"].pop(path, None)
+            self._sent.pop(path, None)
         shown = self._folder.shown
         self.warn(f"{shown(path)} {what}: {why.rstrip('.')}." for path, why in reasons.items())
-
-    def not_found(self, places: Iterable[str]) -> None:
-        """Warn of the paths that the worker lacks and that exist here, though they do not sync."""
-        here = map(self._here, places)
-        self.warn(self._explain_not_found(each) for each in here if self._has_unsynced(each))
 
     def warn(self, texts: Iterable[str]) -> None:
         new = [text for text in dict.fromkeys(texts) if text not in self._warned]
@@ -99,10 +196,24 @@ class FileNotices:
     def say(self, text: str) -> None:
         self._notify(notices.quiet(text))
 
-    def _note_log(self, verb: str, path: str) -> None:
+    def _warn_in_cell(self, texts: Iterable[str]) -> None:
+        self._warned_in_cell.update(texts := list(texts))
+        self.warn(texts)
+
+    def _explain_withheld(self, path: str, reason: Reason) -> str:
+        text = f"{self._folder.shown(path)} did not go, as {reason.value}."
+        if reason in SENT_BY_HAND:
+            return f"{text} To send it, run `%kcoral_send {self._folder.typed(path)}`."
+        return text
+
+    def _note_trashed(self, trashed: dict[str, bool]) -> None:
+        for path, is_own in trashed.items():
+            self._trashed[path] = is_own or self._trashed.get(path, False)
+
+    def _note_logs(self, logs: set[str], entries: list[FileEntry]) -> None:
         """An SQLite database has a write-ahead log only while it is open."""
-        self._logs[verb].add(path)
-        if all(path in paths for paths in self._logs.values()):
+        logs.update(each.path for each in entries if each.path.endswith("-wal") and each.size)
+        for path in self._logs_sent & self._logs_fetched:
             database = self._folder.shown(path.removesuffix("-wal"))
             advice = "Changes can be lost. Close it on one side before you use it on the other."
             self.warn([f"{database} has been open on both sides in WAL mode. {advice}"])
@@ -115,58 +226,24 @@ class FileNotices:
         found = [pattern] if os.path.lexists(pattern) else glob.iglob(pattern)
         return not all(map(self._folder.root.is_relative_to, found))
 
-    def _explain_not_found(self, place: str) -> str:
-        if (path := self._folder.path_of(place)) is not None:
-            name = self._folder.shown(path)
-            how = f"`%kcoral_send {quoted(os.path.relpath(place))}`"
-            return f"The worker lacks {name}. A hidden file goes only by {how}."
-        folder = place if os.path.isdir(place) else os.path.dirname(place)
-        return (
-            f"The worker lacks {place}, which is outside the project. To add it, connect with "
-            f"`--mount {quoted(folder)}`."
-        )
+    def _listed(self, paths: Iterable[str]) -> str:
+        return formatting.listed(sorted(map(self._folder.shown, paths)), _MOST_LISTED)
 
     def _describe(self, files: list[FileEntry]) -> str:
         total = formatting.size(sum(entry.size or 0 for entry in files))
-        names = sorted(self._folder.shown(entry.path) for entry in files)
-        return f"{formatting.listed(names, 5)} ({total})"
+        return f"{self._listed(entry.path for entry in files)} ({total})"
 
 
-def explain_missing_file(state: SyncState, error: FileNotFoundError) -> str:
-    """A hint for a local cell that did not find a file."""
-    hint = (
-        f"This cell ran in the notebook: it looked on {socket.gethostname()}, from {os.getcwd()}."
-    )
-    path = state.folder.path_of(error.filename) if isinstance(error.filename, str) else None
-    if path and path in state.written and is_file(state.written[path]):
-        return f"{hint} The worker has it: run `%kcoral_fetch {quoted(error.filename)}`."
-    return hint
+def _gather(moved: dict[str, FileEntry], entries: list[FileEntry]) -> None:
+    """Add to what has moved, but leave out a file that came and went, as a journal does."""
+    for entry in entries:
+        if not moved.pop(entry.path, None) or entry.exists:
+            moved[entry.path] = entry
 
 
-def explain_own_module(state: SyncState, name: str) -> str:
-    """Why the worker cannot import a module that is the user's own, or "" if it is not theirs."""
-    top = name.partition(".")[0]
-    place = project.locate_module(top)
-    if place is None:
-        ends = f"/{top}.py", f"/{top}/__init__.py", f"/{top}"
-        found = next((path for path in state.index.stamps if f"/{path}".endswith(ends)), None)
-        return f"The project has {found}, but its folder is not on `sys.path`." if found else ""
-    installed = (*site.getsitepackages(), site.getusersitepackages(), f"{sys.base_prefix}/lib")
-    if place.startswith(installed) or not os.path.isabs(place):
-        if _is_from_a_folder(top):
-            return f"`{top}` was installed here from your own files. Use `pip install -e` for that."
-        return ""
-    if state.folder.resolve(place) is not None:
-        return f"`{top}` is yours, at {place}, but the worker found no `{name}` in its copy."
-    folder = os.path.dirname(os.path.dirname(place) if "__init__." in place else place)
+def _explain_outside(place: str) -> str:
+    folder = place if os.path.isdir(place) else os.path.dirname(place)
     return (
-        f"`{top}` is yours, at {place}, which is outside the project. To add it, connect with "
+        f"The worker lacks {place}, which is outside the project. To add it, connect with "
         f"`--mount {quoted(folder)}`."
     )
-
-
-def _is_from_a_folder(module: str) -> bool:
-    """Whether a module was installed from a path or a repository, and not from an index."""
-    names = importlib.metadata.packages_distributions().get(module, ())
-    origins = (importlib.metadata.distribution(name).read_text("direct_url.json") for name in names)
-    return any(origin and "archive_info" not in origin for origin in origins)

@@ -2,35 +2,47 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client.file_notices import FileNotices, explain_own_module
+from kcoral_jupyter.client.file_hints import explain_own_module
+from kcoral_jupyter.client.file_notices import FileNotices
 from kcoral_jupyter.client.package_sync import explain_missing
 from kcoral_jupyter.client.project_link import ProjectLink
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.files import access_hook
-from kcoral_jupyter.files.folder import is_file
+from kcoral_jupyter.files import access_hook, selection
+from kcoral_jupyter.files.decide import DAMAGE
+from kcoral_jupyter.files.downloads import Downloads
+from kcoral_jupyter.files.git import Git
+from kcoral_jupyter.files.laptop_writer import Demand, LaptopWriter
+from kcoral_jupyter.files.paths import parent, parents
 from kcoral_jupyter.files.patterns import PathSet
-from kcoral_jupyter.files.payload import FilePayload, FileWriter
-from kcoral_jupyter.files.project import IgnoreRules
-from kcoral_jupyter.files.selection import Selector
-from kcoral_jupyter.files.sync_state import Move, SyncState, explain_conflict
+from kcoral_jupyter.files.payload import FilePayload
+from kcoral_jupyter.files.privacy import Privacy
+from kcoral_jupyter.files.selection import Plan
+from kcoral_jupyter.files.sync_state import SyncState
+from kcoral_jupyter.files.trash import Trash
+from kcoral_jupyter.files.uploads import Uploads
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import CHUNK, Reader
-from kcoral_jupyter.wire.rpc import FileEntry
+from kcoral_jupyter.wire.files import FileEntry, Report, Writing, nothing
 from kcoral_jupyter.wire.transfer import Aborted, Received
 
 _T = TypeVar("_T")
+_MOST_ROUNDS = 4
 
 
 class FileSync:
-    """The notebook's end of file sync, for one worker. It carries out what `Selector` plans.
+    """The notebook's end of file sync, for one worker. It carries out what has been planned.
 
-    `call` sends an RPC and returns its answer. With `is_returning`, what the worker wrote before
-    this notebook joined comes home as if it were new; otherwise it is only listed.
+    `call` sends an RPC and returns its answer. `earlier` served the session's last worker. With
+    `is_returning`, what the copy has from before this notebook joined comes home as if it were
+    new; otherwise it is only listed. The main thread uses this, and so does a background cell's.
     """
 
     def __init__(
@@ -38,28 +50,34 @@ class FileSync:
         link: ProjectLink,
         call: Callable[..., Received],
         notify: Callable[[Notice], None],
+        earlier: "FileSync | None",
         is_returning: bool,
     ) -> None:
         self.link = link
         self.folder = link.folder
-        self.state = SyncState(link.folder)
-        self.notices = FileNotices(link.folder, notify)
-        rules = IgnoreRules(link.folder, link.aliased_paths())
-        self.selector = Selector(self.state, rules, link.sends_ahead)
-        self.call = call
+        self.is_busy = False
+        """Whether code was running on the server at the last report, or has been started since."""
+        self._git = Git(link.folder.root)
+        self.privacy = Privacy(link.folder, link.aliased_paths(), self._git.is_tracked)
+        self.privacy.reload()
+        self.state = SyncState(link.folder, self.privacy)
+        if earlier and earlier.folder.roots == self.folder.roots:
+            self.state.continue_from(earlier.state)
+        self.uploads = Uploads(self.state, self.privacy, self._git.ignored, link.sends_ahead)
+        self.downloads = Downloads(self.state, self.privacy)
+        self.notices = FileNotices(self.state, notify)
+        self._call = call
+        self._trash = Trash()
         self._is_returning = is_returning
         self._is_first_cell = True
+        self._heard_at = 0.0
         self._missed_report = False
         """Whether a report of the worker's may have been missed."""
-        self._new_there: set[str] = set()
-        """What the worker has written, and has not been considered for coming home."""
-        self._staying: set[FileEntry] = set()
-        """Versions of the worker's files that come only when they are needed."""
-        self._to_list: set[str] = set()
-        """Those of them that the user has not been told of."""
-        self._fetched_sizes: dict[str, int] = {}
-        """What has come during this cell, which counts against its budget."""
+        self._folder_times: dict[str, int] = {}
         self._requested: set[str] = set()
+        """What the worker has been asked for in the midst of a cell."""
+        self._begun: set[str] = set()
+        """Files that are at home only because their unfinished beginning was taken for a log."""
         self._used_early: set[str] = set()
         """The paths and patterns that local cells have used beside a background cell."""
         self._written_since: set[str] = set()
@@ -67,8 +85,8 @@ class FileSync:
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def _working(self) -> Iterator[None]:
-        """Around what a background cell's thread does too, or what is done meanwhile."""
+    def working(self) -> Iterator[None]:
+        """Around all use of the state, which hears nothing of its own use of files."""
         with access_hook.suspended(), self._lock:
             yield
 
@@ -76,20 +94,21 @@ class FileSync:
         self.state.index.close()
         self.link.remember_digests()
 
-    def listing(self) -> list[str]:
-        """The names at the top, by which a worker that knows no better tells what to ask for."""
-        known = {path.partition("/")[0] for path in self.state.agreed}
-        return sorted(known.union(self.folder.children()))
+    def top_names(self) -> list[str]:
+        with self.working():
+            return [path for root in self.folder.roots for path in self.folder.children(root)]
 
     def summary(self) -> str:
         """For the banner: the project, and how much of it goes ahead."""
-        with self._working():
-            self.selector.look_again()
-            files = list(filter(is_file, self.selector.ahead().entries))
+        with self.working():
+            self.state.look_again()
+            files = [entry for entry in self.uploads.ahead().entries if entry.is_file_or_link]
         size = formatting.size(sum(entry.size or 0 for entry in files))
         ahead = f"{formatting.counted(len(files), 'file')} ({size}) to send ahead"
         if not (files or self.link.sends_ahead):
             ahead = "files go as cells need them"
+        elif not (files or self._git.is_installed):
+            ahead = "files go as cells need them, as there is no git to say what is ignored"
         roots = map(formatting.path, self.folder.roots.values())
         return f"{formatting.listed(roots, 16)}: {ahead}"
 
@@ -97,77 +116,105 @@ class FileSync:
 
     def before_cell(self) -> None:
         """Send what has changed, and say what else the worker lacks."""
-        self._fetched_sizes.clear()
+        state = self.state
+        self.downloads.begin_cell()
         self.take_written_since()
         self.notices.begin_cell()
-        with access_hook.suspended():
+        with self.working():
             if self._missed_report:
                 self.poll()
-            self.selector.look_again()
-            plan = self.selector.ahead()
-            self.notices.explain(plan)
-            changes = self.state.absent_changes
-            if plan.entries or (self.link.has_projects and changes != {}):
-                self.push(plan.entries)
-            self.state.compared.clear()
+            state.look_again()
+            for _ in range(_MOST_ROUNDS):  # An answer may report more that needs sending.
+                plan = self._plan_ahead()
+                if not (plan.entries or state.unconfirmed or state.absent_changes != {}):
+                    break
+                self.exchange(plan)
             if self._is_first_cell:
                 self._is_first_cell = False
                 self.link.remember_digests()
+        self.is_busy = True
         self.notices.flush()
 
-    def apply(self, report: rpc.Done) -> None:
-        """Take in the worker's report of its files."""
-        state = self.state
-        with self._working():
-            if report.agreed is not None:
-                state.reset(report.agreed)
-            state.note_agreed(report.agreed_since)
-            state.note_written(written := report.written)
-            if self._used_early and written:
-                paths = PathSet(each.path for each in written if not each.folder)
-                self._written_since.update(*map(paths.find, self._used_early))
-            if not self._is_returning:
-                # Whatever emptied the worker's copy between sessions must not delete files here.
-                state.forget([entry.path for entry in written if entry.size is None])
-                self._staying.update(written)
-                self._to_list.update(entry.path for entry in written)
+    def apply(self, report: Report) -> None:
+        """Take in the worker's report of the copy."""
+        with self.working():
+            self.is_busy = report.is_busy
+            self._heard_at = time.time()
+            self._folder_times |= report.folder_times
+            self.notices.reported(report, lost=self.state.apply(report))
+            changed = self.state.newer.paths.intersection(each.path for each in report.held)
+            if self._used_early and changed:
+                files = PathSet(path for path in changed if not self.state.copy(path).folder)
+                self._written_since.update(*map(files.find, self._used_early))
+            if self._is_returning:
+                self.downloads.note_results(changed)
+            else:
+                self.downloads.leave(changed)
+                self.notices.staying(changed)
             self._is_returning = True
-            self._new_there.update(entry.path for entry in written if entry not in self._staying)
-            self.selector.unmovable.update(report.unwritten)
-            self.notices.failed(report.unwritten, "was not written on the worker")
-            self.notices.not_found(report.not_found)
+            self.uploads.unmovable.update(report.unwritten)
 
     def bring_home(self) -> None:
-        """Fetch what the worker has written, within the budget, and list what stays."""
-        with self._working():
+        """Fetch the new results, within the budget, and list what stays."""
+        with self.working():
             try:
-                self._pull(self._homeward())
+                paths = {entry.path for entry in self._plan_home(is_cell_running=False)}
+                self._fetch(paths, Demand.NOBODY)
             except (Aborted, CannotMove) as error:
                 self.notices.warn([f"Some new files stay on the worker until needed. {error}"])
-        self.notices.flush()
-        if self._to_list:
-            self.notices.stayed(filter(None, map(self.state.written.get, self._to_list)))
-            self._to_list.clear()
+            self.notices.flush()
 
     def serve(self, message: rpc.Rpc, payload: Reader, answer: Callable[..., None]) -> None:
         """Answer a request that the worker makes while a cell runs."""
-        with self._working():
-            match message:
-                case rpc.NeedFiles():
-                    self.selector.look_again()
-                    plan = self.selector.needed(message)
-                    self.notices.explain(plan, "%kcoral_send")
-                    self._send(plan.entries, answer)
-                case rpc.FilesChanged(report):
-                    self.apply(report)
-                    self._requested = {entry.path for entry in self._homeward()}
-                    answer(rpc.GetFiles(sorted(self._requested)))
-                case rpc.Files():
-                    self._receive(payload, self._requested)
-                    answer(rpc.SyncFiles(self.state.unconfirmed))
-                case rpc.ExplainModule(name):
-                    hint = explain_own_module(self.state, name) or explain_missing(name)
-                    answer(rpc.Done(warnings=[hint]))
+        with self.working():
+            if isinstance(message, rpc.ExplainModule):
+                hint = explain_own_module(self.state, message.name) or explain_missing(message.name)
+                answer(rpc.Done(warnings=[hint]))
+                return
+            assert isinstance(message, rpc.CopyFiles)
+            requested = self._requested
+            self._requested = set()
+            self._receive(message.report, payload, requested, Demand.NOBODY)
+            self.state.look_again()
+            if message.is_before_cell:
+                plan = self._plan_ahead()
+            elif message.need:
+                plan = self.uploads.needed(message.need)
+                self.notices.explain(plan, "%kcoral_send")
+            else:
+                # The user's edits wait for the next cell, but damage is mended at once.
+                damaged = (each.path for each in message.report.held if each.origin in DAMAGE)
+                plan = self.uploads.updates(filter(self.state.is_known, damaged))
+                if not requested:  # Or a log that keeps growing would keep us here.
+                    self._requested = {each.path for each in self._plan_home(is_cell_running=True)}
+            self._send(plan, answer, wanted=sorted(self._requested))
+
+    def _plan_ahead(self) -> Plan:
+        plan = self.uploads.ahead()
+        self.state.compared = set()
+        self.notices.explain(plan)
+        return plan
+
+    def _plan_home(self, is_cell_running: bool) -> list[FileEntry]:
+        if not self.downloads.fresh:
+            return []
+        self.state.look_again()
+        self._apply_renames()
+        plan = self.downloads.automatic(is_cell_running)
+        self.notices.explain_results(plan)
+        if plan.too_large:
+            self.link.note_results_left()
+        state = self.state
+        for path in self._begun.intersection(plan.too_large):
+            if state.copy(path).is_finished and not state.agreed(path).is_finished:
+                self._new_writer(Demand.NOBODY).withdraw(path)
+        self._begun.update(
+            entry.path
+            for entry in plan.entries
+            if entry.writing is Writing.OPEN and entry.path not in state.index.stamps
+        )
+        with self._keeping_times(plan.too_large):
+            return plan.entries
 
     # For local cells
 
@@ -183,126 +230,143 @@ class FileSync:
             self._used_early = set()
         return sorted(map(self.folder.shown, found))
 
-    def poll(self) -> None:
-        """Hear what has changed on the worker, and tell it what has come home."""
-        if self.link.has_projects:
-            request = rpc.SyncFiles(dict(self.state.unconfirmed), self._missed_report)
-            with self._expecting_report():
-                report = self.call(request).message
-                self.state.unconfirmed.clear()
-                self._apply_answer(report)
+    def poll(self, to_track: Iterable[str] = ()) -> None:
+        """Hear what has changed in the copy, and tell the worker what has come home."""
+        with self.working():
+            self.exchange(Plan(), to_track=list(to_track))
+
+    def may_have_missed_results(self) -> bool:
+        """Whether the copy may have gained results since the last report."""
+        return self.is_busy or self.link.results_left_at() > self._heard_at
 
     def has_newer(self, names: Iterable[str], *, is_guess: bool) -> bool:
-        """Whether the worker has changed anything that these paths or patterns match."""
-        if not self.state.written:
+        """Whether the laptop lacks a result that these paths or patterns match."""
+        if not (self.state.newer.paths or self.state.lost):
             return False
-        with self._working():
-            plan = self.selector.to_fetch(names, is_guess=is_guess)
+        with self.working():
+            plan = self.downloads.needed(names, is_guess=is_guess)
+            self.notices.refuse_withheld(plan)
         return bool(plan.entries or plan.too_large)
 
     def fetch_newer(self, names: Iterable[str], *, is_guess: bool) -> None:
-        """Fetch what the worker has changed of these paths or patterns. Raises if it cannot."""
-        with access_hook.suspended():
-            plan = self.selector.to_fetch(names, is_guess=is_guess)
+        """Fetch the results that these paths or patterns match. Raises if it cannot."""
+        with self.working():
+            self.state.look_again()
+            self._apply_renames()
+            plan = self.downloads.needed(names, is_guess=is_guess)
             self.notices.explain(plan, "%kcoral_fetch")
-            self.pull_all(plan.entries)
+            paths = [entry.path for entry in plan.entries]
+            selection.refuse_unsettled(self.state, paths)
+            self.fetch_all(paths, Demand.CELL)
 
     def fetch_outdated(self) -> None:
-        """Update the local copies that the worker has changed, though no cell reads them."""
-        state = self.state
-        with access_hook.suspended():
-            outdated = self.selector.to_fetch(
-                state.written.keys() & state.agreed, is_guess=False
-            ).entries
-            self.pull_all([each for each in outdated if not state.is_conflict(each, Move.FETCH)])
+        """Update the local files that have a newer result, though no cell reads them."""
+        with self.working():
+            self.state.look_again()
+            self._apply_renames()
+            self._fetch({entry.path for entry in self.downloads.outdated()}, Demand.NOBODY)
+            self.notices.flush()
+
+    def fetch_all(self, paths: Iterable[str], demand: Demand) -> None:
+        """Fetch these paths, and raise if any of them cannot be had."""
+        for path, reason in self._fetch(set(paths), demand).items():
+            raise CannotMove(f"Cannot fetch {self.folder.shown(path)}: {reason.rstrip('.')}.")
 
     def unfetched(self) -> list[str]:
-        """The files whose newest content only the worker has."""
-        return [self.folder.shown(e.path) for e in self.state.written.values() if is_file(e)]
+        """The files whose newest content only the copy has."""
+        results = map(self.state.copy, sorted(self.state.newer.paths))
+        return [self.folder.shown(each.path) for each in results if self.notices.is_of_note(each)]
 
-    # Sending
+    # Exchanges
 
-    def push(self, entries: list[FileEntry]) -> dict[str, str]:
-        """Send entries, in a call of their own. Returns why any was not written."""
-        with self._expecting_report():
-            return self._apply_answer(self._send(entries, self.call).message).unwritten
+    def exchange(
+        self, plan: Plan, demand: Demand = Demand.NOBODY, **fields: Any
+    ) -> tuple[Report, dict[str, str]]:
+        """Send a plan in a call of its own. Returns the report, and why any file did not come."""
+        everything = self._missed_report
+        self._missed_report = True  # Unless the answer is read to its end.
+        _, answer, payload, _ = self._send(plan, self._call, everything=everything, **fields)
+        assert isinstance(answer, rpc.CopyFiles)
+        failures = self._receive(answer.report, payload, set(fields.get("wanted", ())), demand)
+        self._missed_report = False
+        return answer.report, failures
 
-    def _send(self, entries: list[FileEntry], send: Callable[..., _T]) -> _T:
-        """Send entries in a `Files`, which also says what the worker lacks once it has them."""
+    def _send(self, plan: Plan, send: Callable[..., _T], **fields: Any) -> _T:
+        """Send a plan's files, with all that the worker has yet to hear."""
         state = self.state
-        if not self.link.has_projects:  # That release takes the digests as given, and has no links.
-            entries = [self.folder.entry(entry.path) for entry in entries if entry.link is None]
         unreadable: dict[str, str] = {}
-        payload = FilePayload(self.folder, entries, unreadable)
-        payload.is_worth_caching = any((entry.size or 0) > CHUNK for entry in entries)
-        payload.entries += [FileEntry(path, None) for path in unreadable]  # Its copy is outdated.
-        self.selector.unmovable.update(unreadable)
+        payload = FilePayload(self.folder, plan.entries, unreadable)
+        payload.is_worth_caching = any((entry.size or 0) > CHUNK for entry in plan.entries)
+        payload.entries += map(nothing, unreadable)  # The copy's is outdated.
+        self.uploads.unmovable.update(unreadable)
         self.notices.failed(unreadable, "did not go")
+
         changes = state.absent_changes
         absent = dict.fromkeys(state.absent, True) if changes is None else dict(changes)
         absent |= {entry.path: state.stays_absent(entry) for entry in payload.entries}
-        message = rpc.Files([], absent, changes is None) if self.link.has_projects else rpc.Files()
+        folders = {each.path if each.folder else parent(each.path) for each in plan.entries}
+        folders.update(map(parent, plan.names))
+        message = rpc.LaptopFiles(
+            confirmed=list(state.unconfirmed.values()),
+            absent=absent,
+            is_complete=changes is None,
+            names=plan.names,
+            folder_times=self.folder.times(folders | set(map(parent, folders))),
+            **fields,
+        )
         answer = send(message, payload)
-        state.note_sent(payload.entries)
+        self.notices.sent(payload.entries)
+        state.unconfirmed = {}
+        state.note_sent(replace(each, writing=Writing.FINISHED) for each in payload.entries)
         state.absent_changes = {}
-        self.notices.moved("Sent", payload.entries)
         return answer
 
-    @contextlib.contextmanager
-    def _expecting_report(self) -> Iterator[None]:
-        """Around a call. If it is cut off, the worker's whole record is asked for next time."""
-        self._missed_report = self.link.has_projects
-        yield
-        self._missed_report = False
+    def _receive(
+        self, report: Report, payload: Reader, asked: set[str], demand: Demand
+    ) -> dict[str, str]:
+        """Take in a report, and then the files that came with it. Returns why any did not come."""
+        self.apply(report)
+        writer = self._new_writer(demand)
+        try:
+            with self._keeping_times(asked):
+                writer.read(payload, asked)
+        finally:
+            self.notices.fetched(writer.written, writer.trashed)
+        self.state.index.refresh()
+        self.state.compare()
+        self.downloads.rewritten.update(writer.held_back)
+        self.notices.staying(writer.held_back)
+        failures = dict.fromkeys(asked - writer.received, "it cannot be read there")
+        failures |= writer.failures
+        if demand is Demand.NOBODY:
+            self.notices.failed(failures, "stays as it is here")
+        return failures
 
-    def _apply_answer(self, answer: rpc.Rpc) -> rpc.Done:
-        assert isinstance(answer, rpc.Done)
-        self.apply(answer)
-        return answer
-
-    # Fetching
-
-    def _homeward(self) -> list[FileEntry]:
-        """Choose what comes home of the worker's new files."""
-        if not self._new_there:
-            return []
-        self.selector.look_again()
-        plan = self.selector.homeward(self._new_there, self._fetched_sizes)
-        self._new_there = set()
-        self._staying.update(map(self.state.written.__getitem__, plan.too_large))
-        self._to_list.update(plan.too_large)
-        self.notices.explain(plan)
-        return plan.entries
-
-    def pull_all(self, entries: list[FileEntry], force: bool = False) -> None:
-        """Fetch entries, and raise if any of them cannot be had."""
-        if not force:
-            self.state.refuse_conflicts(entries, Move.FETCH)
-        for path, reason in self._pull(entries, force).items():
-            raise CannotMove(f"Cannot fetch {self.folder.shown(path)}: {reason.rstrip('.')}.")
-
-    def _pull(self, entries: list[FileEntry], force: bool = False) -> dict[str, str]:
-        """Fetch entries, and confirm them. Returns why any was not written."""
-        failures = {}
-        if paths := [entry.path for entry in entries]:
-            failures = self._receive(self.call(rpc.GetFiles(paths)).payload, set(paths), force)
+    def _fetch(self, paths: set[str], demand: Demand) -> dict[str, str]:
+        """Fetch paths, and confirm them. Returns why any did not come."""
+        failures: dict[str, str] = {}
+        while ready := self.downloads.ready(paths):
+            paths -= ready
+            failures |= self.exchange(Plan(), demand, wanted=sorted(ready))[1]
+        self.downloads.fresh |= paths
         if self.state.unconfirmed:
             self.poll()
         return failures
 
-    def _receive(self, payload: Reader, asked: set[str], force: bool = False) -> dict[str, str]:
-        def may_write(entry: FileEntry) -> bool:
-            if not force and self.state.is_conflict(entry, Move.FETCH):
-                raise CannotMove(explain_conflict([self.folder.shown(entry.path)]))
-            return True
+    def _apply_renames(self) -> None:
+        """Move files here as cells have moved them there, which sends no content."""
+        if renames := self.downloads.renames():
+            writer = self._new_writer(Demand.NOBODY)
+            with self._keeping_times(path for old, new in renames for path in (old, new.path)):
+                done = {old: new.path for old, new in renames if writer.rename(old, new)}
+            self.notices.renamed(done, writer.trashed)
+            self.state.look_again()
 
-        writer = FileWriter(self.folder, may_write)
-        try:
-            writer.read(payload, asked)
-        finally:
-            self.state.note_fetched(writer.written)
-            self.notices.moved("Fetched", writer.written)
-        missing = asked.difference(entry.path for entry in writer.written)
-        failures = dict.fromkeys(missing, "it cannot be read there") | writer.failures
-        self.notices.failed(failures, "stays on the worker")
-        return failures
+    def _new_writer(self, demand: Demand) -> LaptopWriter:
+        return LaptopWriter(self.state, self._trash, demand, self.is_busy)
+
+    def _keeping_times(self, paths: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+        """Around changes to these paths, after which their folders have the copy's times."""
+        folders = {each for path in paths for each in (*parents(path), path)}
+        known = folders & self._folder_times.keys()
+        return self.folder.keeping_times({path: self._folder_times[path] for path in known})

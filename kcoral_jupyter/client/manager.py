@@ -31,6 +31,7 @@ from kcoral_jupyter.errors import (
     WorkerDied,
     describe,
 )
+from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.syntax import magics
 from kcoral_jupyter.syntax.options import resources
@@ -201,6 +202,7 @@ class SessionManager:
     def _hello(self, terms: admin.Resources, **fields: Any) -> Hello:
         return Hello.asking(terms, is_proxy_kernel=not self._variables.has_variables, **fields)
 
+    @access_hook.suspended()  # Or its own use of the project's folder could rejoin a second time.
     def _open(self, target: Target, previous: NotebookSession | None = None) -> NotebookSession:
         """Open a session. Any that is open is left only once the server has accepted this one."""
         url, hello, project = target

@@ -7,8 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import msgspec
-
 from kcoral_jupyter import formatting
 from kcoral_jupyter.client import saves
 from kcoral_jupyter.client.background import BackgroundCell, Failures
@@ -26,7 +24,6 @@ from kcoral_jupyter.client.variable_sync import VariableSync
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import WorkerDied, describe
-from kcoral_jupyter.files.payload import NO_FILES
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.syntax.options import index_options
 from kcoral_jupyter.wire import features, rpc
@@ -270,26 +267,17 @@ class NotebookSession:
         self._start_file_sync(ready)
         self.packages.begin_with(worker)
         files = self.files
-        has_projects = features.PROJECTS in worker.features
-        root = (
-            files.folder.root
-            if files
-            else self.project.root
-            if has_projects
-            else self.project.start
-        )
+        root = files.folder.root if files else self.project.root
         payloads = variables.for_join()
         join = rpc.Join(
             Environment.here(),
             files is None,
             variables.has_variables,
-            files.listing() if files else [],
+            files.top_names() if files else [],
             with_checkpoint=bool(payloads),
-            project=files.link.view() if files else None,
+            project=files.link.view() if files else rpc.ProjectView(self.project.for_server()),
             catalog=self.packages.new_catalog(),
         )
-        if has_projects and not files:
-            join = msgspec.structs.replace(join, project=rpc.ProjectView(self.project.for_server()))
         variables.map_paths(files.link.worker_paths if files else {})
         join = variables.complete_join(join)
         joined = self.exchange(join, *payloads)
@@ -325,14 +313,14 @@ class NotebookSession:
             self.files.close()
         elif link.unmounted:
             self.warn(f"This session was opened without {formatting.listed(link.unmounted)}.")
-        self.files = FileSync(link, self.exchange, self._frontend.notify, is_returning)
+        earlier = self.files or (self._previous.files if self._previous else None)
+        self.files = FileSync(link, self.exchange, self._frontend.notify, earlier, is_returning)
 
     def _start_cell(self, request: Message, options: CellOptions) -> None:
         variables = self.variables
         files = self.files
         if files:
             files.before_cell()
-        listing = files.listing() if files and not files.link.has_projects else None
         code = request.content["code"]
         has_settings = features.SETTINGS in self.client.await_worker().environment.features
         # To a worker that lacks the option, any name will do for the cell to be refused.
@@ -340,7 +328,6 @@ class NotebookSession:
         run = rpc.RunCell(
             options.inputs,
             options.cards,
-            listing,
             options.time,
             options.profile,
             environment,
@@ -367,7 +354,7 @@ class NotebookSession:
             if has_settings:  # Only now is it known what the cell reaches. `run` has not gone yet.
                 source = "\n".join([*options.set_up, code])
                 environment.update(self._environment.for_cell(source, variables.strings_in_reach()))
-            yield from (NO_FILES, *deltas)
+            yield from deltas
 
         self.client.start_cell(request, metadata, run, payloads())
 
@@ -398,8 +385,8 @@ class NotebookSession:
     def _apply(self, received: Received, is_late: bool) -> None:
         done = received.message
         assert isinstance(done, rpc.Done)
-        if self.files:
-            self.files.apply(done)
+        if self.files and done.files:
+            self.files.apply(done.files)
         self._environment.apply_worker_secrets(done.secrets)
         for warning in done.warnings:
             self.warn(warning)

@@ -5,10 +5,8 @@ import contextlib
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import project
-from kcoral_jupyter.files.folder import Folder, escaped
+from kcoral_jupyter.files.folder import Folder, Stamp, escaped
 from kcoral_jupyter.files.project import LocalProject
-from kcoral_jupyter.wire import features
-from kcoral_jupyter.wire.features import Unsupported
 from kcoral_jupyter.wire.packets import Ready
 from kcoral_jupyter.wire.project import Project
 from kcoral_jupyter.wire.rpc import ProjectView
@@ -24,10 +22,6 @@ class ProjectLink:
     """
 
     def __init__(self, local: LocalProject, ready: Ready) -> None:
-        self.has_projects = features.PROJECTS in ready.environment.features
-        """Whether the worker's release syncs by project."""
-        if not self.has_projects and (local.mounts or local.aliases):
-            raise Unsupported(ready.environment.as_peer("worker").lacks("`--mount`"))
         ours = local.for_server()
         theirs = ready.project
         self.is_own = bool(theirs and theirs.key == ours.key)
@@ -37,11 +31,10 @@ class ProjectLink:
         self.unmounted = [str(each) for prefix, each in mounts.items() if prefix not in copies]
         """The mounts that were asked for, and that the session was opened without."""
         mounts = {prefix: each for prefix, each in mounts.items() if prefix in copies}
-        self.folder = Folder(local.root if theirs else local.start, mounts)
+        self.folder = Folder(local.root if theirs else local.start, mounts, follows_links=True)
         self._local = local
-        self._project = Project(
-            ours.key, [escaped(e.as_posix()) for e in self.folder.roots.values()]
-        )
+        folders = [escaped(each.as_posix()) for each in self.folder.roots.values()]
+        self._project = Project(ours.key, folders, ours.aliases)
         self.worker_paths = {
             copies.get(prefix, ready.folder): each.as_posix()
             for prefix, each in self.folder.roots.items()
@@ -50,13 +43,11 @@ class ProjectLink:
         self._digest_file = home.folder("client", "digests", f"{ours.key}.json")
         with contextlib.suppress(KCoralError):
             known = (home.load(self._digest_file, "files") or {}).get("files", {})
-            self.folder.digests = {path: (tuple(stamp), d) for path, (stamp, d) in known.items()}
+            self.folder.digests = {path: (Stamp(*stamp), d) for path, (stamp, d) in known.items()}
         self._remembered = dict(self.folder.digests)
 
-    def view(self) -> ProjectView | None:
+    def view(self) -> ProjectView:
         """What a `Join` says of the project."""
-        if not self.has_projects:
-            return None
         folder = self.folder
         imports = [*project.import_roots(folder), *project.installed_roots(folder)]
         cwd = folder.resolve(".") or ""
@@ -66,6 +57,20 @@ class ProjectLink:
     def aliased_paths(self) -> list[str]:
         """The project's own folders that the worker has elsewhere, and so are not sent."""
         return list(filter(None, map(self.folder.path_of, self._local.aliases)))
+
+    def note_results_left(self) -> None:
+        """Tell this project's other notebooks that the server has results which the laptop lacks.
+
+        One whose session is saved has no worker to hear that from.
+        """
+        with contextlib.suppress(KCoralError):
+            home.store(self._digest_file.with_suffix(".left"), {})
+
+    def results_left_at(self) -> float:
+        try:
+            return self._digest_file.with_suffix(".left").stat().st_mtime
+        except OSError:
+            return 0
 
     def remember_digests(self) -> None:
         """Keep the digests of large files, so that the next session need not read them again."""

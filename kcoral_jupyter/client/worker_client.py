@@ -35,6 +35,10 @@ _OFFER_KILL = (
 _CANNOT_ASK = "The cell waits for input, which cannot be given from here. Interrupt to stop it."
 
 
+class LinkQuiet(Exception):
+    """A call that need not be made was given up, as the server does not answer."""
+
+
 class WorkerClient:
     """Opens a session, and runs cells and calls on its worker from one thread.
 
@@ -73,6 +77,7 @@ class WorkerClient:
         self._saved = packets.Saved()
         self._saves_awaited = 0
         self._is_closed = False
+        self._needs_link = False
         self.connection, self.welcome = connect.open_connection(
             launcher, hello, frontend, self._sort, self._watch
         )
@@ -115,6 +120,15 @@ class WorkerClient:
             self.cancellation = cells_own or self.cancellation
             self._progress.finish()
             self._waiting_line.finish()
+
+    @contextlib.contextmanager
+    def unless_quiet(self) -> Iterator[None]:
+        """Have a wait raise `LinkQuiet`, and not go on until the link is back."""
+        self._needs_link = True
+        try:
+            yield
+        finally:
+            self._needs_link = False
 
     def poll(self) -> None:
         """Take in what has happened meanwhile. Raises if the worker or the session has ended."""
@@ -238,6 +252,9 @@ class WorkerClient:
         """Send what is due. If told to `wait`, then handle one packet, or the lack of any."""
         if wait:
             self._check_open()
+            if self._needs_link and self.is_quiet:
+                self.exchange.cancel(interrupt=False)
+                raise LinkQuiet
             self._report_link()
             self._act_on_interrupts()
             self._pump(wait=False)

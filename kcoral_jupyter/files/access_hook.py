@@ -13,19 +13,29 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from kcoral_jupyter.files import path_literals
 
 _USES = {
     "open": [""], "os.chdir": [""], "os.chmod": [""], "os.mkdir": [""], "os.remove": [""],
     "os.truncate": [""], "os.utime": [""], "os.link": [""], "ctypes.dlopen": [""],
-    "os.listdir": ["*"], "os.scandir": ["*"], "os.rmdir": ["*"],
-    "os.rename": ["**", "*"], "shutil.rmtree": ["**"],
+    "os.rmdir": ["*"], "os.rename": ["**", "*"], "shutil.rmtree": ["**"],
 }  # fmt: skip
 """By event, what is needed below each of its first arguments, as a pattern."""
-_EVENTS = {*_USES, "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob", "sqlite3.connect"}
-_EVENTS |= {"subprocess.Popen", "os.system", "mmap.__new__"}
+_CHANGES = {
+    "os.chmod": 0, "os.truncate": 0, "os.utime": 0, "sqlite3.connect": 0,
+    "os.rename": 1, "os.link": 1, "os.symlink": 1,
+}  # fmt: skip
+"""By event, which of its arguments is a path that it may write to."""
+_REMOVALS = ("os.remove", "os.rmdir", "shutil.rmtree", "os.rename")
+_LISTS = ("os.listdir", "os.scandir")
+_GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
+_STARTS_PROGRAM = ("subprocess.Popen", "os.system", "os.forkpty")
+_COPIES = ("shutil.copyfile", "shutil.copytree", "shutil.move")
+_EVENTS = {*_USES, *_CHANGES, *_LISTS, *_GLOBS, *_STARTS_PROGRAM, *_COPIES, "mmap.__new__"}
+_PRIVATE_MAPS = (mmap.ACCESS_READ, mmap.ACCESS_COPY)
+_WRITES = os.O_WRONLY | os.O_RDWR
 # These list a folder only to find a module or a pattern in it, which is heard of apart.
 _SEARCHERS = ("importlib", "_frozen_importlib", "pkgutil", "pkg_resources", "glob")
 _PATHLIB_GLOB = ("_select_from", "_iterate_directories")
@@ -33,14 +43,23 @@ _LIB = "Lib" if os.name == "nt" else "lib"
 _LIBRARIES = tuple(os.path.join(each, _LIB, "") for each in (sys.prefix, sys.base_prefix))
 
 
-class AccessListener(Protocol):
+class AccessListener:
     """Is told of a use of files before it happens, on the thread that makes it. It may raise."""
 
     def before_access(self, place: str, is_open: bool) -> None:
         """`place` is a path or a glob pattern, as the caller has it."""
 
+    def before_change(self, place: str) -> None:
+        """What is at `place` is about to be written to."""
+
+    def before_removal(self, place: str, moved_to: str) -> None:
+        """What is at `place` is about to be deleted, or else moved."""
+
+    def before_copy(self, place: str) -> None:
+        """What is at `place` is about to be copied or moved by `shutil`."""
+
     def before_command(self, words: list[str], cwd: str) -> None:
-        """Another program is about to start."""
+        """Another program is about to start. For a shell escape, the words are not known."""
 
     def before_mapping(self, place: str) -> None:
         """A file is about to be mapped into memory for writing."""
@@ -101,26 +120,60 @@ class _Announcing:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event not in _EVENTS or _state.is_suspended:
         return
-    if event in ("os.listdir", "os.scandir"):
-        if not _is_searching(sys._getframe().f_back):
-            _announce("." if args[0] is None else args[0], "*")
-    elif event in _USES:
+    if event in _USES:
         for path, below in zip(args, _USES[event], strict=False):
             _announce(path, below, is_open=event == "open")
-    elif event == "glob.glob/2":
-        _announce(args[2] or ".", _text(args[0]))
-    elif event.startswith("pathlib"):
-        _announce(args[0], "**/" * event.endswith("rglob") + _text(args[1]))
+    elif event in _LISTS:
+        _announce_listing(event, "." if args[0] is None else args[0], sys._getframe().f_back)
+    elif event in _GLOBS:
+        _announce_glob(event, args)
+    elif event in _COPIES:
+        tell("before_copy", _text(args[0]))
+    elif event in _STARTS_PROGRAM:
+        _announce_command(event, args)
     elif event == "sqlite3.connect":
         for place in path_literals.places([_text(args[0])]):
             _announce(f"{place}*")  # With its journal.
-    elif event == "mmap.__new__":
-        if args[0] >= 0 and args[2] not in (mmap.ACCESS_READ, mmap.ACCESS_COPY):
-            tell("before_mapping", _state.last_opened)
-    else:
-        command, cwd = (args[0], "") if event == "os.system" else args[1:3]
-        words = command if isinstance(command, list | tuple) else [command]
-        tell("before_command", list(map(_text, words)), _text(cwd) or ".")
+    elif event == "mmap.__new__" and args[0] >= 0 and args[2] not in _PRIVATE_MAPS:
+        tell("before_mapping", _state.last_opened)
+
+    # A change comes last, as the listeners may first have had to fetch what it changes.
+    if event == "open" and args[2] & _WRITES:
+        _announce_change("before_change", args[0])
+    elif event in _CHANGES:
+        _announce_change("before_change", args[_CHANGES[event]])
+    if event in _REMOVALS:
+        _announce_change("before_removal", args[0], args[1] if event == "os.rename" else "")
+
+
+def _announce_listing(event: str, path: object, caller: FrameType | None) -> None:
+    """The entries that `scandir` gives tell their kind and size with no further event."""
+    is_walk = caller and caller.f_globals.get("__name__") == "os"
+    if not _is_searching(caller):
+        _announce(path, path_literals.LISTING if event == "os.listdir" or is_walk else "*")
+
+
+def _announce_glob(event: str, args: tuple[Any, ...]) -> None:
+    folder, pattern = (args[2] or ".", args[0]) if event.startswith("glob") else args[:2]
+    pattern = f"**/{_text(pattern)}" if event.endswith("rglob") else _text(pattern)
+    if os.path.basename(pattern) == "*":
+        pattern = pattern.removesuffix("*") + path_literals.LISTING
+    _announce(folder, pattern)
+
+
+def _announce_command(event: str, args: tuple[Any, ...]) -> None:
+    command: Any = args[0] if event == "os.system" else ()
+    cwd = ""
+    if event == "subprocess.Popen":
+        command, cwd = args[1:3]
+    words = command if isinstance(command, list | tuple) else [command]
+    tell("before_command", list(map(_text, words)), _text(cwd) or ".")
+
+
+def _announce_change(method: str, *paths: object) -> None:
+    places = list(map(_text, paths))
+    if places[0] and "\0" not in "".join(places):
+        tell(method, *places)
 
 
 def _announce(path: object, below: str = "", is_open: bool = False) -> None:

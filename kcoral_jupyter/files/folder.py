@@ -3,24 +3,37 @@
 A path is relative to the project's root. In a mounted folder, it begins with that folder's `/ID`.
 """
 
+import contextlib
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
+from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.files.paths import is_hidden, join
+from kcoral_jupyter.files.paths import is_hidden, is_transient, join, parents
 from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.rpc import FileEntry
+from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, nothing
 
-Stamp = tuple[int, int, int]
-"""A file's size, and the times at which its content and its inode last changed."""
-FOLDER: Stamp = (-1, 0, 0)
+
+class Stamp(NamedTuple):
+    """What changes whenever a file does. The times are those of its content and of its inode."""
+
+    size: int
+    modified: int = 0
+    changed: int = 0
+    inode: int = 0
+
+
+FOLDER = Stamp(-1)
 LINK = -2
 """The size in the stamp of a symbolic link."""
+NOT_SENT = "/dev/null/this file was not sent"
+"""Where a placeholder leads: a link that shows a name in listings, and can never be opened."""
 
 _CLOCK_TICK_NS = 2_000_000_000
 # A name that is not UTF-8 cannot be put in a message, so its stray bytes go as private characters.
@@ -28,14 +41,10 @@ _ESCAPE = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
 _UNESCAPE = {private: stray for stray, private in _ESCAPE.items()}
 
 
-def is_file(entry: FileEntry) -> bool:
-    """Whether an entry stands for a file or a link, and not for a folder or a deletion."""
-    return entry.size is not None and not entry.folder
-
-
 def is_settled(stamp: Stamp) -> bool:
     """False for a file so new that it could change again within a clock tick, stamp and all."""
-    changed = stamp[1 if os.name == "nt" else 2]  # On Windows, the last is when it was created.
+    # On Windows, `changed` is when the file was created.
+    changed = stamp.modified if os.name == "nt" else stamp.changed
     return time.time_ns() - changed > _CLOCK_TICK_NS
 
 
@@ -47,15 +56,37 @@ def unescaped(name: str) -> str:
     return name if name.isascii() else name.translate(_UNESCAPE)
 
 
-class Folder:
-    """A root and any mounted folders. It lists and describes what is in them."""
+def quoted(place: str) -> str:
+    """A place as it is typed after a magic."""
+    if '"' in place:
+        return f"'{place}'"
+    return f'"{place}"' if " " in place or "'" in place else place
 
-    def __init__(self, root: Path, mounts: Mapping[str, Path] = {}) -> None:
+
+class Folder:
+    """A root and any mounted folders. It lists and describes what is in them.
+
+    With `follows_links`, a link to a folder outside counts as that folder, as when a laptop keeps
+    its outputs on a bigger disk. The worker follows none, as its links lead to its own data.
+    """
+
+    def __init__(
+        self, root: Path, mounts: Mapping[str, Path] = {}, *, follows_links: bool = False
+    ) -> None:
         self.root = root.resolve()
         self.roots = {"": self.root} | {prefix: each.resolve() for prefix, each in mounts.items()}
         self.digests: dict[str, tuple[Stamp, str]] = {}
         """Hashes of content, each of which holds as long as its stamp does."""
+        self.inodes: dict[str, int] = {}
+        """Each file's inode when it last moved, or else when it was first seen."""
+        self.linked: dict[str, str] = {}
+        """The links that count as folders, each with where it leads, ending in a separator."""
+        self.placeholders: set[str] = set()
+        """The links to `NOT_SENT` that have been met. They count as nothing."""
+        self._follows_links = follows_links
         self._starts = {prefix: os.path.join(each, "") for prefix, each in self.roots.items()}
+
+    # Paths and places
 
     def place(self, path: str) -> str:
         """Where `path` is on this machine. It is not checked: see `locate`."""
@@ -69,7 +100,7 @@ class Folder:
 
     def has(self, path: str) -> bool:
         """False for a path in a folder that another session mounted, and this one has not."""
-        return not path.startswith("/") or f"/{path.split('/')[1]}" in self.roots
+        return root_of(path) in self.roots
 
     def locate(self, path: str) -> Path:
         """Where `path` leads. Raises if that is outside the folders, by `..` or by a link."""
@@ -80,7 +111,7 @@ class Folder:
     def path_of(self, place: str) -> str | None:
         """The path for a place on this machine, with no link followed. None if it is outside."""
         place = os.path.join(os.path.abspath(place), "")
-        for prefix, start in self._starts.items():
+        for prefix, start in (*self._starts.items(), *self.linked.items()):
             if os.path.normcase(place[: len(start)]) == os.path.normcase(start):
                 inside = escaped(place[len(start) : -1].replace(os.sep, "/"))
                 return join(prefix, inside) if inside else prefix
@@ -88,19 +119,26 @@ class Folder:
 
     def resolve(self, place: str) -> str | None:
         """As `path_of`, for where any links lead."""
-        return self.path_of(os.path.realpath(place))
+        real = os.path.realpath(place)
+        found = self.path_of(real)
+        if found is None and self._follows_links and (path := self.path_of(place)):
+            for each in (*parents(path), path):
+                self.stamp(each)  # One may be a link to follow that has not been met yet.
+            return self.path_of(real)
+        return found
 
     def shown(self, path: str) -> str:
         """A path as the user knows it."""
         return os.path.normpath(self.place(path)) if path.startswith("/") else path or "."
 
-    def may_move(self, path: str) -> bool:
-        """Whether `path` may travel unasked: it is inside, and not hidden, even by a link."""
-        try:
-            real = self.resolve(self.place(path))
-        except (CannotMove, OSError, ValueError):
-            return False
-        return real is not None and not is_hidden(path) and not is_hidden(real)
+    def typed(self, path: str) -> str:
+        """A path as the user would type it after a magic, from the working directory."""
+        if not path.startswith("/"):
+            with contextlib.suppress(OSError, ValueError):
+                return quoted(os.path.relpath(self.place(path)))
+        return quoted(os.path.normpath(self.place(path)))
+
+    # What is there
 
     def stamp(self, path: str) -> Stamp | None:
         """Something that changes when a file does. None for nothing, or for a special file."""
@@ -113,22 +151,26 @@ class Folder:
         """Describe what is at `path` now: a file, a folder, a link or nothing."""
         stamp, mode = self._look(path)
         if stamp is None:
-            return FileEntry(path, None)
+            return nothing(path)
         if stamp == FOLDER:
             return FileEntry(path, 0, folder=True)
-        if stamp[0] == LINK:
-            target = self.resolve(self.place(path))
-            return FileEntry(path, 0, f"-> {target}", link=target)
-        digest = self._digest(path, stamp) if with_digest else ""
-        return FileEntry(path, stamp[0], digest, False, bool(mode & stat.S_IXUSR), stamp[1])
+        if stamp.size == LINK:
+            return FileEntry(path, 0, link=self._link_target(path))
+        digest = self._digest(path, stamp, may_read=with_digest)
+        return FileEntry(path, stamp.size, digest, False, bool(mode & stat.S_IXUSR), stamp.modified)
 
     def children(self, path: str = "") -> list[str]:
-        """What is directly in a folder, and is not hidden. One that cannot be read is empty."""
+        """What is directly in a folder. One that cannot be read is empty.
+
+        A draft whose writer has died is deleted on the way.
+        """
+        place = self.place(path)
         try:
-            names = os.listdir(self.place(path))
+            names = os.listdir(place)
         except (OSError, ValueError):
             return []
-        return [join(path, escaped(name)) for name in sorted(names) if not is_hidden(name)]
+        atomic.remove_orphans(place, names)
+        return [join(path, escaped(name)) for name in sorted(names) if not is_transient(name)]
 
     def walk(
         self, path: str = "", skip: Callable[[str], bool] = lambda folder: False
@@ -138,34 +180,101 @@ class Folder:
         for folder in folders:
             for child in self.children(folder):
                 if stamp := self.stamp(child):
-                    folders += [child] * (stamp == FOLDER and not skip(child))
+                    if stamp == FOLDER and not skip(child):
+                        folders.append(child)
                     yield child, stamp
+
+    # Folders' times, by which programs find the latest run
+
+    def times(self, folders: Iterable[str]) -> dict[str, int]:
+        """When each of these folders was last modified. What is no folder is left out."""
+        found = {}
+        for path in folders:
+            with contextlib.suppress(OSError, ValueError):
+                if path not in self.roots and self.stamp(path) == FOLDER:
+                    found[path] = os.stat(self.place(path)).st_mtime_ns
+        return found
+
+    @contextlib.contextmanager
+    def keeping_times(self, theirs: Mapping[str, int]) -> Iterator[None]:
+        """Around writes in these folders. Each ends with the later of its two sides' times."""
+        before = self.times(theirs)
+        try:
+            yield
+        finally:
+            for path, now in self.times(theirs).items():
+                if (wanted := max(theirs[path], before.get(path, 0))) != now:
+                    with contextlib.suppress(OSError, CannotMove):
+                        os.utime(self.locate(path), ns=(wanted, wanted))
 
     def _look(self, path: str) -> tuple[Stamp | None, int]:
         try:
-            found = os.lstat(self.place(path))
+            found = os.lstat(place := self.place(path))
+            mode = found.st_mode
+            is_link = stat.S_ISLNK(mode)
+            if is_link and os.readlink(place) == NOT_SENT:
+                self.placeholders.add(path)
+                return None, 0
         except (OSError, ValueError):
+            self.linked.pop(path, None)
             return None, 0
-        mode = found.st_mode
-        if stat.S_ISREG(mode):
-            return (found.st_size, found.st_mtime_ns, found.st_ctime_ns), mode
-        if stat.S_ISLNK(mode):
-            return (LINK, found.st_mtime_ns, found.st_ctime_ns), mode
-        return (FOLDER if stat.S_ISDIR(mode) else None), mode
+        if is_link and self._follows_links and self._follow(path):
+            return FOLDER, mode
+        self.linked.pop(path, None)
+        if stat.S_ISDIR(mode):
+            return FOLDER, mode
+        if not (is_link or stat.S_ISREG(mode)):
+            return None, mode
+        size = LINK if is_link else found.st_size
+        return Stamp(size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino), mode
 
-    def _digest(self, path: str, stamp: Stamp) -> str:
-        """The hash of a file's content, or "" if it cannot be read."""
+    def _follow(self, path: str) -> bool:
+        """Have a link count as a folder if it leads to a plain one outside. Returns whether."""
+        real = os.path.realpath(self.place(path))
+        start = os.path.join(real, "")
+        if not os.path.isdir(real):
+            return False
+        if self.linked.get(path) == start:
+            return True
+        # One above ours would hold the link itself, and a hidden one may be `~/.ssh`.
+        others = (*self._starts.values(), *self.linked.values())
+        own_names = "/".join(name for name in Path(real).parts if name not in self.root.parts)
+        is_above = any(each.startswith(start) for each in others)
+        if is_above or is_hidden(own_names) or self.path_of(real) is not None:
+            return False
+        self.linked[path] = start
+        return True
+
+    def _link_target(self, path: str) -> str:
+        """The path that a link names. That may be another link, which can change by itself."""
+        place = self.place(path)
+        with contextlib.suppress(OSError):
+            if (final := self.resolve(place)) is not None:
+                above = os.path.realpath(os.path.dirname(place))
+                named = self.path_of(os.path.join(above, os.readlink(place)))
+                return final if named is None else named
+        return ELSEWHERE
+
+    def _digest(self, path: str, stamp: Stamp, may_read: bool) -> str:
+        """The hash of a file's content, or "" if it is not known and is not read."""
         known = self.digests.get(path)
         if known and known[0] == stamp:
             return known[1]
+        if not may_read:
+            return ""
         may_keep = is_settled(stamp)
         hasher = xxhash.xxh3_128()
         try:
             with open(self.place(path), "rb", 0) as file:
-                while chunk := file.read(min(stamp[0] + 1, CHUNK)):
+                while chunk := file.read(min(stamp.size + 1, CHUNK)):
                     hasher.update(chunk)
         except OSError:
             return ""
         if may_keep:
             self.digests[path] = stamp, hasher.hexdigest()
         return hasher.hexdigest()
+
+
+def root_of(path: str) -> str:
+    """The prefix of the folder that a path is in: "" for the project's root, else `/ID`."""
+    return f"/{path.split('/', 2)[1]}" if path.startswith("/") else ""

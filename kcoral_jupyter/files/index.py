@@ -5,30 +5,35 @@ import os
 import re
 from pathlib import Path
 
+from kcoral_jupyter.files import inotify
 from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, escaped, is_settled
-from kcoral_jupyter.files.inotify import Inotify
-from kcoral_jupyter.files.paths import is_hidden, join, parent, parents
+from kcoral_jupyter.files.paths import is_transient, join, parent, parents
 
 
 class Index:
     """The stamp of everything directly in the folders that have been opened.
 
-    Where the system reports changes, finding them costs in proportion to their number. Elsewhere
-    it costs a `stat` for each file.
+    Only a true folder can be opened, so nothing is ever seen through a link. Where the system
+    reports changes, finding them costs in proportion to their number. Elsewhere it costs a `stat`
+    for each file.
     """
 
     def __init__(self, folder: Folder) -> None:
         self.stamps: dict[str, Stamp] = {}
         mapped = filter(None, map(folder.path_of, _mapped_places() or ()))
-        self.mapped = {path: "" for path in mapped if not is_hidden(path)}
+        self.mapped = dict.fromkeys(mapped, "")
         """Files that this process writes through memory, each with its last digest."""
         self._folder = folder
         self._children: dict[str, set[str]] = {}
         self._changed: set[str] = set()
         self._unsettled: set[str] = set()
-        self._events: Inotify | None = None
+        self._unwatched: set[str] = set()
+        """Files for which the system had no watch left."""
+        self._identities: dict[str, tuple[int, int] | None] = {}
+        """The device and inode of each root and followed link, when it was last listed."""
+        self._events: inotify.Inotify | None = None
         with contextlib.suppress(OSError):
-            self._events = Inotify(list(folder.roots.values()))
+            self._events = inotify.Inotify(list(folder.roots.values()))
         for root in folder.roots:
             self._scan(root)
 
@@ -55,16 +60,48 @@ class Index:
             for root in self._folder.roots:
                 self._scan(root)
             return
-        for folder, name in events:
-            if folder in self._children and not is_hidden(name):
-                self._changed.add(path := join(folder, escaped(name)))
+        self._rescan_replaced()
+        for (folder, name), is_folders_own in events.items():
+            path = join(folder, escaped(name))
+            # A folder's new permissions matter only if it could not be listed before.
+            if is_transient(name) or (is_folders_own and self._children.get(path)):
+                continue
+            if folder in self._children:
+                self._changed.add(path)
                 self._update(path)
+        for path in list(self._unwatched):
+            if path in self.stamps:
+                self._update(path)
+            else:
+                self._unwatched.discard(path)
 
     def take_changes(self) -> set[str]:
         """The paths that may have appeared, changed or gone since the last call."""
         changed = self._changed
         self._changed = set()
         return changed
+
+    def _rescan_replaced(self) -> None:
+        """List again each folder that was deleted or made anew where no watch of ours is."""
+        for path, identity in list(self._identities.items()):
+            if self._identity(path) == identity and self._is_watched(path):
+                continue
+            del self._identities[path]
+            if path in self._folder.roots:
+                self._scan(path)
+            elif parent(path) in self._children:
+                self._update(path)
+
+    def _is_watched(self, folder: str) -> bool:
+        """A folder that is made again may get the old one's inode, but never its watch."""
+        return not self._events or self._events.watches(folder) or not self._identities[folder]
+
+    def _identity(self, folder: str) -> tuple[int, int] | None:
+        try:
+            found = os.stat(self._folder.place(folder))
+        except OSError:
+            return None
+        return found.st_dev, found.st_ino
 
     def _touch_mapped(self) -> None:
         """Update the time of each mapped file that has changed, as the system may not have."""
@@ -76,26 +113,34 @@ class Index:
             if digest != last:
                 with contextlib.suppress(OSError):
                     os.utime(folder.place(path))
-            if last and in_use is not None and folder.place(path) not in in_use:
+            if last and in_use is not None and os.path.realpath(folder.place(path)) not in in_use:
                 del self.mapped[path]
 
     def _scan(self, folder: str) -> None:
         """List a folder, and again any open ones below it, as it may have been replaced whole."""
+        linked = self._folder.linked.get(folder)
+        if linked or folder in self._folder.roots:
+            self._identities[folder] = self._identity(folder)
+        if self._events and linked and inotify.is_networked(Path(linked)):
+            self.close()
         try:
             if self._events:
-                self._events.watch(self._folder.place(folder), folder)
+                self._events.watch_folder(self._folder.place(folder), folder)
         except OSError:
             self.close()
-        for path in self._children.setdefault(folder, set()).union(self._folder.children(folder)):
-            self._update(path)
+        listed = set(self._folder.children(folder))
+        for path in self._children.setdefault(folder, set()) | listed:
+            # Where names ignore case, a file that was renamed to `A` can still be found as `a`.
+            self._update(path, is_listed=path in listed)
 
-    def _update(self, path: str) -> None:
-        stamp = self._folder.stamp(path)
+    def _update(self, path: str, is_listed: bool = True) -> None:
+        old = self.stamps.get(path)
+        stamp = self._folder.stamp(path) if is_listed else None
         if stamp != FOLDER:
             self._forget_below(path)
         elif path in self._children:
             self._scan(path)
-        if stamp != self.stamps.get(path):
+        if stamp != old:
             self._changed.add(path)
             if stamp:
                 self.stamps[path] = stamp
@@ -103,8 +148,18 @@ class Index:
             else:
                 del self.stamps[path]
                 self._children[parent(path)].remove(path)
+        if stamp and stamp.size >= 0 and stamp != old:
+            self._note_file(path, stamp)
         if stamp and not self._events and not is_settled(stamp):
             self._unsettled.add(path)
+
+    def _note_file(self, path: str, stamp: Stamp) -> None:
+        """Watch a file itself, as its folder hears nothing of a write through a hard link."""
+        self._folder.inodes.setdefault(path, stamp.inode)
+        if self._events and self._events.watch_file(self._folder.place(path), path):
+            self._unwatched.discard(path)
+        elif self._events:
+            self._unwatched.add(path)
 
     def _forget_below(self, folder: str) -> None:
         for path in self._children.pop(folder, ()):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from kcoral_jupyter.files import patterns
 from kcoral_jupyter.files.folder import Folder
-from kcoral_jupyter.files.paths import is_hidden, join, parent, parents
+from kcoral_jupyter.files.paths import is_transient, join, parent, parents
 
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%[-0-9.]*[sdif]")
 _URL = re.compile(r"(?:file:(?://)?|[\w+]+:///)([^?]+)")
@@ -22,8 +22,10 @@ _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".conf", ".sh", ".sql", "Makefile")
 _TABLES = (".csv", ".tsv", ".jsonl", ".lst")
 LISTING = "?*"
-"""The end of a pattern that names a folder's entries, without what is below them."""
-_LISTERS = dict.fromkeys(["ls", "ll", "dir"], LISTING) | dict.fromkeys(["find", "du", "tree"], "*")
+"""The end of a pattern that asks for the names in a folder, and for nothing below them."""
+_LISTERS = dict.fromkeys(["ls", "ll", "dir"], LISTING)
+_LISTERS |= dict.fromkeys(["find", "du", "tree"], f"**/{LISTING}")
+_SEPARATORS = ("|", "||", "&", "&&", ";")
 _IN_BYTES = re.compile(rb"[\w./*-]{1,300}\.[A-Za-z]\w{0,10}")
 _SAMPLE = 64 << 10
 
@@ -48,18 +50,32 @@ def inside(folder: Folder, texts: Iterable[str], start: str = ".") -> set[str]:
     for place in places(texts):
         for base in (start, folder.root):
             path = folder.path_of(os.path.join(base, os.path.expanduser(place)))
-            if path is not None and not is_hidden(path):
+            if path is not None and not is_transient(path):
                 found.add(path)
     cwd = folder.path_of(".") or ""
     return found - {"", cwd, *parents(cwd)}
 
 
 def in_command(words: list[str]) -> list[str]:
-    """A command's words, and a pattern for the working directory if the command lists that."""
-    plain = [word for word in words if not word.startswith("-")]
-    bare = (word for word, then in itertools.pairwise([*plain, ";"]) if then in "|&&;")
-    found = [f"./{_LISTERS[word]}" for word in bare if word in _LISTERS]
-    return words + found + ["./*"] * (not {".", "./", "*"}.isdisjoint(words))
+    """A command's words, with a pattern in place of each folder that it only lists."""
+    found = []
+    # What a listing is piped into, or what `find` runs, may well read the files.
+    only_lists = not {"xargs", "-exec", "-execdir", "-delete"}.intersection(words)
+    for _, group in itertools.groupby(words, _SEPARATORS.__contains__):
+        command = list(group)
+        listing = _LISTERS.get(command[0]) if only_lists else None
+        if listing and not any(word.startswith(">") for word in command):
+            listing = f"**/{LISTING}" if any(re.match(r"-\w*R", w) for w in command) else listing
+            operands = [word for word in command[1:] if not word.startswith("-")] or ["."]
+            found += [f"{each.rstrip('/')}/{listing}" for each in operands]
+        else:
+            found += command
+            found += [] if {".", "./", "*"}.isdisjoint(command) else ["./*"]
+    return found
+
+
+def is_listing(pattern: str) -> bool:
+    return pattern == LISTING or pattern.endswith(f"/{LISTING}")
 
 
 def looks_like_file(text: str) -> bool:
@@ -124,6 +140,6 @@ def _imported_modules(source: str) -> Iterator[str]:
 
 def _is_specific(text: str) -> bool:
     """An f-string leaves patterns such as `*/*` or `*s`, which would match nearly anything."""
-    return text in ("./*", f"./{LISTING}") or bool(
-        re.search(r"\w\w" if patterns.is_pattern(text) else r"\w", text)
-    )
+    if text == "./*" or is_listing(text):
+        return True
+    return bool(re.search(r"\w\w" if patterns.is_pattern(text) else r"\w", text))

@@ -10,7 +10,9 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-_HIDDEN = re.compile(r"(?:^|/)(?:\.|__pycache__(?:/|$))")
+from kcoral_jupyter import atomic
+
+BYTECODE = "__pycache__"
 _NOT_ON_WINDOWS = re.compile(
     r'[<>:"\\|?*\0-\x1f]|[. ](/|$)|(^|/)(CON|PRN|AUX|NUL|(COM|LPT)[1-9])([./]|$)', re.IGNORECASE
 )
@@ -54,7 +56,12 @@ def join(folder: str, name: str) -> str:
 
 
 def is_hidden(path: str) -> bool:
-    return bool(_HIDDEN.search(path))
+    return "/." in f"/{path}"
+
+
+def is_transient(path: str) -> bool:
+    """Whether a path is Python's bytecode or a draft of ours. Sync never even sees those."""
+    return f"/{BYTECODE}/" in f"/{path}/" or f"/{atomic.DRAFT}" in f"/{path}"
 
 
 def suits_windows(path: str) -> bool:

@@ -13,6 +13,17 @@ def is_pattern(text: str) -> bool:
     return bool(re.search(r"[*?]|\[.+\]", text))
 
 
+def overlap(one: str, other: str) -> bool:
+    """Whether two paths or patterns may name the same thing, or one something inside the other."""
+    for ours, theirs in zip(one.split("/"), other.split("/"), strict=False):
+        if "**" in (ours, theirs):
+            return True
+        is_match = fnmatch.fnmatchcase(ours, theirs) or fnmatch.fnmatchcase(theirs, ours)
+        if not (is_match or ours == theirs):
+            return False
+    return True
+
+
 def levels(
     pattern: str, children: Callable[[str], Iterable[str]], exists: Callable[[str], bool]
 ) -> Iterator[list[str]]:

@@ -1,24 +1,19 @@
-"""Find the notebook's project, and which of its files may go, or go ahead."""
+"""Find the notebook's project, its mounts, and the folders that it imports from."""
 
 import contextlib
 import importlib.util
 import os
-import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.files.folder import Folder, escaped
-from kcoral_jupyter.files.paths import is_hidden, join, parent, parents
+from kcoral_jupyter.files.paths import is_hidden, join
 from kcoral_jupyter.wire.project import MOST_FOLDERS, Project, short_hash
 
-IGNORE_FILE = ".kcoralignore"
 _MARKERS = (".git", "pyproject.toml")
-_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
-_NEVER_AHEAD = ["*.ipynb", "node_modules/"]  # A notebook would go again at each autosave.
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,12 @@ class LocalProject:
     def for_server(self) -> Project:
         """The inode is in the key, so that another laptop's folder at this path is another one."""
         folders = [escaped(each.as_posix()) for each in (self.root, *self.mounts)]
-        return Project(short_hash(f"{folders[0]} {self.root.stat().st_ino}"), folders)
+        aliases = {
+            escaped(Path(here).relative_to(self.root).as_posix()): there
+            for here, there in self.aliases.items()
+            if Path(here).is_relative_to(self.root)
+        }
+        return Project(short_hash(f"{folders[0]} {self.root.stat().st_ino}"), folders, aliases)
 
 
 def import_roots(folder: Folder) -> list[str]:
@@ -97,97 +97,6 @@ def locate_module(name: str) -> str | None:
         if spec := importlib.util.find_spec(name):
             return spec.origin or next(iter(spec.submodule_search_locations or ()), None)
     return None
-
-
-class IgnoreRules:
-    """What `.kcoralignore` excludes, and what git ignores."""
-
-    def __init__(self, folder: Folder, aliased: Iterable[str] = ()) -> None:
-        self._folder = folder
-        self._aliased = set(aliased)
-        self._own_lines: dict[str, list[str]] = {}
-        self._own: dict[str, _Patterns] = {}
-        self._git: dict[str, _Patterns | None] = {}
-        self._ignored_folders: dict[str, bool] = {"": False}
-
-    def reload(self) -> bool:
-        """Read each `.kcoralignore` again. Returns whether any has changed."""
-        lines = {root: self._read(join(root, IGNORE_FILE)) for root in self._folder.roots}
-        if lines == self._own_lines:
-            return False
-        self._own_lines = lines
-        self._own = {root: _Patterns(each) for root, each in lines.items() if each}
-        return True
-
-    def is_aliased(self, path: str) -> bool:
-        """Whether a path is in a folder that the worker has already, by `--mount LOCAL=REMOTE`."""
-        return bool(self._aliased) and not self._aliased.isdisjoint([*parents(path), path])
-
-    def excludes(self, path: str, is_folder: bool) -> bool:
-        """Whether a path never moves by itself, in either direction."""
-        if self.is_aliased(path):
-            return True
-        root = f"/{path.split('/')[1]}" if path.startswith("/") else ""
-        rules = self._own.get(root)
-        return bool(rules and rules.match(path.removeprefix(root).lstrip("/") + "/" * is_folder))
-
-    def git_ignores(self, path: str, is_folder: bool) -> bool:
-        """Whether git would ignore a path of the root. An environment counts as ignored too."""
-        if not is_folder:
-            return self.git_ignores(parent(path), True) or self._match_git(path)
-        if path not in self._ignored_folders:
-            self._ignored_folders[path] = (
-                self.git_ignores(parent(path), True)
-                or self._match_git(f"{path}/")
-                or any(self._folder.exists(join(path, name)) for name in _ENVIRONMENT_MARKERS)
-            )
-        return self._ignored_folders[path]
-
-    def forget_git(self) -> None:
-        """Have the `.gitignore` files read again when they are next needed."""
-        self._git.clear()
-        self._ignored_folders = {"": False}
-
-    def _match_git(self, path: str) -> bool:
-        """The nearest `.gitignore` that has anything to say of a path decides."""
-        for folder in reversed(["", *parents(path.rstrip("/"))]):
-            if folder not in self._git:
-                lines = [] if folder else [*_NEVER_AHEAD, *self._read(".git/info/exclude")]
-                lines += self._read(join(folder, ".gitignore"))
-                self._git[folder] = _Patterns(lines) if lines else None
-            rules = self._git[folder]
-            if (
-                rules
-                and (verdict := rules.match(path.removeprefix(folder).lstrip("/"))) is not None
-            ):
-                return verdict
-        return False
-
-    def _read(self, path: str) -> list[str]:
-        try:
-            return Path(self._folder.place(path)).read_text("utf-8-sig", "replace").splitlines()
-        except OSError:
-            return []
-
-
-class _Patterns:
-    """The lines of one ignore file. As with git, a malformed one matches nothing."""
-
-    def __init__(self, lines: list[str]) -> None:
-        from pathspec import GitIgnoreSpec
-
-        patterns: list[Any] = []
-        for line in lines:
-            with contextlib.suppress(ValueError, re.error):
-                patterns += GitIgnoreSpec.from_lines([line]).patterns
-        self._spec = GitIgnoreSpec(patterns)
-        # Most paths match no line, which one expression tells many times faster.
-        each = (re.sub(r"\(\?P<\w+>", "(?:", p.regex.pattern) for p in patterns if p.regex)
-        self._any = re.compile("|".join(each))
-
-    def match(self, path: str) -> bool | None:
-        """Whether the lines ignore a path or take it back, or None if none matches."""
-        return self._spec.check_file(path).include if self._any.search(path) else None
 
 
 def _existing_folder(text: str, flag: str) -> Path:

@@ -1,204 +1,241 @@
-"""The notebook's record of which copy of each file is newer.
+"""The notebook's view of each path's three versions, and of the action that they call for."""
 
-`SyncState.is_conflict` decides whether a move is a conflict. The worker only guards against a
-change so new that the notebook cannot have heard of it.
-"""
-
-import enum
-import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from kcoral_jupyter import formatting
-from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.files.folder import FOLDER, Folder, is_file
+from msgspec.structs import replace
+
+from kcoral_jupyter.files.decide import DAMAGE, Action, decide, has_same_content, is_same
+from kcoral_jupyter.files.folder import FOLDER, Folder
 from kcoral_jupyter.files.index import Index
-from kcoral_jupyter.files.paths import is_hidden, parent
+from kcoral_jupyter.files.paths import is_transient, parent, parents
 from kcoral_jupyter.files.patterns import PathSet
-from kcoral_jupyter.wire.rpc import FileEntry
-
-
-class Move(enum.Enum):
-    """The ways in which one side's copy of a file comes to replace the other's."""
-
-    AUTOMATIC_SEND = enum.auto()
-    MANUAL_SEND = enum.auto()
-    FETCH = enum.auto()
+from kcoral_jupyter.files.privacy import Privacy
+from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin, Report, Writing, nothing
 
 
 class SyncState:
-    """Compares the notebook's files with the worker's, by what both sides last had.
+    """Keeps `decide`'s answer for each path up to date, as either side changes.
 
-    "Here" is the notebook and "there" is the worker. Each folder that the worker has is open in
-    the index, so whatever it lacks is either in `absent` or below something that is.
+    The agreed versions and the copy's are the worker's to keep, and are mirrored here from its
+    reports. Each folder that the copy has is open in the index, so whatever the copy lacks is
+    either in `absent` or below something that is.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, privacy: Privacy) -> None:
         self.folder = folder
         self.index = Index(folder)
-        self.agreed: dict[str, str] = {}
-        """The digest of each file when both sides last had the same. A folder's is ""."""
-        self.written: dict[str, FileEntry] = {}
-        """What has changed there since then."""
-        self.written_paths = PathSet()
+        self.actions: dict[str, Action] = {}
+        """The action for each path that is not in step."""
+        self.newer = PathSet()
+        """The paths for which the laptop lacks a result: those to fetch, and conflicts."""
         self.absent: set[str] = set()
-        """What has changed here since then, and what was never sent."""
+        """The paths that a remote cell must ask for before it uses them."""
         self.absent_changes: dict[str, bool] | None = None
         """The changes to `absent` that the worker has yet to hear, or None if it must hear all."""
-        self.unconfirmed: dict[str, str | None] = {}
-        """The changes to `agreed` that the worker has yet to hear."""
+        self.unconfirmed: dict[str, tuple[FileEntry, FileEntry]] = {}
+        """The changes to agreed versions that the worker has yet to hear: from which, to which."""
+        self.lost: set[str] = set()
+        """Results that were destroyed on the server before they came home."""
         self.compared: set[str] = set()
         """The paths that `compare` has looked at since they were last considered for sending."""
+        self._privacy = privacy
+        self._agreed: dict[str, FileEntry] = {}
+        self._copy: dict[str, FileEntry] = {}
+        self._outward_links: set[str] = set()
         self._to_compare: set[str] = set()
-        self._executable: dict[str, bool] = {}
 
-    def reset(self, agreed: Mapping[str, str]) -> None:
-        """Start again from the worker's own record."""
-        self.agreed = {path: digest for path, digest in agreed.items() if self.folder.has(path)}
-        self.written = {}
-        self.written_paths = PathSet()
-        self.absent = set()
-        self.absent_changes = None
-        self.unconfirmed = {}
-        self.compare_all_next()
+    def continue_from(self, earlier: "SyncState") -> None:
+        """Take what was known under an earlier worker, to tell what has become of its results."""
+        self._agreed = earlier._agreed
+        self._copy = {path: earlier.copy(path) for path in earlier.newer.paths}
+        self.newer = PathSet(self._copy)
+        self.unconfirmed = earlier.unconfirmed
+        self.lost = earlier.lost
 
-    def compare_all_next(self) -> None:
-        self._to_compare = {*self.agreed, *self.index.stamps}
+    # The three versions
 
-    def note_agreed(self, digests: Mapping[str, str | None]) -> None:
-        """Record the worker's corrections. None means that the sides have nothing in common."""
-        for path, digest in digests.items():
-            if self.folder.has(path):
-                self._agree(path, digest)
-                self._to_compare.add(path)
+    def agreed(self, path: str) -> FileEntry:
+        return self._agreed.get(path) or nothing(path)
 
-    def forget(self, paths: list[str]) -> None:
-        """Have both sides treat these files as never sent."""
-        for path in filter(self.folder.has, paths):
-            self.note_agreed({path: None})
-            self._forget_written(path)
-            self.unconfirmed[path] = None
+    def copy(self, path: str) -> FileEntry:
+        return self._copy.get(path) or nothing(path)
 
-    def note_written(self, entries: Iterable[FileEntry]) -> None:
-        """Record what the worker reports as changed. A change that was undone is forgotten."""
-        may_hold = functools.cache(self.folder.may_move)
-        for entry in entries:
-            if self._is_as_agreed(entry) and not self._has_new_mode(entry):
-                self._forget_written(entry.path)
-            elif may_hold(parent(entry.path)) and not is_hidden(entry.path):
-                self.written[entry.path] = entry
-                self.written_paths.add(entry.path)
-                self._to_compare.add(entry.path)
+    def laptop(self, path: str) -> FileEntry:
+        """What the index has at a path, which is nothing if that is below a link."""
+        self.index.open(parent(path))
+        return self.on_disk(path) if path in self.index.stamps else nothing(path)
+
+    def on_disk(self, path: str) -> FileEntry:
+        """What is at a path this very moment. It is read only if another version has its size."""
+        copy = self.copy(path)
+        entry = self.folder.entry(path, with_digest=False)
+        if entry.is_file and not entry.digest and entry.size in (self.agreed(path).size, copy.size):
+            entry = self.folder.entry(path)
+        if os.name == "nt" and entry.is_file:  # Windows has no executable bit.
+            return replace(entry, executable=copy.executable)
+        return entry
+
+    def action(self, path: str) -> Action:
+        return self.actions.get(path, Action.AGREE)
+
+    def is_known(self, path: str) -> bool:
+        """Whether the copy has something at a path, or had when the sides last agreed."""
+        return path in self._copy and (self._copy[path].exists or self.agreed(path).exists)
+
+    def is_shadowed(self, path: str) -> bool:
+        """Whether a path is below a link of the copy's that leads to the GPU machine's own data."""
+        return bool(self._outward_links) and not self._outward_links.isdisjoint(parents(path))
+
+    def known_paths(self) -> Iterable[str]:
+        """Each path that the copy has, or had."""
+        return self._copy.keys()
+
+    # Changes
+
+    def look_again(self) -> None:
+        """Bring the actions up to date with the laptop's disk."""
+        if self._privacy.reload():
+            self._to_compare.update(self._copy, self.index.stamps)
+        self.index.refresh()
+        self.compare()
+
+    def apply(self, report: Report) -> set[str]:
+        """Take in a report. Returns the results that it shows to be lost."""
+        if not report.has_news:
+            return set()
+        held = [e for e in report.held if self.folder.has(e.path) and not is_transient(e.path)]
+        affected = self.newer.paths if report.is_complete else {each.path for each in held}
+        awaited = [self.copy(path) for path in self.newer.paths & affected]
+        remembered = self._agreed
+        if report.is_complete:
+            self._to_compare.update(self._copy, self._agreed, self.index.stamps)
+            self._copy = {}
+            self._agreed = {}
+            self._outward_links = set()
+            self.absent_changes = None
+        agreed = {each.path: each for each in report.agreed}
+        for entry in held:
+            self._set_copy(entry)
+            recorded = agreed.get(entry.path, entry)
+            is_unrecorded = entry.origin is Origin.OUTSIDE and entry.exists and not recorded.exists
+            if is_unrecorded and (ours := remembered.get(entry.path)) and ours.exists:
+                self.unconfirmed[entry.path] = recorded, ours  # The record has been lost.
+            self._agreed[entry.path] = self._with_unconfirmed(recorded)
+            self._to_compare.add(entry.path)
+            if entry.origin is Origin.CELL:
+                self.lost.discard(entry.path)
+        self.index.refresh()
+        lost = {each.path for each in awaited if self._is_lost(each)}
+        self.lost |= lost
+        self.compare()
+        return lost
 
     def note_sent(self, entries: Iterable[FileEntry]) -> None:
-        """Record that the worker has these entries as they were read here."""
+        """Record that the copy has these versions. The next report tells of any that it refused."""
         for entry in entries:
-            self._agree(entry.path, None if entry.size is None else entry.digest)
-            self._executable[entry.path] = entry.executable
-            self._forget_written(entry.path)
-            self._set_absent(entry.path, self.stays_absent(entry))
+            self._agreed[entry.path] = entry
+            self._set_copy(entry)
+            self.unconfirmed.pop(entry.path, None)
+            is_dropped = not entry.exists and entry.path in self.index.stamps
+            self._set_action(entry.path, Action.SEND if is_dropped else Action.AGREE)
 
-    def stays_absent(self, entry: FileEntry) -> bool:
-        """Whether an entry deletes the worker's copy of a file that is still here."""
-        return entry.size is None and self.folder.exists(entry.path)
+    def stays_absent(self, sent: FileEntry) -> bool:
+        """Whether the worker must still ask for a path, as a deletion only drops its copy."""
+        return sent.path in self.lost or (not sent.exists and sent.path in self.index.stamps)
 
-    def note_fetched(self, entries: list[FileEntry]) -> None:
-        """Record that we have these entries as the worker has them."""
-        self.note_sent(entries)
-        self.unconfirmed |= {entry.path: self.agreed.get(entry.path) for entry in entries}
-        self._to_compare.update(entry.path for entry in entries)  # The index may never see them.
+    def note_agreed(self, entry: FileEntry) -> None:
+        """Record a version that both sides have. With `nothing`, they have none in common."""
+        before = self.agreed(entry.path)
+        recorded, _ = self.unconfirmed.get(entry.path, (before, entry))
+        self.unconfirmed[entry.path] = recorded, entry
+        self._agreed[entry.path] = entry
+        self._to_compare.add(entry.path)
+
+    def note_fetched(self, entry: FileEntry) -> None:
+        """Record that the laptop now has a version that the worker has sent."""
+        before = self.agreed(entry.path)
+        if entry.is_file and has_same_content(before, entry):  # Then it is still the user's own.
+            entry = replace(entry, origin=before.origin)
+        self.note_agreed(entry)
+        stamp = self.folder.stamp(entry.path)
+        if stamp and entry.is_file and stamp[:2] == (entry.size, entry.modified_ns):
+            # Any later write changes the time that we gave it, so it need not be read again.
+            self.folder.digests[entry.path] = stamp, entry.digest
+
+    def forget_lost(self, paths: Iterable[str]) -> None:
+        """Let cells go on with what the laptop has of these."""
+        self._to_compare.update(paths := set(paths))
+        self.lost -= paths
+        self.compare()
 
     def compare(self) -> None:
-        """Bring `absent` up to date with what the index knows."""
+        """Decide anew for each path that has changed on either side."""
         while paths := self.index.take_changes() | self._to_compare:
             self._to_compare = set()
             for path in paths:
-                self.index.open(parent(path))
                 self._compare(path)
             self.compared |= paths
 
-    def is_conflict(self, entry: FileEntry, move: Move) -> bool:
-        """Whether moving `entry` would destroy a change that only the receiving side has."""
-        if move is Move.FETCH:
-            here = self.folder.entry(entry.path)
-            return is_file(here) and not (self._is_as_agreed(here) or _is_same(here, entry))
-        there = self.written.get(entry.path)
-        if there is None or (entry.folder and not is_file(there)):
-            return False
-        # The user may bring back a file that the worker deleted.
-        return not (move is Move.MANUAL_SEND and there.size is None)
-
-    def refuse_conflicts(self, entries: Iterable[FileEntry], move: Move) -> None:
-        """Raise `CannotMove`, with the commands that settle it, if any entry is a conflict."""
-        paths = [self.folder.shown(each.path) for each in entries if self.is_conflict(each, move)]
-        if paths and move is Move.MANUAL_SEND:
-            raise CannotMove(
-                f"The worker has changed {formatting.listed(paths)}, and sending would undo that. "
-                "Use `%kcoral_fetch` to get its copy, or `%kcoral_send --force` to replace it."
-            )
-        if paths:
-            raise CannotMove(explain_conflict(paths))
-
     def _compare(self, path: str) -> None:
-        stamp = self.index.stamps.get(path)
-        there = self.written.get(path)
-        if is_hidden(path) or (path not in self.agreed and there is None):
-            self._set_absent(path, stamp is not None)
+        if path not in self._copy and path not in self._agreed:  # Most paths of a large project.
+            self._set_action(path, Action.SEND if path in self.index.stamps else Action.AGREE)
             return
-        here = self.folder.entry(path) if stamp else FileEntry(path, None)
-        if there and _is_same(here, there) and not self._has_new_mode(there):
-            self.note_fetched([here])
-        else:
-            self._set_absent(path, not self._is_as_agreed(here) or self._has_new_mode(here))
-            self._executable.setdefault(path, here.executable)
-        if stamp == FOLDER:
+        agreed, laptop, copy = self.agreed(path), self.laptop(path), self.copy(path)
+        if copy.moved_to and self._privacy.why_it_stays(copy.moved_to, is_folder=False):
+            copy = replace(copy, moved_to=ELSEWHERE)
+        action = decide(agreed, laptop, copy)
+        if action is Action.AGREE and not is_same(agreed, copy):
+            # The user may have written the very same, so it counts as theirs.
+            self.note_agreed(replace(copy, digest=laptop.digest, origin=Origin.LAPTOP))
+        elif action is Action.AGREE and agreed.writing is Writing.OPEN and copy.is_finished:
+            self.note_agreed(replace(agreed, writing=Writing.FINISHED))
+        if laptop.folder and (copy.exists or agreed.exists):
             self.index.open(path)
+        self._set_action(path, action)
 
-    def _is_as_agreed(self, entry: FileEntry) -> bool:
-        """A file that was too large to hash has no digest, and so never counts as unchanged."""
-        is_comparable = bool(entry.digest) or not is_file(entry)
-        digest = None if entry.size is None else entry.digest
-        return is_comparable and self.agreed.get(entry.path) == digest
-
-    def _has_new_mode(self, entry: FileEntry) -> bool:
-        """Whether a file that both sides have has gained or lost its executable bit."""
-        was_executable = self._executable.get(entry.path, entry.executable)
-        return (
-            os.name == "posix" and self._is_as_agreed(entry) and was_executable != entry.executable
-        )
-
-    def _agree(self, path: str, digest: str | None) -> None:
-        if digest is None:
-            self.agreed.pop(path, None)
+    def _set_action(self, path: str, action: Action) -> None:
+        if action is Action.AGREE:
+            self.actions.pop(path, None)
         else:
-            self.agreed[path] = digest
+            self.actions[path] = action
+        has_result = action in (Action.FETCH, Action.CONFLICT)
+        if has_result:
+            self.newer.add(path)
+        elif path in self.newer.paths:
+            self.newer.discard(path)
 
-    def _forget_written(self, path: str) -> None:
-        if self.written.pop(path, None):
-            self.written_paths.discard(path)
-
-    def _set_absent(self, path: str, is_absent: bool) -> None:
+        is_absent = action is Action.SEND or path in self.lost
+        if action is Action.CONFLICT:  # Where nothing moves, each side has its own.
+            is_absent = not self._privacy.why_it_stays(path, self.index.stamps.get(path) == FOLDER)
         if is_absent != (path in self.absent):
             (self.absent.add if is_absent else self.absent.remove)(path)
             if self.absent_changes is not None:
                 self.absent_changes[path] = is_absent
 
+    def _set_copy(self, entry: FileEntry) -> None:
+        self._copy[entry.path] = entry
+        self._outward_links.discard(entry.path)
+        if entry.link == ELSEWHERE and entry.origin is Origin.CELL:
+            self._outward_links.add(entry.path)
 
-def _is_same(here: FileEntry, there: FileEntry) -> bool:
-    """Whether two entries have the same content. Without a digest, the time stands for it."""
-    if not is_file(there) or there.digest:
-        return (here.size, here.folder, here.digest) == (there.size, there.folder, there.digest)
-    return (here.size, here.modified_ns) == (there.size, there.modified_ns)
+    def _with_unconfirmed(self, reported: FileEntry) -> FileEntry:
+        """The agreed version. Ours stands, unless another notebook has agreed on one since."""
+        if reported.path in self.unconfirmed:
+            recorded, ours = self.unconfirmed[reported.path]
+            if is_same(recorded, reported):
+                return ours
+            del self.unconfirmed[reported.path]
+        return reported
 
-
-def explain_conflict(paths: list[str]) -> str:
-    return (
-        f"{formatting.listed(paths)} changed both here and on the worker, so neither copy was "
-        f"touched. Keep yours with `%kcoral_send --force {quoted(paths[0])}`, or the worker's "
-        f"with `%kcoral_fetch --force {quoted(paths[0])}`."
-    )
-
-
-def quoted(path: str) -> str:
-    """A path as it is typed after a magic."""
-    return f'"{path}"' if " " in path else path
+    def _is_lost(self, result: FileEntry) -> bool:
+        """Whether a finished result that was yet to come home is now on neither side."""
+        now = self._copy.get(result.path)
+        is_destroyed = now is None or now.origin in DAMAGE
+        was_awaited = result.is_file and result.is_finished
+        if not (was_awaited and is_destroyed and result.origin is Origin.CELL):
+            return False
+        if self._privacy.why_it_stays(result.path, is_folder=False):
+            return False
+        survivors = self.copy(result.path), self.folder.entry(result.path)
+        return not any(has_same_content(result, each) for each in survivors)

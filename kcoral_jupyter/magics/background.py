@@ -6,6 +6,7 @@ from typing import Any
 from kcoral_jupyter.client.background import Failures
 from kcoral_jupyter.client.manager import SessionManager
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, imitation
+from kcoral_jupyter.magics.local_files import shared_with_background
 from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace import reach, results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
@@ -48,6 +49,8 @@ class BesideBackground:
             walk.names |= set(cell.reach.names) if wanted.lists_names else unknown
             if touched := reach.touched(cell.reach, walk, rebound):
                 raise _MustWait(touched)
+            if wanted.runs_shell and (path := shared_with_background(session, walk.usage.texts)):
+                raise _MustWait(f"`{path}`")
             return walk
 
         def ask(delta: Delta) -> None:

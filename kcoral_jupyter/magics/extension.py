@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client import file_notices
+from kcoral_jupyter.client import file_hints
 from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.manager import SessionManager, Target
 from kcoral_jupyter.display import notices
@@ -76,7 +76,7 @@ class Extension:
     def _explain_error(self, error: BaseException) -> str:
         session = self._manager.session
         if session and session.files and isinstance(error, FileNotFoundError):
-            return file_notices.explain_missing_file(session.files.state, error)
+            return file_hints.explain_missing_file(session.files.state, error)
         return self._set_up_hint(describe(error), is_remote=False) if session else ""
 
     def _set_up_hint(self, error: str, is_remote: bool) -> str:

@@ -4,18 +4,22 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 
+from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.manager import SessionManager
+from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client.worker_client import LinkQuiet
 from kcoral_jupyter.errors import CannotMove, WorkerDied
-from kcoral_jupyter.files import access_hook, path_literals, project
+from kcoral_jupyter.files import access_hook, path_literals, patterns, private_names, project
 from kcoral_jupyter.files.folder import Folder
-from kcoral_jupyter.files.paths import is_hidden, join
+from kcoral_jupyter.files.paths import is_transient, join
+from kcoral_jupyter.wire.files import Origin
 
 _POLL_EVERY = 0.1
 _MANY_TEXTS = 500
 
 
-class LocalFiles:
-    """An `AccessListener` that fetches what a local cell is about to use, if the worker has newer.
+class LocalFiles(access_hook.AccessListener):
+    """Fetches what a local cell is about to use, if the worker has newer.
 
     It first asks the worker what has changed, as a thread or a program there may still be writing.
     """
@@ -30,66 +34,106 @@ class LocalFiles:
 
     def before_cell(self, texts: Collection[str]) -> None:
         """Fetch the files that a cell's strings name, for code whose use of them cannot be seen."""
-        if folder := self._folder():
-            if self not in access_hook.listeners:
-                access_hook.add(self)
+        is_needed = self._files or (self._manager.session and self._manager.session.running)
+        if is_needed and self not in access_hook.listeners:
+            access_hook.add(self)
+        if files := self._files:
             self._next_poll = 0
-            if len(texts) > _MANY_TEXTS:  # Asking is quicker than searching them.
-                self._poll()
-                session = self._manager.session or self._manager.saved
-                texts = texts if session and session.files and session.files.state.written else ()
-            self._guess(folder, texts)
+            with access_hook.suspended():
+                if len(texts) > _MANY_TEXTS and self._poll():  # That is quicker than a search.
+                    files = self._files or files
+                    texts = texts if files.state.newer.paths or files.state.lost else ()
+                self._guess(files, texts)
 
     def after_cell(self) -> None:
         if (session := self._manager.session) and session.files and not session.running:
-            session.files.notices.flush()
+            with session.files.working():
+                session.files.notices.flush()
 
     def before_import(self, module: str) -> None:
-        session = self._manager.session
-        if session and session.files and session.files.state.written and session.can_call:
+        session = self._manager.session or self._manager.saved
+        if not (session and session.files and session.files.state.newer.paths):
+            return
+        if session.can_call and not session.is_waiting:
             with access_hook.suspended():
                 top = module.partition(".")[0]
                 names = [join(root, top) for root in project.import_roots(session.files.folder)]
                 sources = [f"{name}{end}" for name in names for end in (".py", "/**/*.py")]
-                self._fetch(sources, is_guess=False, may_poll=False)
+                self._fetch(sources, is_guess=False)
 
     def before_access(self, place: str, is_open: bool) -> None:
-        if folder := self._folder():
-            found = filter(None, (folder.path_of(place), folder.resolve(place)))
-            if paths := {path for path in found if not is_hidden(path)}:
-                self._fetch(paths, is_guess=False, may_poll=True)
-                if (session := self._manager.session) and session.files and session.running:
-                    session.files.note_used_early(paths)
+        if not (files := self._files):
+            return
+        found = filter(None, (files.folder.path_of(place), files.folder.resolve(place)))
+        if paths := {p for p in found if not (is_transient(p) or private_names.is_tooling(p))}:
+            self._catch_up(files, paths)
+            self._fetch(paths, is_guess=False)
+            if (session := self._manager.session) and session.files and session.running:
+                session.files.note_used_early(paths)
+
+    def before_copy(self, place: str) -> None:
+        self._wait_for_background([place], ".")
 
     def before_command(self, words: list[str], cwd: str) -> None:
-        if folder := self._folder():
-            self._guess(folder, path_literals.in_command(words), cwd)
+        texts = path_literals.in_command(words)
+        self._wait_for_background([*texts, *(word for text in texts for word in text.split())], cwd)
+        if files := self._files:
+            self._guess(files, texts, cwd)
 
     def before_mapping(self, place: str) -> None:
         session = self._manager.session
         if session and session.files and (path := session.files.folder.resolve(place)):
             session.files.state.index.mapped[path] = ""
 
-    def _folder(self) -> Folder | None:
+    @property
+    def _files(self) -> FileSync | None:
         session = self._manager.session or self._manager.saved
-        return session.files.folder if session and session.files else None
+        return session.files if session else None
 
-    def _guess(self, folder: Folder, texts: Iterable[str], cwd: str = ".") -> None:
-        with access_hook.suspended():
-            paths = path_literals.inside(folder, texts, cwd)
-            may_poll = any(
-                path_literals.looks_like_file(p.rpartition("/")[2]) or folder.exists(p)
-                for p in paths
-            )
-            self._fetch(paths, is_guess=True, may_poll=may_poll)
+    def _wait_for_background(self, texts: list[str], cwd: str) -> None:
+        session = self._manager.session
+        if not (session and (cell := session.running) and _is_cells_thread(session)):
+            return
+        if path := shared_with_background(session, texts, cwd):
+            cell.wait(f", since this cell uses `{path}`")
 
-    def _fetch(self, paths: Iterable[str], is_guess: bool, may_poll: bool) -> None:
-        if may_poll:
-            self._poll()
+    def _guess(self, files: FileSync, texts: Iterable[str], cwd: str = ".") -> None:
+        folder = files.folder
+        paths = path_literals.inside(folder, texts, cwd)
+        likely = {
+            path
+            for path in paths
+            if path_literals.looks_like_file(path.rpartition("/")[2])
+            or path_literals.is_listing(path)
+            or folder.exists(path)
+        }
+        self._catch_up(files, likely)
+        self._fetch(paths, is_guess=True)
+
+    def _catch_up(self, files: FileSync, paths: set[str]) -> None:
+        """Hear of changes to these paths. With no link, raise if the worker may have made any."""
+        state = files.state
+        # The worker cannot have a newer version of a file that it has never had.
+        paths = {
+            path
+            for path in paths
+            if state.is_known(path) or not files.folder.entry(path, with_digest=False).is_file
+        }
+        if not paths or self._poll() or not files.is_busy:
+            return
+        for path in paths:
+            if state.copy(path).is_file and state.copy(path).origin is Origin.CELL:
+                raise CannotMove(
+                    f"The link is down, and code that was left running on the worker may have "
+                    f"changed {files.folder.shown(path)}. Try again when the link is back, or go "
+                    "on without the worker after `%kcoral_disconnect --discard`."
+                )
+
+    def _fetch(self, paths: Iterable[str], is_guess: bool) -> None:
         session = self._manager.session or self._manager.saved
         if not (session and session.files and session.files.has_newer(paths, is_guess=is_guess)):
             return
-        if threading.current_thread() is not threading.main_thread() or session.is_forked:
+        if not _is_cells_thread(session):
             raise CannotMove(
                 f"The worker has a newer {min(paths)}, and only a cell's own thread can fetch it. "
                 "Run `%kcoral_fetch` for it first."
@@ -104,16 +148,66 @@ class LocalFiles:
                 if session.files:
                     session.files.fetch_newer(paths, is_guess=is_guess)
 
-    def _poll(self) -> None:
-        """Ask what has changed. In a loop over many files, that takes a tenth of the time."""
-        session = self._manager.session
+    def _poll(self) -> bool:
+        """Ask what has changed, if that can be done now. Returns False if the link is down.
+
+        In a loop over many files, asking takes a tenth of the time.
+        """
+        manager = self._manager
+        session = manager.session or manager.saved
         began = time.monotonic()
-        if began < self._next_poll or not (session and session.files and session.can_call):
-            return
-        if session.client.is_alive and not (session.client.is_quiet or session.is_waiting):
-            try:
-                with session.waiting():
+        if not (session and session.files and _is_cells_thread(session)):
+            return True
+        if began < self._next_poll or session.is_waiting or session.running:
+            return True
+        try:
+            if session.client.is_alive and session.can_call:
+                with session.waiting(), session.client.unless_quiet():
+                    if session.client.is_quiet:
+                        return False
                     session.files.poll()
-            except WorkerDied as error:
-                session.files.notices.warn([str(error)])
-            self._next_poll = began + max(_POLL_EVERY, 10 * (time.monotonic() - began))
+        except LinkQuiet:
+            return False
+        except WorkerDied as error:
+            if not session.was_saved:
+                session.warn(str(error))
+        if not session.client.is_alive:
+            self._ask_new_worker(session, session.files)
+        self._next_poll = began + max(_POLL_EVERY, 10 * (time.monotonic() - began))
+        return True
+
+    def _ask_new_worker(self, session: NotebookSession, files: FileSync) -> None:
+        """Start a worker, if the last one may have written files that it never reported."""
+        self._manager.check()
+        ended = session.client.exchange.ended
+        may_have_news = files.may_have_missed_results() or bool(ended and ended.has_new_files)
+        if may_have_news and (current := self._manager.current()):
+            with current.waiting():
+                current.ensure_worker()
+
+
+def shared_with_background(session: NotebookSession, texts: Iterable[str], cwd: str = ".") -> str:
+    """A path that these strings name and the background cell may write, or "".
+
+    That is one that the cell names too, or one that holds an earlier result.
+    """
+    cell = session.running
+    files = session.files
+    with access_hook.suspended():
+        folder = files.folder if files else Folder(session.project.root)
+        ours = path_literals.inside(folder, texts, cwd)
+    theirs = list(cell.reach.paths if cell else ())
+    if files:
+        with files.working():
+            copies = map(files.state.copy, files.state.known_paths())
+            theirs += [each.path for each in copies if each.is_file and each.origin is Origin.CELL]
+    # A listing, or a pattern that begins with `*`, would match nearly anything.
+    theirs = [path for path in theirs if not (path_literals.is_listing(path) or path[0] == "*")]
+    for path in sorted(ours):
+        if not path_literals.is_listing(path) and any(patterns.overlap(path, p) for p in theirs):
+            return folder.shown(path)
+    return ""
+
+
+def _is_cells_thread(session: NotebookSession) -> bool:
+    return threading.current_thread() is threading.main_thread() and not session.is_forked

@@ -46,7 +46,9 @@ class Parser(argparse.ArgumentParser):
                 "A token does not belong in a notebook. Set KCORAL_TOKEN, or connect without it "
                 "and be asked. Revoke this one if the notebook was shared."
             )
-        return self.parse_args(options.joining_values(words))
+        # Reading options between paths needs a usage line of our own, as `prog` has a `%`.
+        parse = self.parse_intermixed_args if self.usage else self.parse_args
+        return parse(options.joining_values(words))
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}\n{self.format_usage().strip()}")
@@ -216,9 +218,21 @@ for _parser in (SEND, FETCH):
         "--force", action="store_true", help="replace a copy that has changes of its own"
     )
 
+TRASH = Parser(
+    "%kcoral_trash",
+    "List what sync has deleted or replaced on this machine, or bring it back. It needs no server.",
+)
+TRASH.usage = "%(prog)s [list | restore] [--version N] [PATH ...]"
+TRASH.add_argument("action", nargs="?", type=str.lower, choices=["list", "restore"], default="list")
+TRASH.add_argument("paths", nargs="*", metavar="PATH", help="a file, a folder or a pattern with *")
+TRASH.add_argument(
+    "--version", type=int, default=1, metavar="N", help="which one to restore, as listed"
+)
+
 COMMANDS = {
     parser.prog[1:]: parser
     for parser in (
-        CONNECT, STATUS, SAVE, RESTART, DISCONNECT, INSTALL, WAIT, CANCEL, FORWARD, SEND, FETCH
+        CONNECT, STATUS, SAVE, RESTART, DISCONNECT, INSTALL, WAIT, CANCEL, FORWARD, SEND, FETCH,
+        TRASH,
     )
 }  # fmt: skip

@@ -43,6 +43,8 @@ class Context:
     path_map: PathMap = field(default_factory=PathMap)
     mounts: tuple[str, ...] = ()
     """Folders besides `folder` that both sides have."""
+    cwd: str = "/"
+    """The working directory, as it last was when it existed."""
     arrived: list[bytes] | None = None
     """If a list, the first small pickles that arrive, as an object in C may hide a path in one."""
 

@@ -29,6 +29,8 @@ class Reach(Struct, frozen=True, omit_defaults=True):
     """The libraries whose global random numbers it may draw."""
     imports: dict[str, str] = {}
     """Of its `names`, those that it only imports, each with what it imports."""
+    paths: list[str] = []
+    """The project's paths and patterns that any of its strings may name."""
 
 
 class Failure(Struct, frozen=True):

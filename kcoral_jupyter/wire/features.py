@@ -1,7 +1,7 @@
 """What this release can do that the first could not, and how to refuse what the other end lacks.
 
-All releases speak protocol 1, so that any client can reach any server. Each end lists its features
-as it connects, and neither sends what the other has not listed.
+All releases speak protocol 1, so that a program can reach any server, and a notebook can be told
+to upgrade. Each end lists its features as it connects, and sends nothing that the other lacks.
 """
 
 import re
@@ -22,9 +22,8 @@ DEVICE_ARRAYS = "device-arrays"
 """Pickles may name the functions of `device_arrays`."""
 LAZY_ANNOTATIONS = "lazy-annotations"
 """A function or class may come with an `__annotate__` in place of its annotations."""
-PROJECTS = "projects"
-"""Files are synced by project, with all that `Join.project` leads to. Without it, the worker has
-the notebook's folder, and of that only what cells name."""
+COPIES = "copies"
+"""The server's copy of a project is a cache, plus results. No notebook works without this."""
 WHOLE_STATE = "whole-state"
 """Objects come with the state that their pickles leave out, and classes with their statements."""
 SETTINGS = "settings"
@@ -41,7 +40,7 @@ FOLLOWS_PACKAGES = "follows-packages"
 """Listed only by a worker in a private environment, which installs from the notebook's catalog."""
 
 FEATURES = [
-    DEVICE_RETURN, DEVICE_ARRAYS, LAZY_ANNOTATIONS, PROJECTS, WHOLE_STATE, SETTINGS, LATE_INPUT,
+    DEVICE_RETURN, DEVICE_ARRAYS, LAZY_ANNOTATIONS, COPIES, WHOLE_STATE, SETTINGS, LATE_INPUT,
     "SetPriority", "Run.environment", "Run.set_up", "Run.both", "Save", "KeepBackups", "Recover",
     "DropRestored", LAZY_VALUES, "Run.is_look", "Install", "InstallProgress", "Join.catalog",
     "Run.catalog", "Run.background", "Run.failures", "Run.ranks", "Detach", "Listen", "Peek",
@@ -82,6 +81,14 @@ class Peer(NamedTuple):
             f"The {self.role} has kcoral-jupyter {self.version}, which lacks {what}. "
             f"Upgrade it to {__version__}, as here."
         )
+
+
+def release_mismatch(notebook: str, server: str) -> str:
+    """Why a notebook and a server of these releases cannot work together."""
+    return (
+        f"The notebook has kcoral-jupyter {notebook}, and the server has {server}. Upgrade the "
+        "older one, with `pip install .` in a clone of the newer, and start it again."
+    )
 
 
 def unknown_name(decoding_error: object) -> str:

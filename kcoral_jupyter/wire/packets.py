@@ -211,6 +211,8 @@ class Saved(_Body, frozen=True, tag="Saved"):
     size: int = 0
     failure: str = ""
     """Why there is no save, or for a session's last one, why only a part could be written."""
+    has_new_files: bool = False
+    """For a session's last one: whether the copy may have results that no report has told of."""
 
 
 class Assign(_Body, frozen=True, tag="Assign"):
@@ -283,6 +285,8 @@ class Ended(_Body, frozen=True, tag="Ended"):
     """As in `Died`."""
     is_routine: bool = False
     """Whether the user need not hear of it: the server stopped, and the session was saved whole."""
+    has_new_files: bool = False
+    """As in `Saved`."""
 
 
 class MissedOutput(_Body, frozen=True, tag="Missed"):

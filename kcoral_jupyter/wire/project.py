@@ -6,17 +6,19 @@ import xxhash
 from msgspec import Meta, Struct
 
 MOST_FOLDERS = 16
-_AbsolutePath = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]+$")]
+_Path = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]+$")]
 
 
-class Project(Struct, frozen=True):
+class Project(Struct, frozen=True, omit_defaults=True):
     """The notebook's folders that a worker has copies of: the project's root, then each mount.
 
     Their paths are absolute, with `/`. The `key` tells this project from the user's others.
     """
 
     key: Annotated[str, Meta(pattern=r"^[0-9a-f]{16}\Z")]
-    folders: Annotated[list[_AbsolutePath], Meta(min_length=1, max_length=MOST_FOLDERS)]
+    folders: Annotated[list[_Path], Meta(min_length=1, max_length=MOST_FOLDERS)]
+    aliases: Annotated[dict[_Path, _Path], Meta(max_length=256)] = {}
+    """The root's folders that the worker has already, each with the worker's path for it."""
 
     @property
     def prefixes(self) -> list[str]:

@@ -1,10 +1,10 @@
 """What notebook and worker say to each other, beside Jupyter's own messages.
 
-Every exchange is one RPC and one answer. The notebook opens with `RunCell`, `Sync`, `GetFiles`,
-`Files`, `SyncFiles`, `GetCheckpoint`, `ListVariables`, `Save`, `Recover`, `Install`, `Peek` or
-`Join`. While it serves one, the worker may open exchanges of its own with `Sync`, `NeedFiles`,
-`FilesChanged`, `Files`, `ExplainModule`, `InstallProgress`, `RunMagic`, `Detach` or `Listen`. An
-RPC's payload may have files and a delta of values, in that order.
+Every exchange is one RPC and one answer. The notebook opens with `RunCell`, `Sync`, `LaptopFiles`,
+`GetCheckpoint`, `ListVariables`, `Save`, `Recover`, `Install`, `Peek` or `Join`. While it serves
+one, the worker may open exchanges of its own with `Sync`, `CopyFiles`, `ExplainModule`,
+`InstallProgress`, `RunMagic`, `Detach` or `Listen`. An RPC's payload may be files or a delta of
+values.
 
 A job's session has one exchange, which opens with `RunProgram` or `RunTool`.
 """
@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from kcoral_jupyter.wire.background import Failure, Reach
 from kcoral_jupyter.wire.dedup import Segment
 from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.files import FileEntry, Need, Report
 from kcoral_jupyter.wire.packages import Catalog
 from kcoral_jupyter.wire.packets import GpuUse
 from kcoral_jupyter.wire.project import Project
@@ -30,19 +31,6 @@ class _Rpc(Struct, frozen=True, omit_defaults=True):
 
 class _RpcRequest(_Rpc, frozen=True, forbid_unknown_fields=True):
     """An RPC whose fields are options, none of which may be ignored."""
-
-
-class FileEntry(Struct, frozen=True, array_like=True):
-    """A file, folder or link. `path` is relative, with `/`. A size of None means it is gone."""
-
-    path: str
-    size: int | None
-    digest: str = ""
-    folder: bool = False
-    executable: bool = False
-    modified_ns: int = 0
-    link: str | None = None
-    """The path that a symbolic link leads to."""
 
 
 class ProjectView(Struct, frozen=True):
@@ -61,7 +49,8 @@ class Join(_RpcRequest, frozen=True, tag="Join"):
     environment: Environment
     same_folder: bool
     with_values: bool
-    listing: list[str]
+    absent: list[str]
+    """The names at the top of the project's folders, to ask about until more is known."""
     with_checkpoint: bool = field(default=False, name="with_luggage")
     """Whether this carries what another worker gave in answer to `GetCheckpoint`."""
     epoch: str = ""
@@ -104,11 +93,10 @@ class CellMetadata(Struct, frozen=True):
 
 
 class RunCell(_RpcRequest, frozen=True, tag="Run"):
-    """Run the cell that goes with this. Carries edited files and a delta. Answered by `Done`."""
+    """Run the cell that goes with this. Carries a delta. Answered by `Done`."""
 
     inputs: list[str] = []
     cards: bool = True
-    listing: list[str] | None = None
     time: bool = False
     profile: bool = False
     environment: dict[str, str | None] = {}
@@ -130,15 +118,11 @@ class RunCell(_RpcRequest, frozen=True, tag="Run"):
 
 
 class Done(_Rpc, frozen=True, tag="Done"):
-    """The usual answer. It may carry a delta. `written` lists what changed in the worker's folder.
+    """The usual answer. It may carry a delta."""
 
-    `agreed` has the digests of the files that both sides have had. It comes in answer to `Join`,
-    and after files failed to arrive; `written` then starts from there.
-    """
-
-    written: list[FileEntry] = []
+    files: Report | None = None
+    """From a worker with a copy of the project, in answer to `Join` and at the end of its turn."""
     warnings: list[str] = field(default_factory=list, name="remarks")
-    agreed: dict[str, str] | None = None
     last_ack: int = 0
     """In answer to `Join`: the last delta that the worker had from the notebook before."""
     names: list[str] | None = None
@@ -146,12 +130,6 @@ class Done(_Rpc, frozen=True, tag="Done"):
     resumed: bool = False
     finished_cell: str | None = None
     """In answer to `Join`: the id of the last cell that ran with no error, or "" for none."""
-    agreed_since: dict[str, str | None] = {}
-    """Corrections to `agreed`, as when another notebook on the project has moved a file."""
-    unwritten: dict[str, str] = {}
-    """Files that came from the notebook and were not written, with the reason for each."""
-    not_found: list[str] = []
-    """Paths that do not sync, which the cell used and the worker lacks."""
     secrets: dict[str, str | None] = {}
     """The environment variables that the cell set or removed, and that no delta may hold."""
     begun_cell: str | None = None
@@ -170,32 +148,38 @@ class Sync(_RpcRequest, frozen=True, tag="Sync"):
     empty: bool = False
 
 
-class NeedFiles(_RpcRequest, frozen=True, tag="Name"):
-    """Asks for the files that a remote cell may read. Answered by `Files`.
+class LaptopFiles(_RpcRequest, frozen=True, tag="LaptopFiles"):
+    """The notebook's half of file sync, which carries files. `CopyFiles` is the other half.
 
-    `texts` are paths and patterns that it names, each with all that is below it. `paths` are those
-    that it is using now.
+    Either may open an exchange, and the other answers it.
     """
 
-    texts: list[str] = []
-    modules: list[str] = []
-    paths: list[str] = []
-
-
-class FilesChanged(_RpcRequest, frozen=True, tag="FilesChanged"):
-    """Reports on the worker's files while a cell runs. Answered by `GetFiles`."""
-
-    report: Done
-
-
-class SyncFiles(_RpcRequest, frozen=True, tag="SyncFiles"):
-    """Says which of the worker's files the notebook now has too, by digest.
-
-    As an opening, it is answered by `Done`, which with `everything` has `agreed`.
-    """
-
-    confirmed: dict[str, str | None] = {}
+    wanted: list[str] = []
+    """The paths whose content the worker's next message is to carry."""
+    confirmed: list[tuple[FileEntry, FileEntry]] = []
+    """For each path that the sides now agree on, the version agreed before, and the new one."""
+    absent: dict[str, bool] = {}
+    """The paths that have come to be, or ceased to be, ones that the worker must ask for."""
+    is_complete: bool = False
+    """Whether no other path is absent."""
+    names: list[str] = []
+    """Files of which a listing is to show the name, though their content stays at home."""
+    folder_times: dict[str, int] = {}
+    to_track: list[str] = []
+    """Paths that the user asks for by hand, which may be in folders that are not watched."""
+    force: bool = False
+    """Whether a folder that is in the way may go, with all that is in it."""
     everything: bool = False
+    """Whether the worker's next report is to be complete."""
+
+
+class CopyFiles(_RpcRequest, frozen=True, tag="CopyFiles"):
+    """The worker's half of file sync. It carries the files that were `wanted`."""
+
+    report: Report
+    need: Need | None = None
+    is_before_cell: bool = False
+    """Whether a cell is about to begin, so that the copy must be brought up to date."""
 
 
 class Install(_RpcRequest, frozen=True, tag="Install"):
@@ -223,25 +207,6 @@ class ExplainModule(_RpcRequest, frozen=True, tag="ExplainModule"):
     """A module was not found on the worker. `Done` answers, with a warning if it is the user's."""
 
     name: str
-
-
-class GetFiles(_RpcRequest, frozen=True, tag="Pull"):
-    """Asks for files, and is answered by `Files`. With `listing_only`, by `Done`."""
-
-    paths: list[str]
-    listing_only: bool = False
-
-
-class Files(_RpcRequest, frozen=True, tag="Push"):
-    """Carries files. The notebook's is answered by `Done`, and the worker's by `SyncFiles`.
-
-    `absent` has the paths that have come to be, or ceased to be, ones that the notebook has and the
-    worker lacks. With `is_complete`, there are no others.
-    """
-
-    too_large: list[str] = []
-    absent: dict[str, bool] = {}
-    is_complete: bool = False
 
 
 class GetCheckpoint(_RpcRequest, frozen=True, tag="Pack"):
@@ -404,15 +369,12 @@ Rpc: TypeAlias = (
     | RunCell
     | Done
     | Sync
-    | NeedFiles
-    | FilesChanged
-    | SyncFiles
+    | LaptopFiles
+    | CopyFiles
     | ExplainModule
     | Install
     | PackageList
     | InstallProgress
-    | GetFiles
-    | Files
     | GetCheckpoint
     | Save
     | SaveReport

@@ -38,8 +38,8 @@ def supervise(start: Callable[[], int]) -> None:
             os.read(woken, 4096)
         else:
             _kill_descendants(worker)
+    _kill_descendants(worker)  # First, so that nothing writes a file after the server has heard.
     _print_number(status)
-    _kill_descendants(worker)
 
 
 def confine() -> None:

@@ -1,7 +1,7 @@
 """Each user's copies of their projects, which last from one session to the next.
 
 projects/USER/KEY/ID/NAME/    a copy of one of the notebook's folders
-                  record/     which of those files the notebook has
+                  record/     what those hold, and what the laptop has (see `worker.file_record`)
 
 A sandboxed worker sees only those innermost folders, so it cannot put a link on the way to them.
 """
@@ -13,6 +13,8 @@ import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from kcoral_jupyter import home
 from kcoral_jupyter.wire.project import Project, short_hash
@@ -50,7 +52,22 @@ class ProjectDir:
 
 
 def of(owner: str, project: Project) -> ProjectDir:
-    return ProjectDir(home.folder("projects", home.user_name(owner), project.key), project)
+    """A project's folder. Aliases are links in the copy, so each set of them has its own."""
+    name = project.key
+    if project.aliases:
+        name += f"-{short_hash(repr(sorted(project.aliases.items())))}"
+    return ProjectDir(home.folder("projects", home.user_name(owner), name), project)
+
+
+def with_existing_copy(owner: str, project: Project) -> Project:
+    """A project, without its aliases if release 0.2.0 has put their links in its plain copy."""
+    plain = replace(project, aliases={})
+    if project.aliases and not of(owner, project).path.exists():
+        root = of(owner, plain).copies[0]
+        with contextlib.suppress(OSError, ValueError):
+            if all(os.readlink(root / path) == to for path, to in project.aliases.items()):
+                return plain
+    return project
 
 
 def every() -> list[Path]:
@@ -70,13 +87,14 @@ def listing(folder: Path) -> Listing:
     return {path: each for path, each in found.items() if path.parts[0] != "record"}
 
 
-def merge(returned: Path, into: Path, sent: Listing) -> None:
+def merge(returned: Path, into: Path, sent: Listing) -> bool:
     """Take back a copy that a session has had on another machine since it was as in `sent`.
 
     It replaces ours, record and all, but keeps what other sessions have changed meanwhile. Of two
-    changes to one file, the newer is kept.
+    changes to one file, the newer is kept. Returns whether any of ours was.
     """
     theirs = listing(returned)
+    has_kept = False
     for path, ours in listing(into).items():
         is_newer = theirs.get(path) == sent.get(path) or ours[1] > theirs.get(path, (0, 0))[1]
         target = returned / path
@@ -85,9 +103,11 @@ def merge(returned: Path, into: Path, sent: Listing) -> None:
             with contextlib.suppress(OSError):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 os.replace(into / path, target)
+                has_kept = True
     home.make_private(into.parent)
     discard(into)
     returned.rename(into).touch()
+    return has_kept
 
 
 def size(folder: Path) -> int:

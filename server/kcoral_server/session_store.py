@@ -5,7 +5,7 @@ sessions/ID/session.json          who owns it, and when it ended
             output.json           what the notebook missed
             log                   a detached job's output (see `wire.detached`)
             worker/files/         the worker's working folder, if the session has no project
-                   agreed.sqlite  which of those the notebook has
+                   copy.sqlite    the record of those (see `worker.file_record`)
                    values*        what the worker saved (see `save_files`)
                    request        a detached job's inputs, until it starts
                    inputs         which of its files those are
@@ -23,6 +23,7 @@ from pathlib import Path
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from kcoral_jupyter import atomic, home
 from kcoral_jupyter.errors import KCoralError
@@ -150,10 +151,10 @@ class SessionDir:
     def adopt(self, project: Project | None) -> None:
         """Take a notebook's project, unless the session has another, or files of its own."""
         if self.project:
-            is_same = project and project.key == self.project.key and len(project.folders) > 1
-            self.project = project if is_same else self.project
-        elif not self.has_content:
-            self.project = project
+            if project and project.key == self.project.key and len(project.folders) > 1:
+                self.project = replace(self.project, folders=project.folders)
+        elif project and not self.has_content:
+            self.project = project_store.with_existing_copy(self.owner, project)
 
     def matches(self, owner: str, word: str) -> bool:
         """Whether it is `owner`'s, and `word` is its id or its name."""

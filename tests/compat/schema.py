@@ -56,7 +56,7 @@ PICKLED = {
 STRUCTS = {
     "job request": "wire.detached:StoredJob",
     "job outcome": "wire.admin:JobOutcome",
-    "job result entry": "wire.rpc:FileEntry",
+    "job result entry": "wire.files:FileEntry",
     "session terms": "wire.admin:Resources",
     "session project": "wire.project:Project",
 }

@@ -1,10 +1,11 @@
-"""What only a later release has is refused in one line that names both versions."""
+"""What another release lacks is refused in one line that names both versions."""
 
 import msgspec
 import pytest
 
 from kcoral_jupyter import __version__
 from kcoral_jupyter.wire import packets
+from kcoral_jupyter.wire.features import FEATURES
 from kcoral_jupyter.wire.tokens import Token
 from tests.support.server import raw_client
 
@@ -17,6 +18,19 @@ connect.__version__ = environment.__version__ = "9.0.0"
 
 def one_line(text, *words):
     return any(all(word in line for word in words) for line in text.splitlines())
+
+
+def test_a_released_notebook_is_told_to_upgrade(released, version, server, open_notebook):
+    notebook = open_notebook(python=released / "python", KCORAL_TOKEN=server.token)
+    told = notebook.fails(f"%kcoral_connect {server.url}", "ConnectError").traceback
+    assert one_line(told, version, __version__, "Upgrade")
+
+
+def test_a_released_server_is_refused(released, version, start_server, open_notebook):
+    server = start_server("--device", "cpu", cli=released / "kcoral-jupyter")
+    notebook = open_notebook(KCORAL_TOKEN=server.token)
+    told = notebook.fails(f"%kcoral_connect {server.url}", "Unsupported").traceback
+    assert one_line(told, version, __version__, "Upgrade")
 
 
 @pytest.mark.parametrize(
@@ -50,7 +64,7 @@ def test_a_server_refuses_a_later_releases_packet(server):
             assert not isinstance(body, packets.Ended)
         return body
 
-    hello = {"type": "Hello", "client": "later", "version": "9.0.0"}
+    hello = {"type": "Hello", "client": "later", "version": "9.0.0", "features": FEATURES}
     with raw_client(server, Token.parse(server.token, "")) as (dealer, _):
         send(hello | {"mounts": ["data"]})
         assert one_line(next_of(packets.Refused).reason, "`mounts`", "9.0.0", __version__)

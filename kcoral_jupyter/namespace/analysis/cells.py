@@ -22,6 +22,7 @@ _RUN_NO_PYTHON = {
     "javascript", "js", "svg", "pip", "conda", "uv", "env", "set_env", "cd", "ls", "cat", "mkdir",
     "rm", "cp", "mv", "load_ext", "reload_ext", "matplotlib", "autoreload", "aimport", "run",
 }  # fmt: skip
+_RUN_SHELL = {"bash", "sh", "script", "sx", "system", "cat", "rm", "cp", "mv"}
 _LIST_NAMES = {"who", "who_ls", "reset", "reset_selective"}
 _EXPANSION = re.compile(r"\{[^{}]*\}|\$[\w.]+")
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.\w+)+")
@@ -40,6 +41,8 @@ class CellUsage(CodeUsage):
     """For a name that only an import binds, what that is, as `torch.nn`. Otherwise it is ""."""
     lists_names: bool = False
     """Whether the cell looks at which names exist, as `dir()` and `%reset` do."""
+    runs_shell: bool = False
+    """Whether it has a shell command, whose use of files cannot be seen as it happens."""
     remote_values: set[str] = field(default_factory=set)
     """Each `%kcoral EXPRESSION` whose value is assigned."""
     names_in_code: set[str] = field(default_factory=set)
@@ -316,12 +319,13 @@ class _UsageVisitor(ast.NodeVisitor):
         if name in ("kcoral", "kcoral_peek"):
             return
         self.usage.lists_names |= name in _LIST_NAMES
+        self.usage.runs_shell |= name in _RUN_SHELL
         self.usage.everything |= name == "whos" or (name == "run" and "-i" in line.split())
         self.usage.deletes.update(IDENTIFIER.findall(line) if name == "xdel" else ())
         if not name.startswith("kcoral_"):
             words = _shell_words(line if name == "writefile" else f"{line} {body}")
             self.usage.texts.update(
-                path_literals.in_command([name] * (name == "ls") + words)
+                path_literals.in_command([name, *words] if name in ("ls", "mv") else words)
                 if name in _RUN_NO_PYTHON
                 else words
             )
@@ -393,9 +397,13 @@ def _is_module_table(node: ast.AST) -> bool:
 
 
 def _shell_words(line: str) -> list[str]:
+    """A shell's words and operators, with `;` between its lines."""
     line = _EXPANSION.sub("{}", line)
+    lexer = shlex.shlex(line.replace("\\\n", " ").replace("\n", " ; "), None, True, "|&;")
+    lexer.whitespace_split = True
+    lexer.commenters = ""
     try:
-        words = shlex.split(line)
+        words = list(lexer)
     except ValueError:
         words = line.split()
     return [word.rpartition("=")[2] for word in words if len(word) <= LONGEST_PATH]

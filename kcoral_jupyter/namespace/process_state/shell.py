@@ -18,12 +18,16 @@ _PREFIXES = (sys.prefix, sys.base_prefix)
 def read(shell: Any, context: Context, same_folder: bool) -> Values:
     """The shell's current state, with paths as the other side can use them."""
 
+    with contextlib.suppress(FileNotFoundError):  # A purge must not cost a session its save.
+        context.cwd = os.getcwd()
+
     def portable(path: str) -> str | None:
-        return _portable(os.path.abspath(path), context.folder, context.mounts, same_folder)
+        absolute = os.path.normpath(os.path.join(context.cwd, path))
+        return _portable(absolute, context.folder, context.mounts, same_folder)
 
     own = (p for p in sys.path if p and isinstance(p, str) and not p.startswith(_PREFIXES))
     return {
-        "cwd": portable(".") if os.path.exists(".") else None,
+        "cwd": portable("."),
         "path": [each for each in map(portable, own) if each],
         "extensions": sorted(shell.extension_manager.loaded - {"kcoral_jupyter"}),
         "postponed": bool(shell.compile.flags & POSTPONED_ANNOTATIONS),

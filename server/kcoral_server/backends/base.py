@@ -23,6 +23,9 @@ class Worker(Protocol):
 
     def pause_output(self, paused: bool) -> None: ...
 
+    def has_lost_its_copy(self) -> bool:
+        """Whether the project's copy has been deleted in a way that only a new worker can mend."""
+
     def memory(self) -> int:
         """Its resident memory, in bytes."""
 

@@ -10,6 +10,7 @@ from kcoral_server import project_store
 from kcoral_server.cluster import messages
 from kcoral_server.cluster.connection import AgentConnection
 from kcoral_server.cluster.folder_transfer import FolderTransfer
+from kcoral_server.ipc import run_marks
 from kcoral_server.loop import Callback, Loop
 from kcoral_server.project_store import ProjectDir
 
@@ -63,5 +64,10 @@ class ProjectCheckout:
         self._sent = project_store.listing(self._scratch)
 
     def _merge(self) -> None:
+        project_dir = self._project_dir
         with _lock:
-            project_store.merge(self._scratch, self._project_dir.path, self._sent)
+            has_kept = project_store.merge(self._scratch, project_dir.path, self._sent)
+            # The record knows nothing of other sessions' files. And the times by which a dead
+            # worker's last writes are told from damage do not survive the journey.
+            if has_kept or run_marks.running_in(project_dir.record):
+                run_marks.vouch(project_dir.record, project_dir.project.prefixes)

@@ -154,6 +154,9 @@ class RemoteAllocation:
             self._is_paused = paused
             self._send(messages.PauseOutput(paused))
 
+    def has_lost_its_copy(self) -> bool:
+        return False  # Its copy is on its node, where the server cannot look.
+
     def memory(self) -> int:
         return self._readings.worker_memory
 

@@ -82,7 +82,12 @@ class WarmPool:
             self._loop.later(_HEAD_START, lambda: self._prepare(session_dir.owner))
         warm = self._promised.get(session_dir.id)
         is_current = warm and warm.is_alive and warm.packages == packages_stamp(session_dir.owner)
-        if warm and is_current and (is_job or warm.project == session_dir.project):
+        has_project = warm and warm.project == session_dir.project
+        if (
+            warm
+            and is_current
+            and (is_job or (has_project and not warm.worker.has_lost_its_copy()))
+        ):
             return self._promised.pop(session_dir.id).claim(events)
         self.forget(session_dir)  # After `%pip`, it may hold outdated modules.
         return self._spawner.start(session_dir, session_dir.project_dir, events)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kcoral_jupyter.errors import ConnectError
 from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, Resources
-from kcoral_jupyter.wire.features import FEATURES
+from kcoral_jupyter.wire.features import COPIES, FEATURES, release_mismatch
 from kcoral_jupyter.wire.packets import Ended, Hello, Welcome
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir
@@ -33,6 +33,8 @@ class Admission:
 
     def admit(self, hello: Hello, user: User) -> Session | Ended:
         """The session that `hello` is to join, or else the one packet that answers it."""
+        if not hello.job and COPIES not in hello.features:  # Its sync would harm its own files.
+            raise ConnectError(release_mismatch(hello.version, __version__))
         for session in self.sessions.values():
             is_theirs = session.hello and session.hello.client == hello.client
             if is_theirs and user.may_use(session.request.owner):

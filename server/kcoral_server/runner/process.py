@@ -20,6 +20,7 @@ from kcoral_jupyter import formatting, zmq_io
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire import jupyter, packets, shared_memory
 from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
+from kcoral_server.ipc import run_marks
 from kcoral_server.ipc.launch import CHANNELS, WorkerArgs
 from kcoral_server.ipc.output_pipe import PipeReader
 from kcoral_server.loop import Loop
@@ -42,6 +43,8 @@ class WorkerProcess:
     ) -> None:
         self.pid = 0
         self._events = events
+        self._record = spec.project_dir.record if spec.project_dir else spec.state_dir
+        self._mounted = spec.mounted_folders()
         self._loop = loop
         self._private = Path(tempfile.mkdtemp(prefix="kcoral-", dir=socket_root()))
         self._reader = PipeReader()
@@ -122,6 +125,13 @@ class WorkerProcess:
         if paused != self._paused and self._pipes:
             self._paused = paused
             self._watch_pipes()
+
+    def has_lost_its_copy(self) -> bool:
+        """Whether a folder that is mounted in its sandbox has been deleted, which is for good."""
+        try:
+            return not all(os.path.samestat(was, os.stat(p)) for p, was in self._mounted.items())
+        except OSError:
+            return True
 
     def memory(self) -> int:
         try:
@@ -235,6 +245,8 @@ class WorkerProcess:
         stack = os.pread(self._stack.fileno(), 100_000, 0).decode(errors="replace")
         reason = self._kill_reason or _describe_exit(int(line) if line else -signal.SIGKILL)
         self._close()
+        if self._record:
+            run_marks.note_death(self._record, self.pid)
         self._events.on_exit(reason, stack)
 
     def _close(self) -> None:

@@ -56,6 +56,12 @@ class WorkerSpec:
             c: theirs if sandbox and sandbox.has_room_for(theirs) else str(c) for c, theirs in pairs
         }
 
+    def mounted_folders(self) -> dict[Path, os.stat_result]:
+        """The folders of the project's copy that a sandbox has mounted, as they are now."""
+        if not (self.sandbox and self.project_dir):
+            return {}
+        return {each: each.stat() for each in (self.project_dir.record, *self.project_dir.copies)}
+
     def command(self) -> Command:
         """How to run Python for this worker, sandboxed or not."""
         if self.sandbox and self.user:

@@ -20,7 +20,7 @@ import msgspec
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.wire import detached
 from kcoral_jupyter.wire.chunks import framed
-from kcoral_jupyter.wire.rpc import FileEntry
+from kcoral_jupyter.wire.files import FileEntry
 from kcoral_server.session_store import SessionDir
 
 _MOST_READ = 8 << 20

@@ -37,6 +37,10 @@ from kcoral_server.settings import Settings
 from kcoral_server.tokens import User, owner_name
 
 WAS_AWAY = "The session ended while this notebook was away."
+_COPY_WAS_DELETED = (
+    "The server's copy of the project has been deleted, so the session needs a new worker. Nothing "
+    "was changed here."
+)
 _HOW_TO_EXTEND = "For more time, run `%kcoral_connect --duration 1h`, which counts from now."
 _SHORT_GRACE = 60
 _STOP_TIMEOUT = 30
@@ -85,7 +89,7 @@ class Session:
         """Of the client that has the session, if any."""
         self.relay: WorkerRelay | None = None
         self._services = services
-        self._was_saving = self._is_shutting_down = False
+        self._was_saving = self._is_shutting_down = self._has_new_files = False
         self._save_failure = ""
         """What cut the session short, which is told if its values turn out not to be saved."""
         self._left_out = ""
@@ -215,6 +219,8 @@ class Session:
                 self._kill(reason)
             case Jupyter("iopub"):
                 raise ProtocolError("A client may not publish.")
+            case Jupyter("shell") if self._needs_new_worker():
+                self._save(_COPY_WAS_DELETED)
             case _ if isinstance(body, Jupyter | packets.TransferPacket | packets.ShareMemory):
                 relay.forward(body, payload)
             case _:
@@ -227,6 +233,12 @@ class Session:
         self._services.scheduler.set_priority(self.request, priority)
 
     # The worker
+
+    def _needs_new_worker(self) -> bool:
+        """Whether an idle worker has lost its copy. Once saved, the session is rejoined."""
+        worker = self.relay and self.relay.worker
+        is_idle = self.state is State.OPEN and not (self.is_busy or self.request.job)
+        return bool(worker and is_idle and worker.has_lost_its_copy())
 
     def _pause_output(self, paused: bool) -> None:
         if self.relay and self.relay.worker:
@@ -386,6 +398,7 @@ class Session:
 
         def on_report(report: packets.Saved) -> None:
             self._left_out = self._save_failure = report.failure
+            self._has_new_files = report.has_new_files
             self._kill("has saved")
 
         self.log("saving")
@@ -423,7 +436,8 @@ class Session:
             missed.append(stream.frames())
         reason = self.end_message.reason
         is_routine = self._is_shutting_down and is_saved and not problem
-        self.end_message = Ended(reason, is_saved, problem, session_dir.backup_age, is_routine)
+        about_save = is_saved, problem, session_dir.backup_age, is_routine, self._has_new_files
+        self.end_message = Ended(reason, *about_save)
         services.backend.forget(session_dir)
         if self.request.job:
             session_dir.discard()

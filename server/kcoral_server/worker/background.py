@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from kcoral_jupyter.errors import CannotMove, KCoralError, imitation
 from kcoral_jupyter.namespace import reach
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -44,11 +46,11 @@ class Background:
                 raise imitation(failure.error_for(touched))
         self.for_reply = {BOUND: sorted(cell.writes)}
 
-    def detach(self, cell: CellUsage, count: int) -> None:
-        """Tell the notebook what a cell may change, after which it no longer waits."""
+    def detach(self, cell: CellUsage, count: int, paths: set[str]) -> None:
+        """Tell the notebook what a cell that names `paths` may change. It then waits no longer."""
         replica = self._sync.replica
         walk = reach.walk_all(self._sync.context, replica.table, cell)
-        found = reach.find(walk, cell, count)
+        found = replace(reach.find(walk, cell, count), paths=sorted(paths))
         self._objects = {id(each): _hold(each) for each in reach.mutable_objects(walk)}
         del walk
         self._sync.context.scratch.clear()

@@ -1,102 +1,205 @@
-"""What a notebook and the worker's copy of its project last had in common, kept on disk."""
+"""The record of a project's copy: what the copy holds, and what each laptop has agreed to.
+
+    record/copy.sqlite   a row for each path of the copy, and for each path of each laptop's folder
+           lock          held while a worker looks at the copy, or changes it for a notebook
+           run-*         see `run_marks`
+           set-aside/    the last damaged version of each file that has been mended
+
+All of a copy's workers share it. It is also the copy's marker: if it goes, so may have the copy.
+"""
 
 import contextlib
+import fcntl
+import os
 import sqlite3
-from collections.abc import Callable, Mapping
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
+
+import msgspec
 
 from kcoral_jupyter import home
-from kcoral_jupyter.files.folder import Stamp
+from kcoral_jupyter.files.folder import FOLDER, LINK, Folder, Stamp, root_of
+from kcoral_jupyter.wire.files import FileEntry, nothing
+from kcoral_server.ipc import run_marks
 
-UNKNOWN: Stamp = (-3, 0, 0)
+UNKNOWN = Stamp(-3)
+"""A stamp that no file has."""
+COPY = "copy"
+"""The scope of the rows that describe the copy. Any other scope is a laptop folder's key."""
 _SCHEMA = """
     PRAGMA synchronous = OFF;
-    CREATE TABLE IF NOT EXISTS agreed (
-        serial INTEGER PRIMARY KEY AUTOINCREMENT, notebook TEXT, path TEXT,
-        digest TEXT, size INTEGER, modified INTEGER, changed INTEGER, UNIQUE (notebook, path)
+    CREATE TABLE IF NOT EXISTS versions (
+        serial INTEGER PRIMARY KEY AUTOINCREMENT, scope TEXT, path TEXT, is_there INTEGER,
+        row BLOB, UNIQUE (scope, path)
     );
+    DELETE FROM versions WHERE path NOT IN (SELECT path FROM versions WHERE is_there);
 """
 
 
-class Agreed(NamedTuple):
-    """A file's content when both sides had it, and its stamp here while it has that content."""
+class Row(NamedTuple):
+    """A version. One that the copy holds comes with the stamp that it has there."""
 
-    digest: str
-    stamp: Stamp
+    entry: FileEntry
+    stamp: Stamp | None = None
+
+
+_DECODER = msgspec.msgpack.Decoder(Row)
 
 
 class FileRecord:
-    """The agreed version of each file, for the notebooks of one folder of one laptop.
+    """The record, with all of it in memory too, so that a full or wiped disk does not stop a cell.
 
-    All of their workers share it. A notebook that attaches from elsewhere has a record of its own,
-    which starts empty, so it cannot take a file of the worker's for an old copy of one of its own.
-    If the disk is full or the record is damaged, it is kept in memory only. `is_ours` is false
-    for a path in a folder that this session has not mounted.
+    A notebook that attaches from another folder has a scope of its own, which starts empty. So it
+    cannot take a file of the copy's for an old version of one of its own.
     """
 
-    def __init__(self, folder: Path, notebook: str, is_ours: Callable[[str], bool]) -> None:
-        self.files: dict[str, Agreed] = {}
-        self._notebook = notebook
-        self._is_ours = is_ours
+    def __init__(self, place: Path, folder: Folder) -> None:
+        self.place = place
+        self.is_new = not (place / "copy.sqlite").exists()
+        self._folder = folder
+        self._rows: defaultdict[str, dict[str, Row]] = defaultdict(dict)
+        self._unsaved: set[tuple[str, str]] = set()
         self._serial = 0
-        self._from_others: set[str] = set()
+        self._database: sqlite3.Connection | None = None
+        self._lock_file: BinaryIO | None = None
+        self._identity: os.stat_result | None = None
+        self._mutex = threading.RLock()
+        self._depth = 0
+
+    def row(self, path: str, scope: str = COPY) -> Row:
+        return self._rows[scope].get(path) or Row(nothing(path))
+
+    def laptops(self) -> set[str]:
+        return self._rows.keys() - {COPY}
+
+    def paths(self, scope: str = COPY) -> set[str]:
+        return set(self._rows[scope])
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep out this process's other threads, and the copy's other workers."""
+        with self._mutex:
+            self._depth += 1
+            try:
+                if self._depth == 1:
+                    self._lock()
+                yield
+            finally:
+                self._depth -= 1
+                if not self._depth and self._lock_file:
+                    with contextlib.suppress(OSError):
+                        fcntl.lockf(self._lock_file, fcntl.LOCK_UN)
+
+    def read(self) -> tuple[set[tuple[str, str]], bool]:
+        """Take in other workers' rows. Returns their keys, and whether the record had been lost."""
+        if self._database and _is_at(self._identity, self.place / "copy.sqlite"):
+            with contextlib.suppress(sqlite3.Error, msgspec.DecodeError):
+                return self._read_rows(self._database), False
+        was_lost = self._identity is not None
         try:
-            self._database = _connect(folder / "agreed.sqlite")
-        except sqlite3.Error:
-            self._database = _connect(":memory:")
-        if not notebook and (old := home.load(folder / "synced.json", "files")):
-            for path, (stamp, digest) in old["files"].items():  # As release 0.1.0 kept it.
-                self.files[path] = Agreed(digest, tuple(stamp))
-        self.read()
+            return self._open(), was_lost
+        except (sqlite3.Error, msgspec.DecodeError):
+            with contextlib.suppress(OSError, sqlite3.Error):
+                (self.place / "copy.sqlite").unlink()
+                return self._open(), was_lost
+        except OSError:
+            pass
+        return set(), was_lost
 
-    def read(self) -> None:
-        """Take in what other workers have recorded."""
+    def update(self, scope: str, rows: Mapping[str, Row]) -> None:
+        """Record rows. Any that the disk has no room for are written with later ones."""
+        self._rows[scope].update(rows)
+        self._unsaved.update((scope, path) for path in rows)
+        if not (self._unsaved and self._database):
+            return
+        unsaved = ((key, self._rows[key[0]][key[1]]) for key in self._unsaved)
+        values = [(*key, row.entry.exists, msgspec.msgpack.encode(row)) for key, row in unsaved]
         with contextlib.suppress(sqlite3.Error):
-            rows = self._database.execute(
-                "SELECT * FROM agreed WHERE serial > ? AND +notebook = ? ORDER BY serial",
-                (self._serial, self._notebook),
-            )
-            for serial, _, path, digest, *stamp in rows.fetchall():
-                self._serial = serial
-                agreed = None if digest is None else Agreed(digest, tuple(stamp))
-                if agreed != self.files.get(path) and self._is_ours(path):
-                    self._from_others.add(path)
-                    self._set(path, agreed)
+            with self._database as database:
+                database.executemany("REPLACE INTO versions VALUES (NULL, ?, ?, ?, ?)", values)
+                (serial,) = database.execute("SELECT MAX(serial) FROM versions").fetchone()
+            self._serial = serial
+            self._unsaved.clear()
 
-    def take_changes(self) -> set[str]:
-        """The paths that other workers have recorded anew since the last call."""
-        self.read()
-        changes = self._from_others
-        self._from_others = set()
-        return changes
+    def _lock(self) -> None:
+        # Without locks, as on some network disks, one worker at a time is still safe.
+        with contextlib.suppress(OSError):
+            if self._lock_file and not _is_at(
+                os.fstat(self._lock_file.fileno()), self.place / "lock"
+            ):
+                self._lock_file.close()
+                self._lock_file = None
+            if not self._lock_file:
+                self._lock_file = open(home.make_private(self.place) / "lock", "ab")  # noqa: SIM115
+            fcntl.lockf(self._lock_file, fcntl.LOCK_EX)
 
-    def update(self, changes: Mapping[str, Agreed | None]) -> None:
-        rows = [
-            (
-                self._notebook,
-                path,
-                *((agreed.digest, *agreed.stamp) if agreed else (None, *UNKNOWN)),
-            )
-            for path, agreed in changes.items()
-        ]
-        with contextlib.suppress(sqlite3.Error), self._database as database:
-            if rows:
-                database.execute("BEGIN IMMEDIATE")
-                self.read()
-                database.executemany("REPLACE INTO agreed VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
-                (self._serial,) = database.execute("SELECT MAX(serial) FROM agreed").fetchone()
-        for path, agreed in changes.items():
-            self._set(path, agreed)
+    def _open(self) -> set[tuple[str, str]]:
+        """Open the file. If it is a new one, it is filled from memory."""
+        if self._database:
+            self._database.close()
+            self._database = None
+        database = sqlite3.connect(self.place / "copy.sqlite", check_same_thread=False)
+        try:
+            database.executescript(_SCHEMA)
+            self._serial = 0
+            changed = self._read_rows(database)
+        except BaseException:
+            database.close()
+            raise
+        self._database = database
+        self._identity = os.stat(self.place / "copy.sqlite")
+        if not self._serial:
+            self._unsaved = {(scope, path) for scope, rows in self._rows.items() for path in rows}
+            self.update(COPY, {})
+        self._migrate()
+        return changed
 
-    def _set(self, path: str, agreed: Agreed | None) -> None:
-        if agreed:
-            self.files[path] = agreed
-        else:
-            self.files.pop(path, None)
+    def _read_rows(self, database: sqlite3.Connection) -> set[tuple[str, str]]:
+        query = "SELECT serial, scope, path, row FROM versions WHERE serial > ? ORDER BY serial"
+        changed = set()
+        for serial, scope, path, encoded in database.execute(query, (self._serial,)).fetchall():
+            self._rows[scope][path] = _DECODER.decode(encoded)
+            self._serial = serial
+            changed.add((scope, path))
+        self._unsaved -= changed
+        return changed
+
+    def _migrate(self) -> None:
+        """Take over release 0.2.0's record, which has only what was agreed."""
+        if not (old := self.place / "agreed.sqlite").exists():
+            return
+        rows: defaultdict[str, dict[str, Row]] = defaultdict(dict)
+        roots = set(self._folder.roots)
+        query = "SELECT * FROM agreed WHERE digest IS NOT NULL ORDER BY serial"
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(old)) as source:
+            for _, scope, path, digest, size, modified, _ in source.execute(query).fetchall():
+                entry = self._entry_from_0_2(path, digest, size, modified)
+                rows[scope][path] = Row(entry)
+                rows[COPY][path] = Row(entry, Stamp(size, modified))
+                roots.add(root_of(path))
+        run_marks.vouch(self.place, roots)  # What else is there are its results.
+        for scope, own in rows.items():
+            self.update(scope, own)
+        if not self._unsaved:
+            old.unlink()
+
+    def _entry_from_0_2(self, path: str, digest: str, size: int, modified: int) -> FileEntry:
+        if size == FOLDER.size or not digest:
+            return FileEntry(path, 0, folder=True)
+        if size == LINK or digest.startswith("-> "):
+            return FileEntry(path, 0, link=digest.removeprefix("-> "))
+        now = (
+            self._folder.entry(path, with_digest=False) if self._folder.has(path) else nothing(path)
+        )
+        return FileEntry(path, size, digest, False, now.executable, modified)
 
 
-def _connect(place: Path | str) -> sqlite3.Connection:
-    database = sqlite3.connect(place, timeout=30, check_same_thread=False)
-    database.executescript(_SCHEMA)
-    return database
+def _is_at(identity: os.stat_result | None, place: Path) -> bool:
+    """Whether a file that is held open is still the one at its place."""
+    try:
+        return identity is not None and os.path.samestat(identity, os.stat(place))
+    except OSError:
+        return False

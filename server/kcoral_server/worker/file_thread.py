@@ -11,7 +11,7 @@ import msgspec
 
 from kcoral_jupyter.errors import CannotMove, describe
 from kcoral_jupyter.files import access_hook
-from kcoral_jupyter.wire.rpc import NeedFiles
+from kcoral_jupyter.wire.files import Need
 
 _OFFER_EVERY = 1.0
 _LONGEST_PAUSE = 60.0
@@ -25,7 +25,7 @@ class FileThread:
     """
 
     def __init__(
-        self, offer_changes: Callable[[], None], request: Callable[[NeedFiles], object]
+        self, offer_changes: Callable[[], None], request: Callable[[Need], object]
     ) -> None:
         self._offer_changes = offer_changes
         self._request = request
@@ -35,7 +35,7 @@ class FileThread:
         self._ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2 * _LONGEST_MESSAGE)
         threading.Thread(target=self._run, name="kcoral files", daemon=True).start()
 
-    def request_from_fork(self, need: NeedFiles) -> None:
+    def request_from_fork(self, need: Need) -> None:
         """In a forked process: have the worker ask, and wait until it has."""
         while len(message := msgspec.msgpack.encode(need)) > _LONGEST_MESSAGE:
             need = msgspec.structs.replace(need, texts=need.texts[: len(need.texts) // 2])
@@ -65,7 +65,7 @@ class FileThread:
         message, (answers,), *_ = socket.recv_fds(self._ours, _LONGEST_MESSAGE, 1)
         failure = ""
         try:
-            self._request(msgspec.msgpack.decode(message, type=NeedFiles))
+            self._request(msgspec.msgpack.decode(message, type=Need))
         except Exception as error:
             failure = describe(error)
         # A line, since a process that was forked meanwhile holds the pipe open too.

@@ -276,4 +276,5 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         callback = ipykernel_internals.message_callback(comm)
         if callback and callback not in self._service.ran_callbacks:
             self._service.ran_callbacks.append(callback)
-        manager.comm_msg(stream, ident, message)
+        with self._service.running():
+            manager.comm_msg(stream, ident, message)

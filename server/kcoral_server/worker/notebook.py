@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import KCoralError, ProtocolError, UsageError, describe
-from kcoral_jupyter.files import access_hook
-from kcoral_jupyter.files.path_literals import in_bytes
+from kcoral_jupyter.files import access_hook, path_literals
+from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.analysis import cells
@@ -38,7 +38,7 @@ from kcoral_server.worker.environment import WorkerEnvironment
 from kcoral_server.worker.file_thread import FileThread
 from kcoral_server.worker.measure.cell import Measurement
 from kcoral_server.worker.packages import WorkerPackages
-from kcoral_server.worker.project_files import PathLiterals, ProjectFiles, explain_error
+from kcoral_server.worker.project_files import PathLiterals, ProjectFiles, explain_error, open_copy
 from kcoral_server.worker.ranks.parent import Ranks
 from kcoral_server.worker.recovery import Recovery
 from kcoral_server.worker.saves import Saves
@@ -64,6 +64,7 @@ class NotebookService:
         self._names: list[str] = []
         self._args = args
         self._files: ProjectFiles | None = None
+        self._cell_run = contextlib.ExitStack()
         self._packages = WorkerPackages(shell.display_pub.publish, self._warn)
         self.sync = ShellSync(
             shell,
@@ -95,15 +96,15 @@ class NotebookService:
         self._finished_cell = ""
         self.background.for_reply = {}
         sync.replica.acknowledge(receipt.ack, receipt.refused)
-        guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if files and not files.sync.has_projects:  # Such a notebook sends its files with the cell.
-            guard = files.sync.reporting_all_on_failure()
-        with guard:
-            _, run, payload, _ = self._channel.receive(self._channel.serving)
-            assert isinstance(run, rpc.RunCell)
-            self.run = run
-            self._packages.follow(run.catalog)
-            self._take_files(run, payload)
+        _, run, payload, _ = self._channel.receive(self._channel.serving)
+        assert isinstance(run, rpc.RunCell)
+        self.run = run
+        self._packages.follow(run.catalog)
+        if files:
+            self._cell_run.enter_context(files.running_cell())
+            payload, warnings = files.bring_up_to_date(payload)
+            sync.context.warnings += warnings
+            sync.context.arrived = [] if files.sync.absent.paths else None
         sync.process_state.give(self.environment.accept(run.environment))
         if self._with_values:
             self._receive(payload)
@@ -117,9 +118,11 @@ class NotebookService:
         self._drop_hidden_references(wanted, keep_traceback=bool(_WANTS_TRACEBACK.search(code)))
         if run.failures:
             self.background.refuse_if_failed(run.failures, wanted)
-        self._prepare(wanted)
+        texts = self._prepare(wanted)
         if run.background:
-            self.background.detach(wanted, self._shell.execution_count)
+            folder = files.folder if files else Folder(sync.context.folder or Path.cwd())
+            paths = path_literals.inside(folder, texts)
+            self.background.detach(wanted, self._shell.execution_count, paths)
         self._channel.await_lease()
         sync.context.arrived = None
         self._begun_cell = cell_id
@@ -127,15 +130,18 @@ class NotebookService:
         if run.time or run.profile:
             self._measurement = Measurement(self._shell, code, run)
 
-    def _prepare(self, wanted: cells.CellUsage) -> None:
+    def _prepare(self, wanted: cells.CellUsage) -> list[str]:
+        """Fetch the values, files and packages that some code needs. Returns its strings."""
         context = self.sync.context
-        texts = self.sync.before_cell(wanted, self._ask).texts
+        texts = list(map(context.path_map.text, self.sync.before_cell(wanted, self._ask).texts))
         if self._files:
-            in_pickles = (name for data in context.arrived or () for name in in_bytes(data))
-            self._files.requests.name([*map(context.path_map.text, texts), *in_pickles])
+            pickles = context.arrived or ()
+            in_pickles = (name for data in pickles for name in path_literals.in_bytes(data))
+            self._files.requests.name([*texts, *in_pickles])
             for module in wanted.modules:  # One of the project's is not a package's.
                 self._files.requests.before_import(module)
         self._packages.begin_cell(wanted.modules)
+        return texts
 
     def _prepare_set_up(self, code: str) -> None:
         self._prepare(self.sync.read(code))
@@ -149,9 +155,10 @@ class NotebookService:
         measurement = self._measurement
         self._measurement = None
         with self._channel.replying_on_failure():
-            for notice in measurement.finish() if measurement else ():
-                self._notify(notice)
-            self.sync.after_cell()
+            with self._cell_run:
+                for notice in measurement.finish() if measurement else ():
+                    self._notify(notice)
+                self.sync.after_cell()
             self._hand_over()
 
     def run_magic(self, name: str, line: str) -> None:
@@ -159,16 +166,9 @@ class NotebookService:
         with self._channel.borrowed():
             self._channel.ask(rpc.RunMagic(name, line), meanwhile=self._answer_safely)
 
-    def _take_files(self, run: rpc.RunCell, payload: Reader) -> None:
-        if not (files := self._files):
-            payload.value(list[rpc.FileEntry])
-            return
-        if run.listing is not None:
-            files.sync.absent = PathSet(run.listing)
-        files.requests.begin_cell()
-        with access_hook.suspended():
-            files.sync.take(rpc.Files(), payload)
-        self.sync.context.arrived = [] if files.sync.absent.paths else None
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Around code of the user's that is no cell, such as a widget's callback."""
+        return self._files.copy.running() if self._files else contextlib.nullcontext()
 
     @functools.cached_property
     def _file_thread(self) -> FileThread:
@@ -225,10 +225,10 @@ class NotebookService:
         self._memory.after_turn(self._freed)
         self._freed = False
         done = rpc.Done()
-        if files := self._files:
-            with access_hook.suspended():
-                done = replace(files.sync.report(), not_found=files.requests.unsynced.not_found())
-                self.sync.context.warnings += files.requests.unsynced.warnings()
+        if self._files:
+            report, about_files = self._files.report()
+            done = rpc.Done(report)
+            self.sync.context.warnings += about_files
         warnings = self.sync.take_warnings()
         done = replace(done, warnings=warnings, names=self._changed_names(), **about_join)
         done = replace(done, secrets=self.environment.new_secrets())
@@ -267,7 +267,10 @@ class NotebookService:
             _, message, payload, _ = self._channel.receive(exchange)
             if isinstance(message, rpc.Sync):
                 self.sync.replica.acknowledge(receipt.ack, receipt.refused)
-            self._answer(message, payload)
+            # A value that is freed, or peeked at, may write a file.
+            may_write = isinstance(message, rpc.Sync | rpc.Peek | rpc.Recover)
+            with self.running() if may_write else contextlib.nullcontext():
+                self._answer(message, payload)
 
     def _answer_safely(self, received: Received) -> None:
         with self._channel.replying_on_failure():
@@ -307,7 +310,7 @@ class NotebookService:
                 reply(*peek.answer(message, payload, self.sync, in_rank, self.background.bind))
             case rpc.ListVariables():
                 reply(rpc.VariableList(self.sync.variables()))
-            case rpc.Files() | rpc.GetFiles() | rpc.SyncFiles() if self._files:
+            case rpc.LaptopFiles() if self._files:
                 with access_hook.suspended():
                     self._files.sync.serve(message, payload)
             case rpc.Failed():
@@ -359,12 +362,13 @@ class NotebookService:
         earlier = self._files
         if earlier:
             earlier.requests.close()
+        assert join.project
         if not self._saves:
-            context.folder = (
-                Path(join.project.project.folders[0]) if join.project else context.folder
-            )
+            context.folder = Path(join.project.project.folders[0])
             return
-        files = self._files = ProjectFiles(self._args, join, self._channel, self._file_thread)
+        copy = earlier.copy if earlier else open_copy(self._args)
+        files = self._files = ProjectFiles(copy, join.project, self._channel, self._file_thread)
+        files.sync.absent = PathSet(join.absent)
         context.folder = files.folder.root
         context.warnings += files.enter(is_first=not earlier)
         self.sync.map_paths(files.path_map())
@@ -377,15 +381,21 @@ class NotebookService:
             if not self._saves or self._saves.has_final:
                 return Saved()
             if is_final:
-                return self._saves.save_final(is_backup_current)
-            return Saved(self._saves.back_up().size)
+                with self.running():  # Open files are flushed.
+                    saved = self._saves.save_final(is_backup_current)
+                copy = self._files and self._files.copy
+                return replace(
+                    saved, has_new_files=bool(copy and (copy.unreported or copy.is_busy))
+                )
+            return Saved(self._back_up().size)
         except Exception as error:
             return Saved(failure=describe(error).encode(errors="replace").decode())
 
     def _back_up(self) -> rpc.SaveReport:
         if not self._saves:
             raise KCoralError("The embedded server keeps no sessions: it ends with the kernel.")
-        return self._saves.back_up()
+        with self.running():
+            return self._saves.back_up()
 
     def _header(self) -> checkpoint.Header:
         return checkpoint.Header(
@@ -398,11 +408,9 @@ class NotebookService:
         )
 
     def _restore(self, saves: Saves, join: rpc.Join) -> checkpoint.Restored:
-        self._channel.has_client = False  # Restore with the files as they were saved.
-        found = saves.restore(join)
-        self._channel.has_client = True
-        if self._files:
-            self._files.requests.unsynced.missed.clear()
+        assert self._files
+        with self._files.requests.keeping_intact():  # The values suit the modules as they were.
+            found = saves.restore(join)
         self._finished_cell = found.header.finished_cell
         self._begun_cell = found.header.begun_cell or ""
         self._recovery.note(found)

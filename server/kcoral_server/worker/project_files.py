@@ -6,49 +6,82 @@ import errno
 import os
 import socket
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import access_hook, project
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.paths import join
-from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire import rpc
+from kcoral_jupyter.wire.chunks import Reader
+from kcoral_jupyter.wire.files import Report
 from kcoral_server.ipc.launch import WorkerArgs
 from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.file_record import FileRecord
 from kcoral_server.worker.file_requests import FileRequests
 from kcoral_server.worker.file_sync import WorkerFileSync
 from kcoral_server.worker.file_thread import FileThread
+from kcoral_server.worker.project_copy import ProjectCopy
+
+
+def open_copy(args: WorkerArgs) -> ProjectCopy:
+    """The copy that a worker was started with, which serves every notebook that joins it."""
+    copies = dict(zip(args.project.prefixes, args.copies, strict=True)) if args.project else {}
+    root = Path(copies.pop("", args.folder))
+    with access_hook.suspended():
+        folder = Folder(root, {prefix: Path(copy) for prefix, copy in copies.items()})
+        return ProjectCopy(folder, Path(args.record or args.saves_folder), not args.project)
 
 
 class ProjectFiles:
     """All that syncs files with one notebook. There is none where the worker runs in its folder."""
 
     def __init__(
-        self, args: WorkerArgs, joining: rpc.Join, channel: Channel, thread: FileThread
+        self, copy: ProjectCopy, view: rpc.ProjectView, channel: Channel, thread: FileThread
     ) -> None:
-        view = joining.project
-        copies = dict(zip(args.project.prefixes, args.copies, strict=True)) if args.project else {}
-        root = Path(copies.pop("", args.folder))
-        self.folder = Folder(root, {prefix: Path(copy) for prefix, copy in copies.items()})
-        with access_hook.suspended():
-            record = FileRecord(
-                Path(args.record or args.saves_folder),
-                view.project.key if view else "",
-                self.folder.has,
-            )
-            self.sync = WorkerFileSync(self.folder, record, channel, has_projects=bool(view))
-        self.sync.absent = PathSet(joining.listing)
-        self.requests = FileRequests(self.sync, channel, thread)
+        copy.notebook = view.project.key
+        self.copy = copy
+        self.folder = copy.folder
+        self.sync = WorkerFileSync(copy, channel)
+        self.requests = FileRequests(copy, self.sync, channel, thread)
         self._view = view
+
+    @contextlib.contextmanager
+    def running_cell(self) -> Iterator[None]:
+        """Around a cell, from before its values arrive."""
+        self.requests.begin_cell()
+        with self.copy.running():
+            self.sync.is_cell_running = True
+            try:
+                yield
+            finally:
+                self.sync.is_cell_running = False
+                with self.copy.locked():
+                    self.copy.remove_placeholders()
+
+    def bring_up_to_date(self, values: Reader) -> tuple[Reader, list[str]]:
+        """Before a cell, have the notebook mend the copy if need be. Returns any warnings too.
+
+        `values` may import the project's modules, so they wait in memory meanwhile.
+        """
+        with access_hook.suspended():
+            if self.sync.may_be_outdated():
+                values = Reader(list(map(bytes, values.rest())))
+                self.sync.exchange(is_before_cell=True)
+            return values, self._link_aliases()
+
+    def report(self) -> tuple[Report, list[str]]:
+        """What the notebook is told of files at the end of a turn, and any warnings."""
+        unsynced = self.requests.unsynced
+        with access_hook.suspended():
+            return replace(self.sync.report(), not_found=unsynced.not_found()), unsynced.warnings()
 
     def path_map(self) -> PathMap:
         """What turns the notebook's paths into ours."""
-        if not self._view:
-            return PathMap()
         theirs = dict(zip(self._view.project.folders, self._view.project.prefixes, strict=True))
         roots = self.folder.roots
 
@@ -66,8 +99,7 @@ class ProjectFiles:
 
     def enter(self, is_first: bool) -> list[str]:
         """Take the notebook's import path, and in a new worker its directory. Returns warnings."""
-        if not (view := self._view):
-            return []
+        view = self._view
         with access_hook.suspended():
             for path in reversed(view.import_paths):
                 with contextlib.suppress(KCoralError):
@@ -76,29 +108,26 @@ class ProjectFiles:
             if is_first:
                 (cwd := self.folder.locate(view.cwd)).mkdir(parents=True, exist_ok=True)
                 os.chdir(cwd)
-            found = (
-                self._link_alias(view.project.folders[0], *pair) for pair in view.aliases.items()
-            )
-            return list(filter(None, found))
+            missing = (ours for ours in view.aliases.values() if not os.path.isdir(ours))
+            advice = "In a sandbox, see --sandbox-path."
+            return [f"--mount: the worker has no folder {ours}. {advice}" for ours in missing]
 
-    def _link_alias(self, root: str, theirs: str, ours: str) -> str:
-        """Have a folder of the project lead to where the worker has it already, or say why not."""
-        if not os.path.isdir(ours):
-            return f"--mount: the worker has no folder {ours}. In a sandbox, see --sandbox-path."
-        if theirs.startswith(f"{root}/"):
-            link = Path(self.folder.place(theirs.removeprefix(f"{root}/")))
-            try:
-                link.parent.mkdir(parents=True, exist_ok=True)
-                if link.is_symlink():
-                    link.unlink()
-                elif link.is_dir():
-                    self.sync.evict(self.folder.path_of(str(link)) or "")
-                link.symlink_to(ours)
-            except OSError:
-                return (
-                    f"--mount: the worker has files of its own in {theirs}, so that stays as it is."
-                )
-        return ""
+    def _link_aliases(self) -> list[str]:
+        """Have folders of the project lead to where the worker has them already, or say why not."""
+        warnings = []
+        for path, ours in self._view.project.aliases.items():
+            link = Path(self.folder.place(path))
+            if not os.path.isdir(ours) or (link.is_symlink() and os.readlink(link) == ours):
+                continue
+            with self.copy.locked(), self.copy.changing(path):
+                try:
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    if link.is_symlink():
+                        link.unlink()
+                    link.symlink_to(ours)
+                except OSError:
+                    warnings.append(f"--mount: the worker has files of its own in {path}.")
+        return warnings
 
 
 def explain_error(error: BaseException, files: ProjectFiles | None, channel: Channel) -> str:
@@ -111,7 +140,10 @@ def explain_error(error: BaseException, files: ProjectFiles | None, channel: Cha
             f"`{top}` is not installed on the worker. Install it with `%kcoral %pip install {top}`."
         )
     if isinstance(error, FileNotFoundError):
-        where = f"it looked on {socket.gethostname()}, from {os.getcwd()}."
+        try:
+            where = f"it looked on {socket.gethostname()}, from {os.getcwd()}."
+        except FileNotFoundError:
+            where = "its working directory there has been deleted."
         advice = " There, only `/` separates folders." * ("\\" in str(error.filename))
         return f"This cell ran on the worker: {where}{advice}"
     if isinstance(error, OSError) and error.errno == errno.EROFS and files:
@@ -122,7 +154,7 @@ def explain_error(error: BaseException, files: ProjectFiles | None, channel: Cha
 def _ask_about(module: str, files: ProjectFiles | None, channel: Channel) -> str:
     """What the notebook says of a module, if it is the user's own."""
     with contextlib.suppress(KCoralError, KeyboardInterrupt), channel.borrowed() as can_ask:
-        if can_ask and files and files.sync.has_projects:
+        if can_ask and files:
             answer = channel.ask(rpc.ExplainModule(module)).message
             return "".join(answer.warnings) if isinstance(answer, rpc.Done) else ""
     return ""

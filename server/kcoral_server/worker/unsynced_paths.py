@@ -20,7 +20,7 @@ _ROUTINE = ("site-packages", "__pycache__", "ipykernel_", ".git", ".ipynb_checkp
 
 
 class UnsyncedPaths:
-    """The hidden paths, and those outside the project, that one cell has named or used."""
+    """The places outside the project that one cell has named or used."""
 
     def __init__(self, folder: Folder) -> None:
         self.missed: set[str] = set()
@@ -46,8 +46,7 @@ class UnsyncedPaths:
         """Note a path that Python code uses. Libraries' own hidden folders are of no interest."""
         if len(self._used) >= _MOST or place.startswith(_SYSTEM):
             return
-        is_inside = self._folder.path_of(place) is not None
-        if is_inside or not is_hidden(self._as_at_home(place).replace("../", "")):
+        if not is_hidden(self._as_at_home(place).replace("../", "")):
             self._note(place)
 
     def not_found(self) -> list[str]:
@@ -62,9 +61,8 @@ class UnsyncedPaths:
         if written := set(filter(self._was_written, places)) - self._told:
             self._told |= written
             found.append(
-                f"Written on the worker only: {formatting.listed(sorted(written))}. A hidden file "
-                "comes home by `%kcoral_fetch`. One outside the project does not, and in a sandbox "
-                "it ends with the worker."
+                f"Written on the worker only: {formatting.listed(sorted(written))}. What is "
+                "outside the project does not come home, and in a sandbox it ends with the worker."
             )
         if missed := self.missed - self._told:
             self._told |= missed
@@ -77,10 +75,9 @@ class UnsyncedPaths:
     def _note(self, place: str) -> str:
         """Returns where the place is, or "" if it syncs or is the system's."""
         here = os.path.abspath(place)
-        path = self._folder.path_of(here)
-        if path is None and (f"{here}/".startswith(_SYSTEM) or here in ("/", "/tmp")):
+        if self._folder.path_of(here) is not None or any(word in here for word in _ROUTINE):
             return ""
-        if (path is not None and not is_hidden(path)) or any(word in here for word in _ROUTINE):
+        if f"{here}/".startswith(_SYSTEM) or here in ("/", "/tmp"):
             return ""
         self._used[here] = self._as_at_home(place)
         return here
@@ -88,7 +85,7 @@ class UnsyncedPaths:
     def _as_at_home(self, place: str) -> str:
         """A place as the notebook would have it: from the root, from the home, or absolute."""
         here = os.path.abspath(place)
-        if not os.path.isabs(place) or self._folder.path_of(here) is not None:
+        if not os.path.isabs(place):
             return os.path.relpath(here, self._folder.root)
         home = os.path.expanduser("~")
         return f"~{here.removeprefix(home)}" if here.startswith(f"{home}/") else here

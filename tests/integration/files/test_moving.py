@@ -11,7 +11,7 @@ from tests.support.server import eventually
 
 
 def test_an_unmarked_folder_sends_only_what_is_named(server, notebook_in, kernel, tmp_path):
-    names = "named.txt", "other.txt", ".env", "data/.secret", "data/a.txt", "../outside.txt"
+    names = "named.txt", "other.txt", ".env", "data/.done", "data/a.txt", "../outside.txt"
     notebook = notebook_in(dict.fromkeys(names, "x"), server, kernel, HOME=str(tmp_path))
     (notebook.root / "link.txt").symlink_to(tmp_path / "outside.txt")
     (notebook.root / "disguise.txt").symlink_to(notebook.root / ".env")
@@ -19,10 +19,10 @@ def test_an_unmarked_folder_sends_only_what_is_named(server, notebook_in, kernel
     told = notebook.remote(
         "names = 'named.txt', '.env', 'data', '../outside.txt', 'link.txt', 'disguise.txt', '.', ''"
     ).notices
-    assert "Sent data/a.txt and named.txt" in told
+    assert "Sent data/.done, data/a.txt and named.txt" in told
     assert "link.txt did not go" in told and "disguise.txt did not go" in told
     assert "`%kcoral_send .env`" in told and f"lacks {tmp_path / 'outside.txt'}" in told
-    assert listing(notebook) == "['data/a.txt', 'named.txt']"
+    assert listing(notebook) == "['data/.done', 'data/a.txt', 'named.txt']"
     failed = notebook.fails(notebook.magic + "open('.env')", "FileNotFoundError")
     assert "ran on the worker" in failed.traceback
 
@@ -34,14 +34,14 @@ def test_a_project_sends_ahead_what_git_would_not_ignore(server, notebook_in, ke
         "sub/.gitignore": "!keep.log\nb.txt", ".kcoralignore": "\ufeffprivate/\r\n",
     }  # fmt: skip
     notebook = notebook_in(files | MARKED, server, kernel, HOME=str(tmp_path))
-    assert "~/prö ject: 3 files (5 B) to send ahead" in notebook.banner
-    assert listing(notebook) == "['a.py', 'pyproject.toml', 'sub/keep.log']"
+    assert "~/prö ject: 4 files (20 B) to send ahead" in notebook.banner
+    assert listing(notebook) == "['a.py', 'pyproject.toml', 'sub/.gitignore', 'sub/keep.log']"
     assert (
         ".kcoralignore"
         in notebook.fails(notebook.magic + "open('private/c')", "FileNotFoundError").notices
     )
     (notebook.root / ".kcoralignore").write_text("*.py")
-    assert listing(notebook) == "['private/c', 'pyproject.toml', 'sub/keep.log']"
+    assert listing(notebook) == "['private/c', 'pyproject.toml', 'sub/.gitignore', 'sub/keep.log']"
 
 
 def test_the_smallest_go_ahead_and_no_copy_is_left_outdated(server, notebook_in):
@@ -57,11 +57,11 @@ def test_past_the_limit_only_what_is_opened_goes(server, notebook_in):
     cell = notebook.remote("open('big' + chr(47) + chr(98)).read(1)")
     assert cell.result == "'2'" and "`%kcoral_send big`" in cell.notices
     (notebook.root / "big/c").write_text("3" * 300)
-    assert (
-        "big/*" in notebook.fails("%%kcoral\nimport os\nos.listdir('big')", "CannotMove").traceback
-    )
+    assert notebook.remote("import os\nsorted(os.listdir('big'))").result == "['a', 'b', 'c']"
+    assert listing(notebook) == "['big/b']"
+    assert "big/*" in notebook.fails("%%kcoral\nos.scandir('big')", "CannotMove").traceback
     notebook.run("%kcoral_send big")
-    assert notebook.remote("sorted(os.listdir('big'))").result == "['a', 'b', 'c']"
+    assert listing(notebook) == "['big/a', 'big/b', 'big/c']"
 
 
 def test_a_pattern_sends_only_what_it_matches(server, notebook_in):

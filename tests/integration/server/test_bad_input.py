@@ -7,13 +7,14 @@ import pytest
 import zmq
 
 from kcoral_jupyter.wire import jupyter, packets
+from kcoral_jupyter.wire.features import FEATURES
 from kcoral_jupyter.wire.packets import Packet, encode
 from kcoral_jupyter.wire.tokens import Token
 from tests.support.server import raw_client
 
 
 def hello():
-    return [encode(Packet(packets.Hello(uuid.uuid4().hex)))]
+    return [encode(Packet(packets.Hello(uuid.uuid4().hex, features=FEATURES)))]
 
 
 def unread_by_the_worker():

@@ -13,7 +13,7 @@ from kcoral_jupyter.files.payload import unpack_files
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.rpc import FileEntry
+from kcoral_jupyter.wire.files import FileEntry
 
 
 @pytest.mark.parametrize(

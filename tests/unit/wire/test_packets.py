@@ -32,7 +32,7 @@ def mangled(data, rng):
 @pytest.mark.parametrize(("body", "count"), SAMPLES)
 def test_a_decoder_gives_a_valid_message_or_a_protocol_error(body, count):
     packet, payload, rng = Packet(body, 7, 3), [b"{}"] * count, random.Random(repr(body))
-    head, message = packets.encode(packet), framed(rpc.RpcHeader(rpc.GetFiles(["a"]), 1))
+    head, message = packets.encode(packet), framed(rpc.RpcHeader(rpc.LaptopFiles(["a"]), 1))
     assert packets.decode([head, *payload]) == (packet, payload)
     refused = 0
     for _ in range(3000):

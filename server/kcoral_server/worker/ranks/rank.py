@@ -217,7 +217,7 @@ def _print_display(method: str, options: dict[str, Any]) -> None:
         print(options["data"].get("text/plain", ""), file=sys.__stdout__)
 
 
-class _FileUse:
+class _FileUse(access_hook.AccessListener):
     """An `AccessListener` that has the worker's own listeners fetch what a rank is about to use."""
 
     def __init__(self, tell: Callable[..., None], fetching: Path) -> None:

@@ -1,0 +1,155 @@
+"""Choose which results come home: by themselves, and when a local cell needs them."""
+
+from collections.abc import Iterable
+
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.files import path_literals, patterns, selection
+from kcoral_jupyter.files.decide import Action, has_same_content
+from kcoral_jupyter.files.folder import FOLDER
+from kcoral_jupyter.files.paths import parents
+from kcoral_jupyter.files.patterns import PathSet
+from kcoral_jupyter.files.privacy import Privacy, Reason
+from kcoral_jupyter.files.selection import Plan
+from kcoral_jupyter.files.sync_state import SyncState
+from kcoral_jupyter.wire.chunks import CHUNK
+from kcoral_jupyter.wire.files import FileEntry
+
+_LARGEST_GROWING_LOG = 32 << 20
+
+
+class Downloads:
+    """Plans fetches from a `SyncState`."""
+
+    def __init__(self, state: SyncState, privacy: Privacy) -> None:
+        self.fresh: set[str] = set()
+        """What has changed in the copy, and has not been considered for coming home."""
+        self.rewritten: set[str] = set()
+        """Unfinished files that turned out to be no growth of the laptop's."""
+        self._state = state
+        self._privacy = privacy
+        self._left: dict[str, FileEntry] = {}
+        self._spent: dict[str, int] = {}
+        """The size of each file that has come during this cell, which counts against its budget."""
+
+    def begin_cell(self) -> None:
+        self._spent.clear()
+
+    def note_results(self, paths: Iterable[str]) -> None:
+        """Have these considered for coming home, but for a version that was left before."""
+        self.fresh.update(path for path in paths if self._left.get(path) != self._state.copy(path))
+
+    def leave(self, paths: Iterable[str]) -> None:
+        """Have these versions stay on the worker until they are needed."""
+        self._left.update((path, self._state.copy(path)) for path in paths)
+
+    def automatic(self, is_cell_running: bool) -> Plan:
+        """What comes home by itself of the fresh results, smallest first.
+
+        Small files have a budget of their own, so that checkpoints do not keep logs from coming.
+        """
+        state = self._state
+        plan = Plan()
+        rooms = {False: selection.BUDGET, True: selection.BUDGET}
+        for size in self._spent.values():
+            rooms[size > CHUNK] -= size
+        entries = map(state.copy, self.fresh & state.newer.paths)
+        self.fresh = set()
+        for entry in sorted(entries, key=lambda each: each.size or 0):
+            path = entry.path
+            size = entry.size or 0
+            growth = size - self._spent.get(path, 0)
+            if reason := self._why_it_stays(entry):
+                plan.withheld[path] = reason
+            elif state.action(path) is Action.CONFLICT:
+                plan.conflicts.append(path)
+            elif is_cell_running and not (entry.is_file and self._may_come_now(entry)):
+                # A deletion waits for the cell's end, by when a purge shows for what it is.
+                self.fresh.add(path)
+            elif not self._may_come_now(entry):
+                plan.too_large.append(path)
+            elif growth <= rooms[size > CHUNK] and len(self._spent) < selection.MOST_FILES:
+                rooms[size > CHUNK] -= growth
+                self._spent[path] = size
+                plan.entries.append(entry)
+            else:
+                plan.too_large.append(path)
+        self.leave(plan.too_large)
+        return plan
+
+    def needed(self, names: Iterable[str], *, is_guess: bool) -> Plan:
+        """The results that a local cell uses, or with `is_guess` only names."""
+        state = self._state
+        plan = Plan()
+        for name in names:
+            is_listing = path_literals.is_listing(name)
+            found = list(state.newer.find(name, deep=is_guess and not is_listing))
+            found += PathSet(state.lost).find(name, deep=is_guess)
+            group = []
+            for entry in map(state.copy, found):
+                is_on_both_sides = entry.is_file and entry.path in state.index.stamps
+                if reason := self._why_it_stays(entry):
+                    if entry.path == name and is_on_both_sides and not is_guess:
+                        plan.withheld[name] = reason
+                elif not (is_listing and is_on_both_sides and self._is_in_doubt(entry)):
+                    group.append(entry)
+            is_bounded = is_guess or patterns.is_pattern(name)
+            if not is_bounded or sum(each.size or 0 for each in group) <= selection.LIMIT:
+                plan.entries += group
+            elif is_guess:
+                plan.too_large.append(name)
+            else:
+                raise CannotMove(selection.explain_size(state.folder, name, "%kcoral_fetch"))
+        plan.entries = self.with_prerequisites(plan.entries)
+        return plan
+
+    def outdated(self) -> list[FileEntry]:
+        """The finished results of which the laptop has an older version."""
+        state = self._state
+        entries = (state.copy(path) for path in state.newer.paths if state.agreed(path).exists)
+        due = (each for each in entries if state.action(each.path) is Action.FETCH)
+        return self.with_prerequisites([each for each in due if not self._why_it_stays(each)])
+
+    def with_prerequisites(self, entries: list[FileEntry]) -> list[FileEntry]:
+        """These, with the emptying of each folder that is to go, and each moved file's new name."""
+        state = self._state
+        found = {entry.path for entry in entries}
+        for entry in entries:
+            if not entry.folder and state.index.stamps.get(entry.path) == FOLDER:
+                found.update(state.newer.find(entry.path, deep=True))
+        found |= state.newer.paths.intersection(state.copy(path).moved_to for path in found)
+        return [state.copy(path) for path in sorted(found)]
+
+    def ready(self, paths: set[str]) -> set[str]:
+        """Those that can come now. A moved file's old name stays until the new one is safe."""
+        state = self._state
+        waiting = {path for path in paths if state.copy(path).moved_to in state.newer.paths}
+        above = {each for path in waiting for each in parents(path)}
+        return paths - waiting - {path for path in above if not state.copy(path).folder}
+
+    def renames(self) -> list[tuple[str, FileEntry]]:
+        """Each file that was moved as it is, with its version under the new name."""
+        state = self._state
+        found = []
+        for path in state.newer.paths:
+            new = state.copy(state.copy(path).moved_to)
+            is_due = state.action(path) is state.action(new.path) is Action.FETCH
+            if is_due and new.is_file and has_same_content(state.laptop(path), new):
+                found.append((path, new))
+        return found
+
+    def _may_come_now(self, entry: FileEntry) -> bool:
+        """False for an unfinished file that cannot be the growth of a log."""
+        if entry.is_finished:
+            self.rewritten.discard(entry.path)
+            return True
+        here = self._state.index.stamps.get(entry.path)
+        has_shrunk = bool(here and here.size > (entry.size or 0))
+        is_small = (entry.size or 0) <= _LARGEST_GROWING_LOG
+        return is_small and not has_shrunk and entry.path not in self.rewritten
+
+    def _is_in_doubt(self, entry: FileEntry) -> bool:
+        return not entry.is_finished or self._state.action(entry.path) is Action.CONFLICT
+
+    def _why_it_stays(self, entry: FileEntry) -> Reason | None:
+        is_folder = entry.folder or self._state.index.stamps.get(entry.path) == FOLDER
+        return self._privacy.why_it_stays(entry.path, is_folder)

@@ -1,0 +1,82 @@
+"""Ask git what it ignores and what it tracks in a project."""
+
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from kcoral_jupyter.files.folder import Folder, Stamp, escaped, unescaped
+from kcoral_jupyter.files.paths import parents
+
+
+class Git:
+    """The git program's view of a project's root, with the rules of its parents and of the user.
+
+    A project that is in no repository has its `.gitignore` files obeyed all the same.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.is_installed = bool(shutil.which("git"))
+        self._root = root
+        self._tracked: set[str] = set()
+        self._tracked_as_of: Stamp | None = None
+
+    def ignored(self, paths: Collection[str]) -> set[str]:
+        """Those of the root's paths that git ignores. If git cannot say, that is all of them."""
+        if not paths:
+            return set()
+        # The prefix keeps git from reading a leading colon as magic.
+        asked = b"".join(os.fsencode(f"./{unescaped(path)}\0") for path in paths)
+        words = "check-ignore", "--no-index", "--stdin", "-z"
+        found = self._run(*words, stdin=asked) if self._index else self._run_outside(words, asked)
+        if found is None:
+            return set(paths)
+        ignored = (path.removeprefix("./") for path in _split(found))
+        return {path for path in ignored if not self.is_tracked(path)}
+
+    def is_tracked(self, path: str) -> bool:
+        """Whether git has a file at this path, or below it."""
+        if not self._index:
+            return False
+        stamp = Folder(self._index.parent).stamp(self._index.name)
+        if stamp != self._tracked_as_of:
+            self._tracked_as_of = stamp
+            files = _split(self._run("ls-files", "-z") or b"")
+            self._tracked = {each for file in files for each in (file, *parents(file))}
+        return path in self._tracked
+
+    @functools.cached_property
+    def _index(self) -> Path | None:
+        """Where the repository lists its files, or None if there is no repository."""
+        found = self._run("rev-parse", "--git-path", "index")
+        return self._root / os.fsdecode(found.rstrip(b"\r\n")) if found else None
+
+    def _run_outside(self, words: tuple[str, ...], stdin: bytes) -> bytes | None:
+        """Run git with an empty repository, which has the project as its working tree."""
+        with tempfile.TemporaryDirectory() as empty:
+            Path(empty, "HEAD").write_text("ref: refs/heads/main\n")
+            for name in ("objects", "refs"):
+                Path(empty, name).mkdir()
+            return self._run(f"--git-dir={empty}", "--work-tree=.", *words, stdin=stdin)
+
+    def _run(self, *words: str, stdin: bytes = b"") -> bytes | None:
+        """Git's output, or None if it fails. The status 1 only means that nothing matched."""
+        try:
+            ran = subprocess.run(
+                ["git", *words],
+                input=stdin,
+                capture_output=True,
+                cwd=self._root,
+                env=os.environ | {"GIT_FLUSH": "0"},
+                start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
+            )
+        except OSError:
+            return None
+        return ran.stdout if ran.returncode == 0 or not (ran.stderr or ran.returncode < 0) else None
+
+
+def _split(output: bytes) -> list[str]:
+    return [escaped(os.fsdecode(each)) for each in output.split(b"\0") if each]

@@ -1,0 +1,149 @@
+"""Write results into the user's project. Nothing else of ours changes a file there."""
+
+import contextlib
+import enum
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kcoral_jupyter import atomic, home
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.files import selection
+from kcoral_jupyter.files.decide import Action, decide, has_same_content
+from kcoral_jupyter.files.sync_state import SyncState
+from kcoral_jupyter.files.trash import Trash
+from kcoral_jupyter.files.writer import Arrival, FileWriter, is_growth
+from kcoral_jupyter.wire.files import FileEntry, Origin, Writing, nothing
+
+
+class Demand(enum.Enum):
+    """Who wants a file home, which decides what it may replace."""
+
+    NOBODY = enum.auto()
+    """It comes by itself, and replaces a finished file only if it is finished too."""
+    CELL = enum.auto()
+    """A local cell needs it. It may be unfinished, if no code is writing to it right now."""
+    USER = enum.auto()
+    """`%kcoral_fetch` names it. It may be unfinished, and need not be a result."""
+    FORCE = enum.auto()
+    """`%kcoral_fetch --force` names it. It replaces the user's own changes too."""
+
+
+class LaptopWriter(FileWriter):
+    """Decides each path again just before it changes, and keeps what was there in the trash.
+
+    `is_busy` says whether code is running on the server.
+    """
+
+    def __init__(self, state: SyncState, trash: Trash, demand: Demand, is_busy: bool) -> None:
+        super().__init__(state.folder, force=demand is Demand.FORCE)
+        self.trashed: dict[str, bool] = {}
+        """The paths that went to the trash, each with whether it was the user's own content."""
+        self.held_back: list[str] = []
+        """Unfinished files that did not replace finished ones."""
+        self._state = state
+        self._trash = trash
+        self._demand = demand
+        self._is_busy = is_busy
+        self._is_own = True
+        """Whether the version that is about to be replaced is the user's own."""
+        trash.begin_batch()
+
+    def rename(self, path: str, new: FileEntry) -> bool:
+        """Move a file as a cell has moved it. Returns False if its content must be fetched."""
+        state = self._state
+        source = self._folder.place(path)
+        old = state.agreed(path)
+        try:
+            target = self._target(new.path)
+            if not has_same_content(state.on_disk(path), new):
+                return False
+            # Where names ignore case, the new name may be the old one.
+            if os.path.lexists(target) and not os.path.samefile(source, target):
+                if not (state.on_disk(new.path).is_file and self._may_place(Arrival(new))):
+                    return False
+                self._keep_old(new.path, is_overwritten=False)
+            os.replace(source, target)
+        except (OSError, CannotMove):
+            return False
+        state.note_agreed(nothing(path))
+        state.note_agreed(replace(old, path=new.path))
+        return True
+
+    def withdraw(self, path: str) -> None:
+        """Take back the beginning of a file whose rest stays on the server."""
+        state = self._state
+        if has_same_content(state.on_disk(path), state.agreed(path)):
+            with contextlib.suppress(OSError):
+                os.unlink(self._folder.place(path))
+                state.note_agreed(nothing(path))
+
+    @contextlib.contextmanager
+    def _placing(self, entries: list[FileEntry]) -> Iterator[None]:
+        state = self._state
+        state.index.refresh()
+        state.compare()
+        written, occupied = len(self.written), len(self.occupied)
+        try:
+            yield
+        finally:
+            for entry in self.written[written:]:
+                state.note_fetched(entry)
+            for path in self.occupied[occupied:]:
+                state.note_agreed(nothing(path))  # The folder now counts as a new one of ours.
+
+    def _may_place(self, arrival: Arrival) -> bool:
+        state = self._state
+        entry = arrival.entry
+        agreed = state.agreed(entry.path)
+        if not entry.exists and entry.path not in state.index.stamps:
+            return False
+        here = state.on_disk(entry.path)
+        action = decide(agreed, here, entry)
+        is_unchanged = has_same_content(here, agreed)
+        self._is_own = not (is_unchanged and agreed.origin is Origin.CELL)
+        if action is Action.AGREE:
+            return entry.folder  # It may have been made just now, for a file in it.
+        if self._demand is Demand.FORCE or (self._demand is Demand.USER and not here.exists):
+            return True
+        if action is Action.CONFLICT:
+            raise CannotMove(selection.explain_conflict(state, [entry.path]))
+        if action is not Action.FETCH:
+            return False
+        if here.is_file and agreed.writing is not Writing.OPEN and not entry.is_finished:
+            return self._may_replace_finished(arrival)
+        return True
+
+    def _may_replace_finished(self, arrival: Arrival) -> bool:
+        path = arrival.entry.path
+        if is_growth(arrival, Path(self._folder.place(path))):
+            return True
+        if self._demand is Demand.NOBODY:
+            self.held_back.append(path)
+            return False
+        if self._demand is Demand.CELL and arrival.entry.writing is Writing.OPEN and self._is_busy:
+            raise CannotMove(
+                "it is still being written there, and would replace a finished one. Wait, or take "
+                f"it as it is with `%kcoral_fetch {self._folder.typed(path)}`"
+            )
+        self._is_own = True  # It may be the only whole one.
+        return True
+
+    def _keep_old(self, path: str, is_overwritten: bool) -> None:
+        if is_overwritten and not self._is_own:  # A log would be copied at each line.
+            return
+        is_own = self._is_own or self._force
+        if self._trash.keep(Path(self._folder.place(path)), is_own, must_copy=is_overwritten):
+            self.trashed[path] = is_own
+
+    def _draft_folder(self, path: str) -> Path:
+        """Ours, if it is on the same disk, so that a killed kernel leaves no draft behind."""
+        beside = super()._draft_folder(path)
+        with contextlib.suppress(OSError):
+            ours = home.make_private(home.folder("client", "drafts"))
+            atomic.remove_orphans(ours, os.listdir(ours))
+            if ours.stat().st_dev == beside.stat().st_dev:
+                return ours
+        return beside

@@ -1,0 +1,117 @@
+"""What notebook and worker tell each other about a project's files."""
+
+import enum
+
+from msgspec import Struct
+
+ELSEWHERE = ".."
+"""In place of a path: somewhere that does not sync, such as outside the project."""
+
+
+class Origin(enum.Enum):
+    """How the server's copy came to hold a version. The values are stored."""
+
+    LAPTOP = "laptop"
+    """A notebook sent it, unasked."""
+    BY_HAND = "by hand"
+    """`%kcoral_send` sent it."""
+    CELL = "cell"
+    """A cell made it, or a thread or a program that a cell left. It is a result."""
+    UNEXPLAINED = "unexplained"
+    """It replaced a file of the user's while a cell ran, with no sign that the cell wrote it."""
+    OUTSIDE = "outside"
+    """It appeared while no code of any session ran. It is damage."""
+    CUT_UPLOAD = "cut upload"
+    """An upload to its path began, and is not known to have ended."""
+
+
+class Writing(enum.Enum):
+    """Whether a file in the server's copy is whole. The values are stored."""
+
+    FINISHED = "finished"
+    OPEN = "open"
+    """A process has it open for writing."""
+    CUT_SHORT = "cut short"
+    """Its worker died, perhaps in the midst of writing it."""
+
+
+class FileEntry(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """One version of a path: a file, a folder, a link, or with a size of None, nothing.
+
+    `path` is relative, with `/`. A file that was too large to hash has no digest. Jobs' results and
+    the record of a copy store these, so a new field goes last.
+    """
+
+    path: str
+    size: int | None
+    digest: str = ""
+    folder: bool = False
+    executable: bool = False
+    modified_ns: int = 0
+    link: str | None = None
+    """The path that a symbolic link leads to, or `ELSEWHERE`."""
+    origin: Origin = Origin.LAPTOP
+    writing: Writing = Writing.FINISHED
+    moved_to: str = ""
+    """For a file that is gone because it was moved: its new path, or `ELSEWHERE`."""
+    is_edited_in_place: bool = False
+    """Whether the sender's file has kept its inode, so that open handles there saw the change."""
+
+    @property
+    def exists(self) -> bool:
+        return self.size is not None
+
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a regular file, which alone has content."""
+        return self.size is not None and not self.folder and self.link is None
+
+    @property
+    def is_file_or_link(self) -> bool:
+        return self.size is not None and not self.folder
+
+    @property
+    def is_finished(self) -> bool:
+        return self.writing is Writing.FINISHED
+
+
+def nothing(path: str) -> FileEntry:
+    """The version of a path at which there is nothing."""
+    return FileEntry(path, None)
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """What has changed in the server's copy since the worker's last report."""
+
+    held: list[FileEntry] = []
+    """The version that the copy now has of each path that has changed."""
+    agreed: list[FileEntry] = []
+    """For those paths, the version that both sides last had, wherever that is another one."""
+    is_complete: bool = False
+    """Whether it covers every path, and replaces all earlier reports."""
+    was_wiped: bool = False
+    """Whether the copy's folder has been deleted or replaced as a whole."""
+    is_busy: bool = False
+    """Whether any session's code may be writing in the copy right now."""
+    folder_times: dict[str, int] = {}
+    """When each folder with a change in it was last modified."""
+    unwritten: dict[str, str] = {}
+    """Files that came from the notebook and could not be written, with the reason for each."""
+    not_found: list[str] = []
+    """Places outside the project that the cell used, and that the worker lacks."""
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.held or self.is_complete)
+
+
+class Need(Struct, frozen=True, omit_defaults=True):
+    """The files that a remote cell may read."""
+
+    texts: list[str] = []
+    """Paths and patterns that it names, each with all that is below it."""
+    modules: list[str] = []
+    paths: list[str] = []
+    """Paths and patterns that it is using now."""
+    removed: list[tuple[str, str]] = []
+    """From a forked process to its worker: a path that it deletes, and any place it moves it to."""

@@ -1,0 +1,99 @@
+"""Write a notebook's files into the server's copy."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.files.decide import is_same
+from kcoral_jupyter.files.folder import NOT_SENT, unescaped
+from kcoral_jupyter.files.paths import parents
+from kcoral_jupyter.files.writer import Arrival, FileWriter
+from kcoral_jupyter.wire.files import FileEntry, Origin, nothing
+from kcoral_server.worker.file_record import Row
+from kcoral_server.worker.project_copy import ProjectCopy
+
+
+class CopyWriter(FileWriter):
+    """Enters each upload in the copy's record, and refuses one that the notebook decided too early.
+
+    That is one at or above a path whose change has not been reported. Without
+    `is_notebook_informed`, a report may have been lost, and it is any.
+    """
+
+    def __init__(self, copy: ProjectCopy, is_notebook_informed: bool, force: bool) -> None:
+        super().__init__(copy.folder, force)
+        self.refused: set[str] = set()
+        self._copy = copy
+        self._is_notebook_informed = is_notebook_informed
+        self._before: dict[str, Row] = {}
+        """The rows of the paths that are being placed, as they were."""
+
+    def drop_failed(self) -> None:
+        """Delete what could not be brought up to date, so that no cell takes it for current."""
+        copy = self._copy
+        failures = dict(self.failures)
+        outdated = (
+            path
+            for path in failures
+            if copy.held(path).is_file_or_link
+            and (
+                copy.held(path).origin is not Origin.CELL
+                or is_same(copy.held(path), copy.agreed(path))
+            )
+        )
+        if batch := [Arrival(nothing(path)) for path in outdated]:
+            self._place_batch(batch)
+        self.failures = failures
+
+    def add_placeholders(self, paths: list[str]) -> None:
+        for path in paths:
+            with contextlib.suppress(OSError, CannotMove):
+                os.symlink(NOT_SENT, self._target(path))
+                self._folder.placeholders.add(path)
+
+    @contextlib.contextmanager
+    def _placing(self, entries: list[FileEntry]) -> Iterator[None]:
+        copy = self._copy
+        with copy.locked():
+            copy.scan()
+            there_already = [each for each in entries if is_same(each, copy.held(each.path))]
+            others = {each.path for each in entries}.difference(e.path for e in there_already)
+            in_doubt = {each for path in copy.unreported for each in (*parents(path), path)}
+            may_change = others - in_doubt if self._is_notebook_informed else set()
+            self._before = {path: copy.record.row(path) for path in may_change}
+            self.refused |= others - self._before.keys()
+            copy.agree(there_already)
+            copy.begin_upload(self._before)
+            written, occupied = len(self.written), len(self.occupied)
+            try:
+                yield
+            finally:
+                placed = self.written[written:]
+                untouched = self._before.keys() - {each.path for each in placed}
+                rows = {path: self._before[path] for path in untouched if self._is_as_before(path)}
+                # A folder with results in it is itself a result now.
+                for path in (still_there := self.occupied[occupied:]):
+                    rows[path] = Row(
+                        replace(rows[path].entry, origin=Origin.CELL), rows[path].stamp
+                    )
+                copy.end_upload(placed, rows)
+                copy.agree(map(nothing, still_there))
+
+    def _is_as_before(self, path: str) -> bool:
+        return self._folder.stamp(path) == self._before[path].stamp
+
+    def _may_place(self, arrival: Arrival) -> bool:
+        return arrival.entry.path in self._before
+
+    def _keep_old(self, path: str, is_overwritten: bool) -> None:
+        """Set a damaged file aside, in case it is someone's work after all."""
+        old = self._before[path].entry if path in self._before else nothing(path)
+        if old.size and old.origin in (Origin.OUTSIDE, Origin.UNEXPLAINED):
+            kept = self._copy.record.place / "set-aside" / unescaped(path.lstrip("/"))
+            with contextlib.suppress(OSError):
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self._folder.place(path), kept)

@@ -1,0 +1,188 @@
+"""Work out what has become of the paths that changed in the copy, and who did it.
+
+A file system does not say who made a change. Trusting every change lets a purge of the server's
+disk delete the user's project. Trusting only the writes that Python reports loses what C code and
+other programs make. So the rule is about opportunity, and then about signs:
+
+- While no session's code could run, a change is damage.
+- While some could, it is a result. But a file of the user's is harder to lose than that: its change
+  needs a sign that the code went near it, or another program, which may have done anything.
+- A deletion is what a purge makes, and takes most. It is a result if Python code or a command can
+  have made it. C code deletes only in order to replace, so any other is in doubt until the cell
+  ends, and stands only if the cell has written nearby.
+- What a dead worker wrote last is a result that may be cut short. What is missing after its death
+  is damage, as nothing tells when a file was deleted.
+"""
+
+import contextlib
+import os
+
+from msgspec.structs import replace
+
+from kcoral_jupyter.files import selection
+from kcoral_jupyter.files.decide import is_same
+from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, root_of
+from kcoral_jupyter.files.open_files import Writers
+from kcoral_jupyter.files.paths import parents
+from kcoral_jupyter.wire.chunks import CHUNK
+from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin, Writing, nothing
+from kcoral_server.worker.file_activity import Activity, OtherRuns
+from kcoral_server.worker.file_record import UNKNOWN, FileRecord, Row
+
+_CLOCK_SLACK = 0.02
+
+
+class Inquiry:
+    """One look at some changed paths, which have the `stamps` now. `notebook` is a laptop's key."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        record: FileRecord,
+        notebook: str,
+        activity: Activity,
+        others: OtherRuns,
+        writers: Writers,
+        stamps: dict[str, Stamp | None],
+    ) -> None:
+        self.suspects_purge = False
+        """Whether a file of the user's has gone during a run, with no sign that the run did it."""
+        self.doubted: set[str] = set()
+        """The deletions that stand only if the run writes nearby."""
+        self._folder = folder
+        self._record = record
+        self._notebook = notebook
+        self._activity = activity
+        self._others = others
+        self._writers = writers
+        self._stamps = stamps
+        self._new_names = self._match_inodes()
+
+    def rows(self) -> dict[str, Row]:
+        """What the copy holds at each of the paths."""
+        return {
+            path: Row(self._version(path, stamp), stamp) for path, stamp in self._stamps.items()
+        }
+
+    def _match_inodes(self) -> dict[str, str]:
+        """The new name of each file that was renamed. Its digest is kept, if it is unchanged."""
+        gone = (self._record.row(path) for path, stamp in self._stamps.items() if not stamp)
+        by_inode = {row.stamp.inode: row for row in gone if row.stamp and row.entry.is_file}
+        found = {}
+        for path, stamp in self._stamps.items():
+            if stamp and stamp.inode and (old := by_inode.get(stamp.inode)):
+                # A deleted file's inode is soon used again, so that alone shows nothing.
+                is_unchanged = stamp[:2] == (old.entry.size, old.entry.modified_ns)
+                if is_unchanged and old.entry.digest and stamp.size > CHUNK:
+                    self._folder.digests[path] = stamp, old.entry.digest
+                if is_unchanged or self._activity.may_have_moved(old.entry.path):
+                    found[old.entry.path] = path
+        return found
+
+    def _version(self, path: str, stamp: Stamp | None) -> FileEntry:
+        before, old_stamp = self._record.row(path)
+        if not stamp:
+            return self._deletion(before, old_stamp)
+        is_open = stamp.size >= 0 and self._writers.has(self._folder.place(path))
+        entry = self._folder.entry(path, with_digest=_is_worth_hashing(before, stamp, is_open))
+        is_dead_ones = self._is_dead_ones(path, stamp)
+        if old_stamp == UNKNOWN:
+            origin = Origin.CUT_UPLOAD
+        elif is_same(entry, before):
+            origin = before.origin
+            entry = replace(entry, digest=entry.digest or before.digest)
+            is_dead_ones = False
+        elif is_dead_ones:
+            origin = Origin.OUTSIDE if entry.link == ELSEWHERE else Origin.CELL
+        else:
+            origin = self._origin_of_write(before)
+
+        if is_open:
+            writing = Writing.OPEN
+        elif entry.is_file and (is_dead_ones or self._was_cut_short(before, entry)):
+            writing = Writing.CUT_SHORT
+        else:
+            writing = Writing.FINISHED
+        return replace(entry, origin=origin, writing=writing)
+
+    def _origin_of_write(self, before: FileEntry) -> Origin:
+        path = before.path
+        if before.origin is Origin.CELL and before.writing is Writing.OPEN:
+            return Origin.CELL  # A handle that a cell has left may be flushed at any time.
+        if not self._is_in_a_run(path):
+            return Origin.OUTSIDE
+        if not self._is_users(before) or self._activity.has_signs_of(path):
+            return Origin.CELL
+        if root_of(path) in self._others.live or self._activity.may_write_unseen():
+            return Origin.CELL
+        is_foreign = before.exists and before.origin is Origin.OUTSIDE
+        return Origin.OUTSIDE if is_foreign else Origin.UNEXPLAINED
+
+    def _deletion(self, before: FileEntry, old_stamp: Stamp | None) -> FileEntry:
+        path = before.path
+        if old_stamp == UNKNOWN:
+            return replace(nothing(path), origin=Origin.CUT_UPLOAD)
+        new_name = self._new_names.get(path, "")
+        is_cells = bool(self._died_at(path) and (new_name or self._was_written_over(path)))
+        if self._is_in_a_run(path) and not self._is_unreadable(path):
+            is_cells = bool(new_name) or self._is_known_removal(path)
+            if not is_cells and (not self._is_users(before) or self._activity.has_signs_of(path)):
+                is_cells = True
+                self.doubted.add(path)
+            self.suspects_purge |= not is_cells
+        if not is_cells:
+            return replace(nothing(path), origin=Origin.OUTSIDE)
+        moved_to = new_name or self._activity.destination(path)
+        return replace(nothing(path), origin=Origin.CELL, moved_to=moved_to)
+
+    def _was_written_over(self, path: str) -> bool:
+        """Whether a dead worker has put a file or a link in place of a folder above a path."""
+        above = filter(None, map(self._stamps.get, parents(path)))
+        return any(stamp != FOLDER and self._is_dead_ones(path, stamp) for stamp in above)
+
+    def _is_dead_ones(self, path: str, stamp: Stamp) -> bool:
+        died_at = self._died_at(path)
+        return bool(died_at) and stamp.changed / 1e9 <= died_at + _CLOCK_SLACK
+
+    def _was_cut_short(self, before: FileEntry, entry: FileEntry) -> bool:
+        """Whether a file that is not open now was left unfinished by a worker that has died."""
+        if before.writing is Writing.OPEN:
+            return bool(self._died_at(before.path)) or not self._is_in_a_run(before.path)
+        return before.writing is Writing.CUT_SHORT and before.modified_ns == entry.modified_ns
+
+    def _is_in_a_run(self, path: str) -> bool:
+        return self._activity.is_running or root_of(path) in self._others.live
+
+    def _died_at(self, path: str) -> float:
+        return self._others.died_at.get(root_of(path), 0)
+
+    def _is_users(self, before: FileEntry) -> bool:
+        """Whether the last version at a path was the user's, and not a cell's."""
+        was_there = before.exists or self._record.row(before.path, self._notebook).entry.exists
+        return was_there and before.origin is not Origin.CELL
+
+    def _is_known_removal(self, path: str) -> bool:
+        if self._activity.has_removed(path):
+            return True
+        root = root_of(path)
+        if root not in self._others.live and not self._activity.may_delete_unseen():
+            return False
+        # A program that was not given its name is no likely cause of the loss of every file.
+        return self._has_anything(root) or self._activity.has_signs_of(path)
+
+    def _has_anything(self, root: str) -> bool:
+        with contextlib.suppress(OSError), os.scandir(self._folder.place(root)) as entries:
+            return any(entries)
+        return False
+
+    def _is_unreadable(self, path: str) -> bool:
+        """Whether a path may only seem gone, as a folder above it cannot be listed."""
+        above = (self._folder.place(each) for each in (root_of(path), *parents(path)))
+        return any(os.path.isdir(p) and not os.access(p, os.R_OK | os.X_OK) for p in above)
+
+
+def _is_worth_hashing(before: FileEntry, stamp: Stamp, is_open: bool) -> bool:
+    """A large file that will not come home by itself is known by its size and time instead."""
+    if stamp.size <= CHUNK or stamp[:2] == (before.size, before.modified_ns):
+        return stamp.size <= CHUNK or bool(before.digest)
+    return stamp.size <= selection.BUDGET and not (is_open or before.path.startswith("."))
