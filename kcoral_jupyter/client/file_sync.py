@@ -175,7 +175,8 @@ class FileSync:
             requested = self._requested
             self._requested = set()
             self._receive(message.report, payload, requested, Demand.NOBODY)
-            self.state.look_again()
+            if message.is_before_cell or message.need:
+                self.state.look_again()
             if message.is_before_cell:
                 plan = self._plan_ahead()
             elif message.need:
@@ -198,7 +199,7 @@ class FileSync:
     def _plan_home(self, is_cell_running: bool) -> list[FileEntry]:
         if not self.downloads.fresh:
             return []
-        self.state.look_again()
+        self.state.look_again(self.downloads.fresh)
         self._apply_renames()
         plan = self.downloads.automatic(is_cell_running)
         self.notices.explain_results(plan)
@@ -251,7 +252,6 @@ class FileSync:
     def fetch_newer(self, names: Iterable[str], *, is_guess: bool) -> None:
         """Fetch the results that these paths or patterns match. Raises if it cannot."""
         with self.working():
-            self.state.look_again()
             self._apply_renames()
             plan = self.downloads.needed(names, is_guess=is_guess)
             self.notices.explain(plan, "%kcoral_fetch")
@@ -332,7 +332,7 @@ class FileSync:
                 writer.read(payload, asked)
         finally:
             self.notices.fetched(writer.written, writer.trashed)
-        self.state.index.refresh()
+        self.state.index.refresh_paths(asked)
         self.state.compare()
         self.downloads.rewritten.update(writer.held_back)
         self.notices.staying(writer.held_back)

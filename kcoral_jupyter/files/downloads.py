@@ -130,7 +130,7 @@ class Downloads:
         """Each file that was moved as it is, with its version under the new name."""
         state = self._state
         found = []
-        for path in state.newer.paths:
+        for path in state.moved & state.newer.paths:
             new = state.copy(state.copy(path).moved_to)
             is_due = state.action(path) is state.action(new.path) is Action.FETCH
             if is_due and new.is_file and has_same_content(state.laptop(path), new):

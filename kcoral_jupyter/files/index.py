@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from kcoral_jupyter.files import inotify
@@ -74,6 +76,24 @@ class Index:
                 self._update(path)
             else:
                 self._unwatched.discard(path)
+
+    def refresh_paths(self, paths: Iterable[str]) -> None:
+        """As `refresh`, but where that would take a `stat` of every file, only for these paths."""
+        if self._events:
+            self.refresh()
+            return
+        by_folder: defaultdict[str, set[str]] = defaultdict(set)
+        for path in {each for asked in paths for each in (*parents(asked), asked)}:
+            if path not in self._folder.roots:
+                by_folder[parent(path)].add(path)
+        for folder, wanted in sorted(by_folder.items()):
+            if folder not in self._children:
+                continue
+            listed = set(self._folder.children(folder))
+            for path in wanted:
+                is_folder_still = self.stamps.get(path) == self._folder.stamp(path) == FOLDER
+                if not (is_folder_still and path in listed):
+                    self._update(path, is_listed=path in listed)
 
     def take_changes(self) -> set[str]:
         """The paths that may have appeared, changed or gone since the last call."""

@@ -83,7 +83,7 @@ class LaptopWriter(FileWriter):
     @contextlib.contextmanager
     def _placing(self, entries: list[FileEntry]) -> Iterator[None]:
         state = self._state
-        state.index.refresh()
+        state.index.refresh_paths(entry.path for entry in entries)
         state.compare()
         written, occupied = len(self.written), len(self.occupied)
         try:

@@ -39,6 +39,10 @@ class SyncState:
         """Results that were destroyed on the server before they came home."""
         self.compared: set[str] = set()
         """The paths that `compare` has looked at since they were last considered for sending."""
+        self.results = PathSet()
+        """The files in the copy that cells have made, whether or not they have come home."""
+        self.moved: set[str] = set()
+        """The paths from which a cell has moved something."""
         self._privacy = privacy
         self._agreed: dict[str, FileEntry] = {}
         self._copy: dict[str, FileEntry] = {}
@@ -93,11 +97,14 @@ class SyncState:
 
     # Changes
 
-    def look_again(self) -> None:
-        """Bring the actions up to date with the laptop's disk."""
+    def look_again(self, paths: Iterable[str] | None = None) -> None:
+        """Bring the actions up to date with the laptop's disk, for all paths or at least these."""
         if self._privacy.reload():
             self._to_compare.update(self._copy, self.index.stamps)
-        self.index.refresh()
+        if paths is None:
+            self.index.refresh()
+        else:
+            self.index.refresh_paths(paths)
         self.compare()
 
     def apply(self, report: Report) -> set[str]:
@@ -112,6 +119,8 @@ class SyncState:
             self._to_compare.update(self._copy, self._agreed, self.index.stamps)
             self._copy = {}
             self._agreed = {}
+            self.results = PathSet()
+            self.moved = set()
             self._outward_links = set()
             self.absent_changes = None
         agreed = {each.path: each for each in report.agreed}
@@ -125,7 +134,7 @@ class SyncState:
             self._to_compare.add(entry.path)
             if entry.origin is Origin.CELL:
                 self.lost.discard(entry.path)
-        self.index.refresh()
+        self.index.refresh_paths(each.path for each in held)
         lost = {each.path for each in awaited if self._is_lost(each)}
         self.lost |= lost
         self.compare()
@@ -215,9 +224,15 @@ class SyncState:
 
     def _set_copy(self, entry: FileEntry) -> None:
         self._copy[entry.path] = entry
-        self._outward_links.discard(entry.path)
-        if entry.link == ELSEWHERE and entry.origin is Origin.CELL:
-            self._outward_links.add(entry.path)
+        for paths, belongs in (
+            (self.results, entry.is_file),
+            (self.moved, entry.moved_to),
+            (self._outward_links, entry.link == ELSEWHERE),
+        ):
+            if belongs and entry.origin is Origin.CELL:
+                paths.add(entry.path)
+            else:
+                paths.discard(entry.path)
 
     def _with_unconfirmed(self, reported: FileEntry) -> FileEntry:
         """The agreed version. Ours stands, unless another notebook has agreed on one since."""

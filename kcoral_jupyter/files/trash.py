@@ -27,7 +27,7 @@ SIZE_VARIABLE = "KCORAL_TRASH_GIB"
 _DEFAULT_GIB = 20
 _KEPT_NS = KEPT_DAYS * 86400 * 10**9
 _BATCH = re.compile(r"(\d+)-(own|result)")
-_MEASURE_EVERY = 60.0
+_MEASURE_EVERY = 300.0
 
 
 class Item(NamedTuple):

@@ -1,6 +1,7 @@
 """Put the files of a payload into a folder, each only once all of it has arrived."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -265,7 +266,11 @@ class FileWriter:
         if not arrival.entry.is_edited_in_place:
             return False
         # Windows cannot replace a file that is open, and is slow to say which are.
-        return os.name == "nt" or os.path.realpath(target) in open_files.open_here()
+        return os.name == "nt" or os.path.realpath(target) in self._open_here
+
+    @functools.cached_property
+    def _open_here(self) -> set[str]:
+        return open_files.open_here()
 
 
 def is_growth(arrival: Arrival, place: Path) -> bool:

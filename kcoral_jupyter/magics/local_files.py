@@ -1,5 +1,6 @@
 """Keep the files that local cells read as new as the worker's."""
 
+import itertools
 import threading
 import time
 from collections.abc import Collection, Iterable
@@ -196,15 +197,12 @@ def shared_with_background(session: NotebookSession, texts: Iterable[str], cwd: 
     with access_hook.suspended():
         folder = files.folder if files else Folder(session.project.root)
         ours = path_literals.inside(folder, texts, cwd)
-    theirs = list(cell.reach.paths if cell else ())
-    if files:
-        with files.working():
-            copies = map(files.state.copy, files.state.known_paths())
-            theirs += [each.path for each in copies if each.is_file and each.origin is Origin.CELL]
     # A listing, or a pattern that begins with `*`, would match nearly anything.
-    theirs = [path for path in theirs if not (path_literals.is_listing(path) or path[0] == "*")]
-    for path in sorted(ours):
-        if not path_literals.is_listing(path) and any(patterns.overlap(path, p) for p in theirs):
+    named = cell.reach.paths if cell else []
+    theirs = [path for path in named if not (path_literals.is_listing(path) or path[0] == "*")]
+    for path in sorted(itertools.filterfalse(path_literals.is_listing, ours)):
+        has_results = files and any(files.state.results.find(path, deep=True))
+        if has_results or any(patterns.overlap(path, each) for each in theirs):
             return folder.shown(path)
     return ""
 

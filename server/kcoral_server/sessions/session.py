@@ -95,6 +95,8 @@ class Session:
         self._left_out = ""
         """What the final save had no room for."""
         self._ending_since = self._interrupted_at = -math.inf
+        self._held_back: list[tuple[Body, Frames]] = []
+        """Requests that wait until it is known whether the worker can be replaced."""
         self._waiting_for = ""
         self._warned_of = request.deadline
 
@@ -219,8 +221,8 @@ class Session:
                 self._kill(reason)
             case Jupyter("iopub"):
                 raise ProtocolError("A client may not publish.")
-            case Jupyter("shell") if self._needs_new_worker():
-                self._save(_COPY_WAS_DELETED)
+            case Jupyter("shell") if self._held_back or self._needs_new_worker():
+                self._replace_worker(relay, body, payload)
             case _ if isinstance(body, Jupyter | packets.TransferPacket | packets.ShareMemory):
                 relay.forward(body, payload)
             case _:
@@ -235,10 +237,29 @@ class Session:
     # The worker
 
     def _needs_new_worker(self) -> bool:
-        """Whether an idle worker has lost its copy. Once saved, the session is rejoined."""
-        worker = self.relay and self.relay.worker
+        """Whether an idle worker has lost its copy, and saving it has not failed."""
+        relay = self.relay
+        if not (relay and relay.worker) or relay.saver.failures:
+            return False
         is_idle = self.state is State.OPEN and not (self.is_busy or self.request.job)
-        return bool(worker and is_idle and worker.has_lost_its_copy())
+        return is_idle and relay.worker.has_lost_its_copy()
+
+    def _replace_worker(self, relay: WorkerRelay, body: Body, payload: Frames) -> None:
+        """Save the session, which its notebook then rejoins. If that fails, the worker goes on."""
+
+        def on_report(report: packets.Saved) -> None:
+            requests = self._held_back
+            self._held_back = []
+            if report.failure:
+                relay.warn(f"{_COPY_WAS_DELETED} Run `%kcoral_restart`. {report.failure}")
+                for request in requests:
+                    relay.forward(*request)
+            elif self.state is State.OPEN:
+                self._save(_COPY_WAS_DELETED)
+
+        self._held_back.append((body, payload))
+        if len(self._held_back) == 1:
+            relay.saver.save(Kind.BACKUP, on_report)
 
     def _pause_output(self, paused: bool) -> None:
         if self.relay and self.relay.worker:
@@ -253,6 +274,7 @@ class Session:
     def _on_exit(self, reason: str, stack: str) -> None:
         """Report a worker's death, or go on with the ending that was waiting for it."""
         assert self.relay
+        self._held_back = []
         if self.state < State.SAVING:
             self.log("worker ended", reason=reason)
             self._save_failure = f"The worker {reason}."

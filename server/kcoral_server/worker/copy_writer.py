@@ -59,7 +59,7 @@ class CopyWriter(FileWriter):
     def _placing(self, entries: list[FileEntry]) -> Iterator[None]:
         copy = self._copy
         with copy.locked():
-            copy.scan()
+            copy.scan(only=[each.path for each in entries])
             there_already = [each for each in entries if is_same(each, copy.held(each.path))]
             others = {each.path for each in entries}.difference(e.path for e in there_already)
             in_doubt = {each for path in copy.unreported for each in (*parents(path), path)}

@@ -15,6 +15,7 @@ other programs make. So the rule is about opportunity, and then about signs:
 """
 
 import contextlib
+import functools
 import os
 
 from msgspec.structs import replace
@@ -113,7 +114,7 @@ class Inquiry:
             return Origin.OUTSIDE
         if not self._is_users(before) or self._activity.has_signs_of(path):
             return Origin.CELL
-        if root_of(path) in self._others.live or self._activity.may_write_unseen():
+        if root_of(path) in self._others.live or self._may_write_unseen:
             return Origin.CELL
         is_foreign = before.exists and before.origin is Origin.OUTSIDE
         return Origin.OUTSIDE if is_foreign else Origin.UNEXPLAINED
@@ -165,7 +166,7 @@ class Inquiry:
         if self._activity.has_removed(path):
             return True
         root = root_of(path)
-        if root not in self._others.live and not self._activity.may_delete_unseen():
+        if root not in self._others.live and not self._may_delete_unseen:
             return False
         # A program that was not given its name is no likely cause of the loss of every file.
         return self._has_anything(root) or self._activity.has_signs_of(path)
@@ -179,6 +180,16 @@ class Inquiry:
         """Whether a path may only seem gone, as a folder above it cannot be listed."""
         above = (self._folder.place(each) for each in (root_of(path), *parents(path)))
         return any(os.path.isdir(p) and not os.access(p, os.R_OK | os.X_OK) for p in above)
+
+    # These may list the machine's processes, so they are asked once.
+
+    @functools.cached_property
+    def _may_write_unseen(self) -> bool:
+        return self._activity.may_write_unseen()
+
+    @functools.cached_property
+    def _may_delete_unseen(self) -> bool:
+        return self._activity.may_delete_unseen()
 
 
 def _is_worth_hashing(before: FileEntry, stamp: Stamp, is_open: bool) -> bool:

@@ -35,10 +35,9 @@ class WorkerFileSync:
         self._unwritten: dict[str, str] = {}
 
     def report(self) -> Report:
-        """What has changed since the last report."""
+        """What scans have found since the last report."""
         copy = self._copy
         with copy.locked():
-            copy.scan()
             paths = copy.unreported
             if self.must_report_all:
                 recorded = copy.record.paths() | copy.record.paths(copy.notebook)
@@ -78,7 +77,8 @@ class WorkerFileSync:
             self._take(message, payload)
             if message.to_track:
                 self._copy.track(message.to_track)
-            report, files = self._outgoing(message.wanted)
+            only = message.wanted if message.wanted and not self.must_report_all else None
+            report, files = self._outgoing(message.wanted, only)
             self._channel.reply(rpc.CopyFiles(report), files)
 
     def exchange(self, need: Need | None = None, is_before_cell: bool = False) -> dict[str, str]:
@@ -86,7 +86,7 @@ class WorkerFileSync:
         wanted: list[str] = []
         for _ in range(_MOST_ROUNDS):
             with self._reporting_all_on_failure():
-                report, files = self._outgoing(wanted)
+                report, files = self._outgoing(wanted, only=wanted)
                 if not (need or wanted or report.has_news):
                     return {}
                 message = rpc.CopyFiles(report, need, is_before_cell)
@@ -119,10 +119,14 @@ class WorkerFileSync:
                 return replace(held, origin=Origin.CELL)
         return held
 
-    def _outgoing(self, wanted: list[str]) -> tuple[Report, FilePayload]:
-        """A report, and the versions in it that are wanted. One that cannot be read is left out."""
+    def _outgoing(self, wanted: list[str], only: list[str] | None) -> tuple[Report, FilePayload]:
+        """A report, and the versions in it that are wanted. One that cannot be read is left out.
+
+        With `only`, the rest of the copy need not be looked at.
+        """
         copy = self._copy
         with copy.locked():
+            copy.scan(only)
             report = self.report()
             entries = [each for each in map(self._as_reported, wanted) if each.link != ELSEWHERE]
             return report, FilePayload(copy.folder, entries, unreadable={})
@@ -155,7 +159,7 @@ class WorkerFileSync:
             return
         copy = self._copy
         with copy.locked():
-            copy.scan()
+            copy.scan(only=[])
             accepted = [new for old, new in changes if is_same(old, copy.agreed(old.path))]
             copy.unreported.update({new.path for _, new in changes} - {e.path for e in accepted})
             copy.agree(accepted)

@@ -48,6 +48,7 @@ class ProjectCopy:
         self.is_busy = False
         """Whether, at the last scan, code was running other than this worker's cell."""
         self._runs = 0
+        self._is_alone = True
         self._trusts_deletions = True
         self._is_local_disk = not any(map(inotify.is_networked, folder.roots.values()))
         self._to_check: set[str] = set()
@@ -112,14 +113,20 @@ class ProjectCopy:
 
     # Looking
 
-    def scan(self) -> None:
-        """Bring the record up to date with the disk."""
+    def scan(self, only: Iterable[str] | None = None) -> None:
+        """Bring the record up to date with the disk, for all paths or at least for `only`."""
         with self.locked():
             activity = self.activity
             # Asked first, so that all that has ended by now has its last writes in this scan.
             goes_on = activity.is_running and not self._runs and activity.goes_on()
             self._read_record()
             others = activity.others()
+            # A run's end, and a dead worker's, must be followed by a look at everything.
+            is_due = others.dead_marks or (activity.is_running and not (self._runs or goes_on))
+            if only is None or is_due or self.was_wiped:
+                self.index.refresh()
+            else:
+                self.index.refresh_paths([*only, *self._to_check, *self._open])
             if stamps := self._changed_stamps():
                 writers = Writers(self._is_local_disk)
                 helpers = self.folder, self.record, self.notebook, activity, others, writers
@@ -134,9 +141,10 @@ class ProjectCopy:
             for mark in others.dead_marks:
                 with contextlib.suppress(OSError):
                     mark.unlink()
-            self.is_busy = goes_on or bool(others.live)
+            self._is_alone = not others.live
+            self.is_busy = goes_on or not self._is_alone
             if not (self._runs or goes_on):
-                self._settle(is_alone=not others.live)
+                self._settle()
             self._keep_working_directory()
 
     def track(self, paths: Iterable[str]) -> None:
@@ -162,7 +170,6 @@ class ProjectCopy:
 
     def _changed_stamps(self) -> dict[str, Stamp | None]:
         """The stamp of each path that may no longer be as its row says."""
-        self.index.refresh()
         for path in self._to_check:
             self.index.open(parent(path))
         paths = self._to_check | self._open | self._index_changes()
@@ -209,17 +216,17 @@ class ProjectCopy:
             (self._open.add if entry.writing is Writing.OPEN else self._open.discard)(path)
         self.record.update(COPY, {p: row for p, row in rows.items() if row != self.record.row(p)})
 
-    def _settle(self, is_alone: bool) -> None:
+    def _settle(self) -> None:
         """End any run of this worker's, now that nothing of it is left."""
         if self.activity.is_running:
             self.activity.stop()
         self._trusts_deletions = True
         self._folders_written.clear()
-        if is_alone:
-            self.remove_placeholders()
+        self.remove_placeholders()
 
     def remove_placeholders(self) -> None:
-        if paths := list(self.folder.placeholders):
+        """Take away the names that listings have needed, unless another worker's cell may."""
+        if self._is_alone and (paths := list(self.folder.placeholders)):
             with self.folder.keeping_times(self.folder.times(set(map(parent, paths)))):
                 for path in paths:
                     with contextlib.suppress(OSError):
@@ -291,7 +298,7 @@ class ProjectCopy:
 
     def end_upload(self, placed: list[FileEntry], as_before: dict[str, Row]) -> None:
         """Enter the uploads that were made, and take back the entries of those that were not."""
-        self.index.refresh()
+        self.index.refresh_paths(entry.path for entry in placed)
         for entry in placed:
             self.index.open(parent(entry.path))
         self._to_check |= self._index_changes()

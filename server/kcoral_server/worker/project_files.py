@@ -78,6 +78,8 @@ class ProjectFiles:
         """What the notebook is told of files at the end of a turn, and any warnings."""
         unsynced = self.requests.unsynced
         with access_hook.suspended():
+            if self.sync.must_report_all or self.copy.activity.is_running:
+                self.copy.scan()  # Otherwise a run has just ended with one.
             return replace(self.sync.report(), not_found=unsynced.not_found()), unsynced.warnings()
 
     def path_map(self) -> PathMap:

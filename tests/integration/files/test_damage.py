@@ -72,6 +72,16 @@ def test_a_wipe_in_the_sandbox_keeps_the_values(start_server, notebook_in, kerne
     assert contents(notebook.root) == FILES
 
 
+@pytest.mark.system
+def test_a_sandboxed_session_that_cannot_be_saved_keeps_its_worker(start_server, notebook_in):
+    notebook = notebook_in(FILES, server := start_server(sandboxed=True))
+    notebook.remote("big = bytearray(4 << 20)")
+    for name in ("projects", "sessions"):
+        shutil.rmtree(server.home / name)
+    assert "%kcoral_restart" in notebook.run("size = len(big)").notices
+    assert notebook.run("size").result == str(4 << 20) and contents(notebook.root) == FILES
+
+
 @pytest.mark.parametrize("harm", ["all projects", "the copy", "a folder", "a file"])
 def test_a_purge_during_a_cell_deletes_nothing(harm, start_server, notebook_in, gate):
     notebook = notebook_in(FILES, server := start_server())

@@ -66,7 +66,7 @@ TABLE = """
 """
 
 
-@pytest.mark.parametrize("row", filter(str.strip, TABLE.splitlines()[2:]), ids=str.strip)
+@pytest.mark.parametrize("row", list(filter(None, TABLE.splitlines()[2:])), ids=str.strip)
 def test_the_table(row):
     *names, origin, action = row.split()
     agreed, laptop, copy = map(VERSIONS.get, names)
