@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 from collections.abc import Callable, Iterable
 
 from kcoral_jupyter import formatting
@@ -10,11 +11,11 @@ from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import private_names, selection
 from kcoral_jupyter.files.decide import Action
-from kcoral_jupyter.files.folder import quoted
+from kcoral_jupyter.files.folder import quoted, root_of
 from kcoral_jupyter.files.privacy import SENT_BY_HAND, Reason
 from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.wire.files import FileEntry, Origin, Report
+from kcoral_jupyter.wire.files import FileEntry, Origin, Report, Writing
 
 _MOST_WARNINGS = 5
 _MOST_LISTED = 5
@@ -37,6 +38,7 @@ class FileNotices:
         self._trashed: dict[str, bool] = {}
         """What went to the trash, each with whether it was the user's own content."""
         self._staying: set[str] = set()
+        self._only_listed: set[str] = set()
         self._logs_sent: set[str] = set()
         self._logs_fetched: set[str] = set()
         self._warned: set[str] = set()
@@ -56,8 +58,14 @@ class FileNotices:
     def fetched(self, entries: list[FileEntry], trashed: dict[str, bool]) -> None:
         self._note_trashed(trashed)
         _gather(self._fetched, entries)
+        cut_short = (each.path for each in entries if each.writing is Writing.CUT_SHORT)
+        if doubted := [path for path in cut_short if path in trashed]:
+            self.warn([f"{self._listed(doubted)} may have been cut short by its worker's end."])
         self._fetched |= {e.path: e for e in entries if self._trashed.get(e.path)}
         self._note_logs(self._logs_fetched, entries)
+
+    def withdrawn(self, path: str) -> None:
+        self._fetched.pop(path, None)
 
     def renamed(self, new_names: dict[str, str], trashed: dict[str, bool]) -> None:
         self._renamed |= new_names
@@ -71,6 +79,12 @@ class FileNotices:
         sent, fetched = self._sent.values(), self._fetched.values()
         if files := [each for each in sent if each.is_file_or_link]:
             self.say(f"Sent {self._describe(files)}.")
+        if names := self._only_listed - self._sent.keys():
+            self.say(
+                f"Only the name and time went of {self._listed(names)}. Until a cell opens or "
+                "names it, a file that git ignores, or one of too many, is listed as a link."
+            )
+        self._only_listed = set()
         if gone := [each.path for each in sent if not each.exists]:
             self.say(f"Deleted {self._listed(gone)} on the worker.")
         if files := [each for each in fetched if each.is_file_or_link]:
@@ -96,16 +110,16 @@ class FileNotices:
         own = {path for path, is_own in self._trashed.items() if is_own}
         if replaced := sorted(own.difference(gone)):
             self.say(
-                f"Your earlier {self._listed(replaced)} went to the trash.{self._undo(replaced)}"
+                f"The earlier {self._listed(replaced)} went to the trash.{self._undo(replaced)}"
             )
 
     def _undo(self, trashed: list[str]) -> str:
         if not trashed:
             return ""
-        command = f"`%kcoral_trash restore {self._folder.typed(trashed[0])}`"
-        if len(trashed) == 1:
-            return f" {command} brings it back."
-        return f" {command} brings one back, and `%kcoral_trash` lists them."
+        tops = sorted({root_of(path) or path.partition("/")[0] for path in trashed})
+        common = posixpath.commonpath(trashed) if len(tops) == 1 else ""
+        them = "it" if len(trashed) == 1 else "them"
+        return f" `%kcoral_trash restore {self._folder.typed(common)}` brings {them} back."
 
     def is_of_note(self, result: FileEntry) -> bool:
         """Whether the user would miss a file that stays on the worker."""
@@ -148,11 +162,7 @@ class FileNotices:
             self.warn([selection.explain_conflict(self._state, plan.conflicts)])
         if magic != "%kcoral_fetch":
             self._warn_in_cell(self._explain_withheld(*each) for each in plan.withheld.items())
-        if plan.names:
-            self.say(
-                f"Listed, but not sent: {self._listed(plan.names)}. A file that git ignores, or "
-                "one of too many, goes when a cell opens or names it."
-            )
+        self._only_listed.update(plan.names)
         if magic:
             then = "Until then, only what Python code opens moves, and other code misses the rest."
             self.warn(f"{selection.explain_size(folder, p, magic)} {then}" for p in plan.too_large)
@@ -173,6 +183,8 @@ class FileNotices:
     def refuse_withheld(self, plan: Plan) -> None:
         """Raise if a local cell would read an outdated file that does not come home by itself."""
         for path, reason in plan.withheld.items():
+            if reason is Reason.HIDDEN and self._state.action(path) is Action.CONFLICT:
+                raise CannotMove(selection.explain_conflict(self._state, [path]))
             if reason in SENT_BY_HAND and self._state.action(path) is Action.FETCH:
                 raise CannotMove(
                     f"The worker has a newer {self._folder.shown(path)}, which stays there, as "

@@ -1,6 +1,7 @@
 """Move files between the notebook's project and the worker's copy of it."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import access_hook, selection
 from kcoral_jupyter.files.decide import DAMAGE
 from kcoral_jupyter.files.downloads import Downloads
-from kcoral_jupyter.files.git import Git
+from kcoral_jupyter.files.git import Git, ignored_in
 from kcoral_jupyter.files.laptop_writer import Demand, LaptopWriter
 from kcoral_jupyter.files.paths import parent, parents
 from kcoral_jupyter.files.patterns import PathSet
@@ -57,13 +58,15 @@ class FileSync:
         self.folder = link.folder
         self.is_busy = False
         """Whether code was running on the server at the last report, or has been started since."""
-        self._git = Git(link.folder.root)
+        gits = {prefix: Git(root) for prefix, root in link.folder.roots.items()}
+        self._git = gits[""]
         self.privacy = Privacy(link.folder, link.aliased_paths(), self._git.is_tracked)
         self.privacy.reload()
         self.state = SyncState(link.folder, self.privacy)
         if earlier and earlier.folder.roots == self.folder.roots:
             self.state.continue_from(earlier.state)
-        self.uploads = Uploads(self.state, self.privacy, self._git.ignored, link.sends_ahead)
+        ignored = functools.partial(ignored_in, gits)
+        self.uploads = Uploads(self.state, self.privacy, ignored, link.sends_ahead)
         self.downloads = Downloads(self.state, self.privacy)
         self.notices = FileNotices(self.state, notify)
         self._call = call
@@ -118,6 +121,7 @@ class FileSync:
         """Send what has changed, and say what else the worker lacks."""
         state = self.state
         self.downloads.begin_cell()
+        self._trash.begin_batch()
         self.take_written_since()
         self.notices.begin_cell()
         with self.working():
@@ -209,6 +213,7 @@ class FileSync:
         for path in self._begun.intersection(plan.too_large):
             if state.copy(path).is_finished and not state.agreed(path).is_finished:
                 self._new_writer(Demand.NOBODY).withdraw(path)
+                self.notices.withdrawn(path)
         self._begun.update(
             entry.path
             for entry in plan.entries
@@ -310,7 +315,7 @@ class FileSync:
             confirmed=list(state.unconfirmed.values()),
             absent=absent,
             is_complete=changes is None,
-            names=plan.names,
+            names={path: state.index.stamps[path].modified for path in plan.names},
             folder_times=self.folder.times(folders | set(map(parent, folders))),
             **fields,
         )

@@ -45,37 +45,48 @@ def listing(project: LocalProject, words: list[str]) -> Notice:
 
 
 def restore(project: LocalProject, words: list[str], version: int) -> Notice:
-    """Put back one version of each file that these paths name."""
+    """Put back a version of each file that is named, and what last went from each folder."""
     if not words:
         raise UsageError("Say what to restore, as in `%kcoral_trash restore data/labels.csv`.")
     trash = Trash()
     items = trash.items()
-    of_version = [item for item, number in _numbered(items) if number == version]
     chosen: set[Item] = set()
+    older = 0
     for word in words:
-        if not (found := _matching(of_version, word, project)):
+        found = _matching(items, word, project)
+        if len({item.place for item in found}) > 1 and version == 1:
+            # Files that went at other times were never in the folder together with these.
+            latest = [item for item in found if item.trashed_ns == found[0].trashed_ns]
+            older += len({item.place for item in found}) - len(latest)
+        else:
+            latest = [item for item, number in _numbered(found) if number == version]
+        if not latest:
             what = word if version == 1 else f"version {version} of {word}"
             raise UsageError(f"The trash has no {what}. `%kcoral_trash` lists what it has.")
-        chosen.update(found)
+        chosen.update(latest)
 
     displaced = []
-    # Oldest first, so that of a file and a folder that once had one name, the newer stays.
-    for item in sorted(chosen, key=lambda each: each.trashed_ns):
+    for item in sorted(chosen, key=lambda each: (each.trashed_ns, each.is_own)):
         try:
-            displaced += trash.restore(item)
+            displaced += trash.restore(item, [project.root, *project.mounts])
         except OSError as error:
             raise KCoralError(f"Cannot restore {_shown(item.place)}: {error.strerror}.") from None
     text = f"Restored {formatting.listed(sorted(_shown(item.place) for item in chosen))}."
     if displaced:
         text += f" What was at {formatting.listed(map(_shown, displaced))} is now in the trash."
+    if older > 0:
+        text += f" The trash still has {formatting.counted(older, 'file')} that went earlier."
     return notices.quiet(text)
 
 
 def _numbered(items: list[Item]) -> list[tuple[Item, int]]:
-    """Each item with its number among the versions of its place."""
+    """Each item with its number among the versions of its place, which is newest first.
+
+    But for a file that has been replaced, the user's own versions come before any result.
+    """
     counts: Counter[Path] = Counter()
     found = []
-    for item in items:
+    for item in sorted(items, key=lambda each: not each.is_own and os.path.lexists(each.place)):
         counts[item.place] += 1
         found.append((item, counts[item.place]))
     return found
@@ -86,7 +97,10 @@ def _matching(items: list[Item], word: str, project: LocalProject) -> list[Item]
     for start in (Path.cwd(), project.root):
         typed = Path(os.path.normpath(start / os.path.expanduser(word)))
         for place in (typed, typed.resolve()):
+            # The user's file comes before the results in a folder that took its name.
             found = [item for item in items if item.place.is_relative_to(place)]
+            if {item.place for item in found if item.is_own} == {place}:
+                found = [item for item in found if item.place == place]
             if found := found or [item for item in items if _is_matched(item.place, place)]:
                 return found
     return []

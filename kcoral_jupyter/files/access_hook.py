@@ -32,7 +32,7 @@ _REMOVALS = ("os.remove", "os.rmdir", "shutil.rmtree", "os.rename")
 _LISTS = ("os.listdir", "os.scandir")
 _GLOBS = ("glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob")
 _STARTS_PROGRAM = ("subprocess.Popen", "os.system", "os.forkpty")
-_COPIES = ("shutil.copyfile", "shutil.copytree", "shutil.move")
+_COPIES = ("shutil.copyfile", "shutil.copytree", "shutil.move", "shutil.make_archive")
 _EVENTS = {*_USES, *_CHANGES, *_LISTS, *_GLOBS, *_STARTS_PROGRAM, *_COPIES, "mmap.__new__"}
 _PRIVATE_MAPS = (mmap.ACCESS_READ, mmap.ACCESS_COPY)
 _WRITES = os.O_WRONLY | os.O_RDWR
@@ -120,6 +120,8 @@ class _Announcing:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event not in _EVENTS or _state.is_suspended:
         return
+    if event in ("os.remove", "os.rmdir") and args[1] != -1:
+        return  # Its name is relative to an open folder, as within `shutil.rmtree`.
     if event in _USES:
         for path, below in zip(args, _USES[event], strict=False):
             _announce(path, below, is_open=event == "open")
@@ -127,6 +129,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
         _announce_listing(event, "." if args[0] is None else args[0], sys._getframe().f_back)
     elif event in _GLOBS:
         _announce_glob(event, args)
+    elif event == "shutil.make_archive":
+        tell("before_copy", os.path.join(_text(args[2]), _text(args[3])) or "./*")
     elif event in _COPIES:
         tell("before_copy", _text(args[0]))
     elif event in _STARTS_PROGRAM:

@@ -123,7 +123,10 @@ class Downloads:
         """Those that can come now. A moved file's old name stays until the new one is safe."""
         state = self._state
         waiting = {path for path in paths if state.copy(path).moved_to in state.newer.paths}
-        above = {each for path in waiting for each in parents(path)}
+        # A link that counts as a folder goes as a link does, and leaves what it leads to alone.
+        waiting.update(filter(self._is_below_removed_link, paths))
+        moved = (path for path in waiting if state.copy(path).moved_to in state.newer.paths)
+        above = {each for path in moved for each in parents(path)}
         return paths - waiting - {path for path in above if not state.copy(path).folder}
 
     def renames(self) -> list[tuple[str, FileEntry]]:
@@ -133,9 +136,16 @@ class Downloads:
         for path in state.moved & state.newer.paths:
             new = state.copy(state.copy(path).moved_to)
             is_due = state.action(path) is state.action(new.path) is Action.FETCH
+            if self._is_below_removed_link(path):
+                continue
             if is_due and new.is_file and has_same_content(state.laptop(path), new):
                 found.append((path, new))
         return found
+
+    def _is_below_removed_link(self, path: str) -> bool:
+        state = self._state
+        links = state.folder.linked.keys() & parents(path)
+        return any(link in state.newer.paths and not state.copy(link).folder for link in links)
 
     def _may_come_now(self, entry: FileEntry) -> bool:
         """False for an unfinished file that cannot be the growth of a log."""
@@ -144,7 +154,7 @@ class Downloads:
             return True
         here = self._state.index.stamps.get(entry.path)
         has_shrunk = bool(here and here.size > (entry.size or 0))
-        is_small = (entry.size or 0) <= _LARGEST_GROWING_LOG
+        is_small = 0 < (entry.size or 0) <= (_LARGEST_GROWING_LOG if here else CHUNK)
         return is_small and not has_shrunk and entry.path not in self.rewritten
 
     def _is_in_doubt(self, entry: FileEntry) -> bool:

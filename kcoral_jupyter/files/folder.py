@@ -5,6 +5,8 @@ A path is relative to the project's root. In a mounted folder, it begins with th
 
 import contextlib
 import os
+import re
+import shlex
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -58,9 +60,11 @@ def unescaped(name: str) -> str:
 
 def quoted(place: str) -> str:
     """A place as it is typed after a magic."""
+    if place.startswith(("-", "#")):
+        place = f"./{place}"
     if '"' in place:
-        return f"'{place}'"
-    return f'"{place}"' if " " in place or "'" in place else place
+        return shlex.quote(place)
+    return f'"{place}"' if re.search(r"[\s']", place) else place
 
 
 class Folder:
@@ -122,10 +126,20 @@ class Folder:
         real = os.path.realpath(place)
         found = self.path_of(real)
         if found is None and self._follows_links and (path := self.path_of(place)):
-            for each in (*parents(path), path):
-                self.stamp(each)  # One may be a link to follow that has not been met yet.
+            self._meet_links(path, set())
             return self.path_of(real)
         return found
+
+    def _meet_links(self, path: str, seen: set[str]) -> None:
+        """Look at each link on the way to a path, as one to follow may not have been met yet."""
+        for each in (*parents(path), path):
+            stamp = None if each in seen else self.stamp(each)
+            seen.add(each)
+            if stamp and stamp.size == LINK:
+                above = os.path.dirname(self.place(each))
+                with contextlib.suppress(OSError):
+                    if named := self.path_of(os.path.join(above, os.readlink(self.place(each)))):
+                        self._meet_links(named, seen)
 
     def shown(self, path: str) -> str:
         """A path as the user knows it."""
@@ -230,15 +244,20 @@ class Folder:
 
     def _follow(self, path: str) -> bool:
         """Have a link count as a folder if it leads to a plain one outside. Returns whether."""
-        real = os.path.realpath(self.place(path))
+        place = self.place(path)
+        real = os.path.realpath(place)
         start = os.path.join(real, "")
         if not os.path.isdir(real):
             return False
+        named = os.path.abspath(os.path.join(os.path.dirname(place), os.readlink(place)))
+        if os.path.join(named, "").startswith(tuple(self._starts.values())):
+            return False  # It leads outside by way of another link, which is the one to follow.
         if self.linked.get(path) == start:
             return True
         # One above ours would hold the link itself, and a hidden one may be `~/.ssh`.
         others = (*self._starts.values(), *self.linked.values())
-        own_names = "/".join(name for name in Path(real).parts if name not in self.root.parts)
+        known = (*self.root.parts, ".cache", ".local")
+        own_names = "/".join(name for name in Path(real).parts if name not in known)
         is_above = any(each.startswith(start) for each in others)
         if is_above or is_hidden(own_names) or self.path_of(real) is not None:
             return False

@@ -1,15 +1,16 @@
 """Ask git what it ignores and what it tracks in a project."""
 
+import contextlib
 import functools
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from kcoral_jupyter.files.folder import Folder, Stamp, escaped, unescaped
-from kcoral_jupyter.files.paths import parents
+from kcoral_jupyter.files.folder import Folder, Stamp, escaped, root_of, unescaped
+from kcoral_jupyter.files.paths import join, parents
 
 
 class Git:
@@ -55,12 +56,19 @@ class Git:
         return self._root / os.fsdecode(found.rstrip(b"\r\n")) if found else None
 
     def _run_outside(self, words: tuple[str, ...], stdin: bytes) -> bytes | None:
-        """Run git with an empty repository, which has the project as its working tree."""
+        """Run git with an empty repository, which has the project in its working tree.
+
+        There may be a real one that git will not open, as it is another user's. Its rules count.
+        """
+        folders = (self._root, *self._root.parents)
+        top = next((each for each in folders if os.path.exists(each / ".git")), self._root)
         with tempfile.TemporaryDirectory() as empty:
             Path(empty, "HEAD").write_text("ref: refs/heads/main\n")
-            for name in ("objects", "refs"):
+            for name in ("objects", "refs", "info"):
                 Path(empty, name).mkdir()
-            return self._run(f"--git-dir={empty}", "--work-tree=.", *words, stdin=stdin)
+            with contextlib.suppress(OSError):
+                shutil.copy(top / ".git/info/exclude", Path(empty, "info"))
+            return self._run(f"--git-dir={empty}", f"--work-tree={top}", *words, stdin=stdin)
 
     def _run(self, *words: str, stdin: bytes = b"") -> bytes | None:
         """Git's output, or None if it fails. The status 1 only means that nothing matched."""
@@ -76,6 +84,15 @@ class Git:
         except OSError:
             return None
         return ran.stdout if ran.returncode == 0 or not (ran.stderr or ran.returncode < 0) else None
+
+
+def ignored_in(roots: Mapping[str, Git], paths: Collection[str]) -> set[str]:
+    """Those paths, of the project or of a mount, that git ignores. `roots` is by prefix."""
+    found: set[str] = set()
+    for root, git in roots.items():
+        inside = [p.removeprefix(root).lstrip("/") for p in paths if root_of(p) == root]
+        found.update(join(root, path) for path in git.ignored(inside))
+    return found
 
 
 def _split(output: bytes) -> list[str]:

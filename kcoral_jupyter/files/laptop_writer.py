@@ -40,7 +40,7 @@ class LaptopWriter(FileWriter):
     def __init__(self, state: SyncState, trash: Trash, demand: Demand, is_busy: bool) -> None:
         super().__init__(state.folder, force=demand is Demand.FORCE)
         self.trashed: dict[str, bool] = {}
-        """The paths that went to the trash, each with whether it was the user's own content."""
+        """The paths that went to the trash, each with whether it was worth a notice."""
         self.held_back: list[str] = []
         """Unfinished files that did not replace finished ones."""
         self._state = state
@@ -49,7 +49,6 @@ class LaptopWriter(FileWriter):
         self._is_busy = is_busy
         self._is_own = True
         """Whether the version that is about to be replaced is the user's own."""
-        trash.begin_batch()
 
     def rename(self, path: str, new: FileEntry) -> bool:
         """Move a file as a cell has moved it. Returns False if its content must be fetched."""
@@ -103,7 +102,10 @@ class LaptopWriter(FileWriter):
         here = state.on_disk(entry.path)
         action = decide(agreed, here, entry)
         is_unchanged = has_same_content(here, agreed)
-        self._is_own = not (is_unchanged and agreed.origin is Origin.CELL)
+        is_result = here.is_file and is_unchanged and agreed.origin is Origin.CELL
+        # A file that has lost most of its size may be what a killed program left of a good one.
+        has_shrunk = entry.is_file and 2 * (entry.size or 0) < (here.size or 0)
+        self._is_own = has_shrunk or not is_result
         if action is Action.AGREE:
             return entry.folder  # It may have been made just now, for a file in it.
         if self._demand is Demand.FORCE or (self._demand is Demand.USER and not here.exists):
@@ -135,7 +137,8 @@ class LaptopWriter(FileWriter):
         if is_overwritten and not self._is_own:  # A log would be copied at each line.
             return
         is_own = self._is_own or self._force
-        if self._trash.keep(Path(self._folder.place(path)), is_own, must_copy=is_overwritten):
+        is_kept = self._trash.keep(Path(self._folder.place(path)), is_own, is_overwritten)
+        if is_kept and not is_overwritten:  # An append is not worth a notice.
             self.trashed[path] = is_own
 
     def _draft_folder(self, path: str) -> Path:

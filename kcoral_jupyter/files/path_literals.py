@@ -65,6 +65,8 @@ def in_command(words: list[str]) -> list[str]:
         command = list(group)
         listing = _LISTERS.get(command[0]) if only_lists else None
         if listing and not any(word.startswith(">") for word in command):
+            if command[0] == "du" or {"-type", "-size"}.intersection(command):
+                found += command[1:]  # Only a file itself has its kind and size.
             listing = f"**/{LISTING}" if any(re.match(r"-\w*R", w) for w in command) else listing
             operands = [word for word in command[1:] if not word.startswith("-")] or ["."]
             found += [f"{each.rstrip('/')}/{listing}" for each in operands]

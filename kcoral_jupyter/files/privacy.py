@@ -64,7 +64,9 @@ class Privacy:
         root = root_of(path)
         if patterns := self._patterns.get(root):
             inside = path.removeprefix(root).lstrip("/")
-            if patterns.match(f"{inside}/" if is_folder else inside):
+            # As with git, no line takes back what is in an excluded folder.
+            above = any(patterns.match_folder(each) for each in parents(inside))
+            if above or (patterns.match_folder(inside) if is_folder else patterns.match(inside)):
                 return Reason.EXCLUDED
         if private_names.is_in_credential_folder(path):
             return Reason.CREDENTIAL
@@ -121,10 +123,16 @@ class _Patterns:
         for line in lines:
             with contextlib.suppress(ValueError, re.error):
                 patterns += GitIgnoreSpec.from_lines([line]).patterns
+        self._folders: dict[str, bool] = {}
         self._spec = GitIgnoreSpec(patterns)
         # Most paths match no line, which one expression tells many times faster.
         each = (re.sub(r"\(\?P<\w+>", "(?:", p.regex.pattern) for p in patterns if p.regex)
         self._any = re.compile("|".join(each))
+
+    def match_folder(self, path: str) -> bool:
+        if path not in self._folders:
+            self._folders[path] = self.match(f"{path}/")
+        return self._folders[path]
 
     def match(self, path: str) -> bool:
         return bool(self._any.search(path) and self._spec.check_file(path).include)

@@ -12,14 +12,16 @@ _ENVIRONMENTS_AND_CACHES = """
 _RUN_UNASKED = """
     .envrc .vscode .idea .devcontainer .githooks .husky .pre-commit-config.yaml .kcoralignore
 """
-_CREDENTIAL_FOLDERS = ".ssh .gnupg .aws .azure .kube .docker .kaggle"
+_CREDENTIAL_FOLDERS = ".ssh .gnupg .aws .azure .kube .docker .kaggle .config .secrets"
 _CREDENTIAL_FILES = """
     id_rsa* id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p12 *.pfx *.ppk *.jks *.keystore *.kdbx
-    *.env .env.* .netrc _netrc .pypirc .npmrc .pgpass .htpasswd .git-credentials
+    *.env .env[-_.]* *.tfstate .s3cfg .boto
+    .netrc _netrc .pypirc .npmrc .pgpass .htpasswd .git-credentials
     credentials *credentials*.json credentials.* secret.* secrets.* client_secret*.json
     *service?account*.json kaggle.json kubeconfig rclone.conf token token.json token.txt
     *_token *_token.txt *api?key *api?key.txt *api?keys.json
 """
+_COPY_MARK = re.compile(r" \(\d+\)| copy( \d+)?|(\.(bak|backup|old|orig|save)|~)$", re.IGNORECASE)
 _SOURCE = (".py", ".pub", ".md")
 _PRIVATE_KEY = re.compile(rb"PRIVATE KEY( BLOCK)?-----(\s|\\[rn])+[\w+/:-]{8}")
 LARGEST_KEY_FILE = 16 << 10
@@ -45,8 +47,10 @@ def is_in_credential_folder(path: str) -> bool:
 
 def is_credential_file(path: str) -> bool:
     """Whether a file's name is one that keys, tokens or passwords are usually kept under."""
-    name = path.rpartition("/")[2]
-    return not name.endswith(_SOURCE) and bool(_CREDENTIAL_FILE.match(name))
+    *above, name = path.split("/")
+    name = _COPY_MARK.sub("", name)
+    is_among_secrets = not {"secrets", "credentials"}.isdisjoint(above)
+    return not name.endswith(_SOURCE) and (is_among_secrets or bool(_CREDENTIAL_FILE.match(name)))
 
 
 def has_private_key(content: bytes) -> bool:

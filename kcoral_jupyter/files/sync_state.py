@@ -215,8 +215,9 @@ class SyncState:
             self.newer.discard(path)
 
         is_absent = action is Action.SEND or path in self.lost
-        if action is Action.CONFLICT:  # Where nothing moves, each side has its own.
-            is_absent = not self._privacy.why_it_stays(path, self.index.stamps.get(path) == FOLDER)
+        if action is Action.CONFLICT:  # Where nothing has ever moved, each side has its own.
+            stays = self._privacy.why_it_stays(path, self.index.stamps.get(path) == FOLDER)
+            is_absent = not stays or self.agreed(path).is_file
         if is_absent != (path in self.absent):
             (self.absent.add if is_absent else self.absent.remove)(path)
             if self.absent_changes is not None:

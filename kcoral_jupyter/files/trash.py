@@ -14,7 +14,7 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
@@ -61,7 +61,7 @@ class Trash:
         self._measured_at = -math.inf
 
     def begin_batch(self) -> None:
-        """Have what comes next stand apart from earlier versions of the same files."""
+        """Have what comes next stand apart, as one cell's work that can be undone together."""
         self._batch_ns = max(time.time_ns(), self._batch_ns + 1)
 
     def keep(self, place: Path, is_own: bool, must_copy: bool = False) -> bool:
@@ -90,15 +90,26 @@ class Trash:
         return True
 
     def items(self) -> list[Item]:
-        """All that is there, the user's own before results, and newest first."""
+        """All that is there, newest first."""
         found = [item for batch in self._batches() for item in _items_in(batch)]
-        return sorted(found, key=lambda item: (not item.is_own, -item.trashed_ns))
+        return sorted(found, key=lambda item: -item.trashed_ns)
 
-    def restore(self, item: Item) -> list[Path]:
-        """Put a version back. What is in its way goes to the trash, and is returned."""
-        blocking = [each for each in item.place.parents if os.path.lexists(each)][:1]
-        in_the_way = [each for each in blocking if not each.is_dir()] or [item.place]
-        displaced = [file for each in in_the_way for file in _files_at(each)]
+    def restore(self, item: Item, roots: Sequence[Path]) -> list[Path]:
+        """Put a version back. What is in its way goes to the trash, and is returned.
+
+        A link from one place in the `roots` to another is in the way, as it leads to other files.
+        """
+
+        def is_inside(place: Path) -> bool:
+            return any(map(place.is_relative_to, roots))
+
+        def blocks(above: Path) -> bool:
+            if above.is_symlink() and is_inside(above) and is_inside(above.resolve()):
+                return True
+            return os.path.lexists(above) and not above.is_dir()
+
+        in_the_way = next(filter(blocks, reversed(item.place.parents)), item.place)
+        displaced = list(_files_at(in_the_way))
         for file in displaced:
             self._store(file, is_own=True, must_copy=False)  # Even if the trash is full.
             file.unlink()
@@ -109,13 +120,23 @@ class Trash:
         self._remove_empty_above(item.stored)
         return displaced
 
+    def _new_place(self, place: Path, is_own: bool) -> Path:
+        """Where a file is to be stored. If this batch has that name already, another begins."""
+        while True:
+            batch = self.folder / f"{self._batch_ns}-{'own' if is_own else 'result'}"
+            stored = batch.joinpath(_drive_name(place), *place.parts[1:])
+            if not batch.exists():
+                home.make_private(batch)
+                (self.folder / ".gitignore").write_text("*\n")  # KCORAL_HOME may be in a project.
+            above = next(each for each in stored.parents if os.path.lexists(each))
+            has_no_link = above.resolve() == batch.resolve() / above.relative_to(batch)
+            if has_no_link and above.is_dir() and not os.path.lexists(stored):
+                stored.parent.mkdir(parents=True, exist_ok=True)
+                return stored
+            self.begin_batch()
+
     def _store(self, place: Path, is_own: bool, must_copy: bool) -> Item:
-        batch = self.folder / f"{self._batch_ns}-{'own' if is_own else 'result'}"
-        stored = batch.joinpath(_drive_name(place), *place.parts[1:])
-        if not batch.exists():
-            home.make_private(batch)
-            (self.folder / ".gitignore").write_text("*\n")  # In case KCORAL_HOME is in a project.
-        stored.parent.mkdir(parents=True, exist_ok=True)
+        stored = self._new_place(place, is_own)
         found = place.lstat()
         # A second name costs nothing, and the file is never missing from its place. But one that
         # has other names could still be changed through them.

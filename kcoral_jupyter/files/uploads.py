@@ -20,7 +20,7 @@ _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 class Uploads:
     """Plans sends from a `SyncState`. With `sends_ahead`, files go before a cell needs them.
 
-    `git_ignored` gives those of some paths of the root that git ignores.
+    `git_ignored` gives those of some paths that git ignores.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class Uploads:
         found = {path for path in paths if path.endswith(".ipynb")}  # Each autosave would go.
         if left_out:
             found.update(path for path in paths if left_out.intersection([*parents(path), path]))
-        return found | self._git_ignored([p for p in paths if p not in found and p[0] != "/"])
+        return found | self._git_ignored([path for path in paths if path not in found])
 
     def _is_bulky(self, folder: str) -> bool:
         """Whether a folder is an environment, or is really on another disk."""
@@ -261,9 +261,10 @@ class Uploads:
             return [f"{module}.py"]
         inside = dict(itertools.islice(self._below(module), selection.MOST_FILES))
         is_small = sum(stamp.size for stamp in inside.values()) < _SMALL_PACKAGE
+        code = {path for path in inside if path.endswith((".py", ".so"))}
         if is_small and f"{module}/__init__.py" in inside:
-            return list(inside)
-        return [module, *(path for path in inside if path.endswith((".py", ".so")))]
+            return [module, *(inside.keys() - self._ignored(inside.keys() - code))]
+        return [module, *code]
 
     def _entry(self, path: str) -> FileEntry:
         if path not in self._state.index.stamps:

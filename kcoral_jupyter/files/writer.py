@@ -23,6 +23,7 @@ from kcoral_jupyter.wire.files import FileEntry, Writing
 from kcoral_jupyter.wire.packets import Buffer
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+_LITTER = (paths.BYTECODE, ".DS_Store", ".ipynb_checkpoints", ".cache")
 _BATCH_ENTRIES = 1000
 _BATCH_BYTES = 16 * CHUNK
 
@@ -200,16 +201,13 @@ class FileWriter:
 
     def _remove_folder(self, path: str, target: Path) -> None:
         self._parents.clear()
-        if target.is_symlink():  # It counts as a folder, and is the user's own arrangement.
-            if not self._force:
-                raise _Occupied
+        if target.is_symlink():  # It only counts as a folder, and goes as any link does.
             return
-        if self._force:
-            for below, stamp in list(self._folder.walk(path)):
-                if stamp != FOLDER:
-                    self._keep_old(below, is_overwritten=False)
-        elif not all(map(_is_litter, target.iterdir())):
+        if not (self._force or all(map(_is_litter, target.iterdir()))):
             raise _Occupied
+        for below, stamp in list(self._folder.walk(path)):
+            if stamp != FOLDER:
+                self._keep_old(below, is_overwritten=False)
         shutil.rmtree(target)
 
     def _create(self, target: str, entry: FileEntry, data: bytes) -> bool:
@@ -297,7 +295,7 @@ def _new_mode(entry: FileEntry) -> int:
 def _is_litter(place: Path) -> bool:
     """Whether something is made by tools for themselves, and may go with its folder."""
     is_placeholder = place.is_symlink() and os.readlink(place) == NOT_SENT
-    return is_placeholder or place.name in (paths.BYTECODE, ".DS_Store")
+    return is_placeholder or place.name in _LITTER
 
 
 def _set_time(target: str, entry: FileEntry) -> None:

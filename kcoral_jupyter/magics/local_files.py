@@ -13,7 +13,6 @@ from kcoral_jupyter.errors import CannotMove, WorkerDied
 from kcoral_jupyter.files import access_hook, path_literals, patterns, private_names, project
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.paths import is_transient, join
-from kcoral_jupyter.wire.files import Origin
 
 _POLL_EVERY = 0.1
 _MANY_TEXTS = 500
@@ -41,6 +40,8 @@ class LocalFiles(access_hook.AccessListener):
         if files := self._files:
             self._next_poll = 0
             with access_hook.suspended():
+                if files.is_busy:  # The cell's threads cannot ask.
+                    self._poll()
                 if len(texts) > _MANY_TEXTS and self._poll():  # That is quicker than a search.
                     files = self._files or files
                     texts = texts if files.state.newer.paths or files.state.lost else ()
@@ -105,7 +106,7 @@ class LocalFiles(access_hook.AccessListener):
             path
             for path in paths
             if path_literals.looks_like_file(path.rpartition("/")[2])
-            or path_literals.is_listing(path)
+            or path.endswith("*")
             or folder.exists(path)
         }
         self._catch_up(files, likely)
@@ -122,8 +123,8 @@ class LocalFiles(access_hook.AccessListener):
         }
         if not paths or self._poll() or not files.is_busy:
             return
-        for path in paths:
-            if state.copy(path).is_file and state.copy(path).origin is Origin.CELL:
+        for name in itertools.filterfalse(path_literals.is_listing, paths):
+            for path in state.results.find(name, deep=patterns.is_pattern(name)):
                 raise CannotMove(
                     f"The link is down, and code that was left running on the worker may have "
                     f"changed {files.folder.shown(path)}. Try again when the link is back, or go "

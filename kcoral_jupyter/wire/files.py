@@ -113,5 +113,5 @@ class Need(Struct, frozen=True, omit_defaults=True):
     modules: list[str] = []
     paths: list[str] = []
     """Paths and patterns that it is using now."""
-    removed: list[tuple[str, str]] = []
-    """From a forked process to its worker: a path that it deletes, and any place it moves it to."""
+    changes: list[tuple[str, str, str]] = []
+    """From a forked process to its worker: each sign that it gives, its path, and any new place."""

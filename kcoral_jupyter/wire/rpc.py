@@ -162,8 +162,8 @@ class LaptopFiles(_RpcRequest, frozen=True, tag="LaptopFiles"):
     """The paths that have come to be, or ceased to be, ones that the worker must ask for."""
     is_complete: bool = False
     """Whether no other path is absent."""
-    names: list[str] = []
-    """Files of which a listing is to show the name, though their content stays at home."""
+    names: dict[str, int] = {}
+    """Files whose content stays at home, each with the time that a listing is to show."""
     folder_times: dict[str, int] = {}
     to_track: list[str] = []
     """Paths that the user asks for by hand, which may be in folders that are not watched."""

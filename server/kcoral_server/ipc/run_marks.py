@@ -1,9 +1,9 @@
 """Files that say until when each worker's code may have written in a project's copy.
 
 A worker has one mark for each folder that it has a copy of, and holds a lock on it while it lives.
-During a run the mark is one byte long, and its time is far in the future. If the worker dies then,
-the server sets that to the present. So whoever next looks at the copy can tell a dead worker's last
-writes from later damage.
+Between runs the mark is empty. During one it has `HEADER` and then the run's signs, and its time is
+far in the future. If the worker dies then, the server sets that to the present. So whoever next
+looks at the copy can tell a dead worker's last writes from later damage.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _FAR_FUTURE = 2**31 - 1
+HEADER = b"running\n"
 PREFIX = "run-"
 
 
@@ -26,15 +27,9 @@ def root_of(name: str) -> str:
     return f"/{root}" if root else ""
 
 
-def set_running(handle: int, is_running: bool) -> None:
-    os.ftruncate(handle, int(is_running))
-    if is_running:
-        os.utime(handle, (_FAR_FUTURE, _FAR_FUTURE))
-
-
-def is_running(mark: os.stat_result) -> bool:
-    """The size tells, since copying a folder or touching it against a purge changes the time."""
-    return mark.st_size == 1
+def append(handle: int, lines: bytes) -> None:
+    os.write(handle, lines)
+    os.utime(handle, (_FAR_FUTURE, _FAR_FUTURE))
 
 
 def running_in(record: Path, pid: int | str = "*") -> list[Path]:
@@ -42,7 +37,7 @@ def running_in(record: Path, pid: int | str = "*") -> list[Path]:
     found = []
     with contextlib.suppress(OSError):
         for mark in record.glob(f"{PREFIX}*-{pid}-*"):
-            if is_running(mark.lstat()):
+            if mark.lstat().st_size:
                 found.append(mark)
     return found
 
@@ -58,4 +53,4 @@ def vouch(record: Path, roots: Iterable[str]) -> None:
     """Have the next look at the copy take what is new in it for the work of a dead worker."""
     for root in roots:
         with contextlib.suppress(OSError), open(record / new_name(root, 0), "xb") as mark:
-            set_running(mark.fileno(), True)
+            append(mark.fileno(), HEADER)

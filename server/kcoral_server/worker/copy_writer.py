@@ -49,10 +49,11 @@ class CopyWriter(FileWriter):
             self._place_batch(batch)
         self.failures = failures
 
-    def add_placeholders(self, paths: list[str]) -> None:
-        for path in paths:
+    def add_placeholders(self, times: dict[str, int]) -> None:
+        for path, modified in times.items():
             with contextlib.suppress(OSError, CannotMove):
-                os.symlink(NOT_SENT, self._target(path))
+                os.symlink(NOT_SENT, target := self._target(path))
+                os.utime(target, ns=(modified, modified), follow_symlinks=False)
                 self._folder.placeholders.add(path)
 
     @contextlib.contextmanager

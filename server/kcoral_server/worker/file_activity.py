@@ -4,16 +4,18 @@ import contextlib
 import fcntl
 import math
 import os
+import stat
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from kcoral_jupyter.files import open_files, path_literals, patterns, private_names
-from kcoral_jupyter.files.folder import Folder, root_of
+from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.paths import is_transient, parents
 from kcoral_jupyter.wire.files import ELSEWHERE
 from kcoral_server.ipc import run_marks
+from kcoral_server.worker.file_signs import Sign, Signs
 from kcoral_server.worker.leftovers import Leftovers
 
 _GRACE = 2.0
@@ -27,6 +29,8 @@ class OtherRuns(NamedTuple):
     died_at: dict[str, float]
     """When the last of those that died while running did so, in seconds."""
     dead_marks: list[Path]
+    lines: list[bytes]
+    """The signs of those runs, live or dead."""
 
 
 class Activity:
@@ -37,7 +41,9 @@ class Activity:
 
     def __init__(self, folder: Folder, record: Path) -> None:
         self.is_running = False
-        self.has_run_a_command = False
+        self.had_programs = False
+        """Whether a program was left when `goes_on` was last asked."""
+        self.signs = Signs()
         self._leftovers = Leftovers()
         self._folder = folder
         self._record = record
@@ -45,11 +51,8 @@ class Activity:
         """This worker's, by name."""
         self._runs_until = -math.inf
         self._written: set[str] = set()
-        """These are never forgotten, as a handle may be used in a later run."""
-        self._named: set[str] = set()
-        self._named_patterns: set[str] = set()
-        self._removed: dict[str, str] = {}
-        """What Python code has deleted or moved, each with any new path."""
+        """This outlasts a run, as a handle may be used in a later one."""
+        self._moves: dict[str, str] = {}
         self._has_forked = False
         self._named_beside_mv: set[str] = set()
         self._mv_leads_elsewhere = False
@@ -70,14 +73,26 @@ class Activity:
 
     def goes_on(self) -> bool:
         """Whether something may still write, though no cell is running."""
-        return self._leftovers.exist() or time.monotonic() < self._runs_until
+        self.had_programs = self._leftovers.has_programs()
+        return (
+            self.had_programs
+            or self._leftovers.has_threads_or_tasks()
+            or time.monotonic() < self._runs_until
+        )
 
     def stop(self) -> None:
         self.is_running = False
-        for signs in (self._named, self._named_patterns, self._removed, self._named_beside_mv):
-            signs.clear()
-        self._mv_leads_elsewhere = self._has_forked = self.has_run_a_command = False
+        self.signs = Signs()
+        self._moves = {}
+        self._named_beside_mv = set()
+        self._mv_leads_elsewhere = self._has_forked = False
         self._set_marks()
+
+    def forget_commands(self) -> None:
+        """Have the commands of a prolonged run count no longer, once their programs have ended."""
+        if self.signs.paths[Sign.RAN_COMMAND]:
+            self.signs.paths[Sign.RAN_COMMAND].clear()
+            self._set_marks()
 
     def place_marks(self) -> None:
         """Make this worker's marks, at its start and after the record has been lost."""
@@ -89,12 +104,12 @@ class Activity:
         for root in self._folder.roots:
             name = run_marks.new_name(root, os.getpid())
             with contextlib.suppress(OSError):
-                mark = self._marks[name] = open(self._record / name, "xb")  # noqa: SIM115
+                mark = self._marks[name] = open(self._record / name, "ab")  # noqa: SIM115
                 fcntl.lockf(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._set_marks()
 
     def others(self) -> OtherRuns:
-        found = OtherRuns(set(), {}, [])
+        found = OtherRuns(set(), {}, [], [])
         names: list[str] = []
         with contextlib.suppress(OSError):
             names = os.listdir(self._record)
@@ -110,23 +125,31 @@ class Activity:
     def _set_marks(self) -> None:
         for mark in self._marks.values():
             with contextlib.suppress(OSError):
-                run_marks.set_running(mark.fileno(), self.is_running)
+                os.ftruncate(mark.fileno(), 0)
+        if self.is_running:
+            again = Signs()
+            lines = [again.add(s, p) for s in Sign for p in list(self.signs.paths[s])]
+            self._publish(run_marks.HEADER + b"".join(lines))
+
+    def _publish(self, lines: bytes) -> None:
+        if lines and self.is_running:
+            for mark in list(self._marks.values()):
+                with contextlib.suppress(OSError, ValueError):
+                    run_marks.append(mark.fileno(), lines)
 
     # Signs
 
-    def note_write(self, path: str) -> None:
-        self._written.add(path)
-
-    def note_removal(self, path: str, moved_to: str) -> None:
-        """Note that Python code deletes a path, or moves it to a place."""
-        self._removed[path] = moved_to and self._syncing_path(moved_to)
+    def note(self, sign: Sign, path: str = "", moved_to: str = "") -> None:
+        """Note what the code is about to do. `moved_to` is the place that a removal leads to."""
+        if sign is Sign.WROTE:
+            self._written.add(path)
+        elif sign is Sign.REMOVED:
+            self._moves[path] = moved_to and self._syncing_path(moved_to)
+        self._publish(self.signs.add(sign, path))
 
     def note_named(self, paths: Iterable[str]) -> None:
-        """Note paths and patterns in the cell's strings, which C code may have been given."""
-        for path in paths:
-            if not path_literals.is_listing(path):
-                self._named.add(path)
-                self._named_patterns.update([path] if patterns.is_pattern(path) else ())
+        named = (path for path in paths if path and not path_literals.is_listing(path))
+        self._publish(b"".join(self.signs.add(Sign.NAMED, path) for path in named))
 
     def note_command(self, texts: Iterable[str], cwd: str) -> None:
         """Note what `mv` is given. A move to another disk shows only as a deletion."""
@@ -136,32 +159,20 @@ class Activity:
             places = (os.path.join(cwd, os.path.expanduser(word)) for word in words)
             self._mv_leads_elsewhere |= ELSEWHERE in map(self._syncing_path, places)
 
-    def has_signs_of(self, path: str) -> bool:
-        """Whether this process's code is known to have written at a path, or to have its name."""
-        # SQLite adds `-wal` and the like to a database's name.
-        written = self._written.intersection([*parents(path), path, path.rpartition("-")[0]])
-        if written or any(map(self.is_named, [*parents(path), path])):
-            return True
-        if any(patterns.overlap(path, each) for each in list(self._named_patterns)):
+    def may_hold(self, path: str) -> bool:
+        """Whether this process may have a handle on a file, from any run and by any name."""
+        if path in self._written or path.rpartition("-")[0] in self._written:
             return True
         place = self._folder.place(path)
-        with contextlib.suppress(OSError):  # It may have been written by another of its names.
-            return os.lstat(place).st_nlink > 1 or place in open_files.open_here()
+        with contextlib.suppress(OSError):
+            found = os.lstat(place)
+            has_other_names = stat.S_ISREG(found.st_mode) and found.st_nlink > 1
+            return has_other_names or place in open_files.open_here()
         return False
 
-    def is_named(self, path: str) -> bool:
-        return path in self._named
-
-    def has_removed(self, path: str) -> bool:
-        """Whether Python code has deleted or moved a path, or a folder above it."""
-        return any(each in self._removed for each in (root_of(path), *parents(path), path))
-
-    def may_write_unseen(self) -> bool:
-        return self.has_run_a_command or self._leftovers.has_run_a_program()
-
-    def may_delete_unseen(self) -> bool:
-        """A forked process, such as a `DataLoader`'s, tells of what it deletes."""
-        return self.has_run_a_command or (self.may_write_unseen() and not self._has_forked)
+    def has_started_unseen_program(self) -> bool:
+        """Whether C code has run a program. A fork, as of a `DataLoader`, gives signs itself."""
+        return not self._has_forked and self._leftovers.has_run_a_program()
 
     def may_have_moved(self, path: str) -> bool:
         return any(patterns.overlap(path, each) for each in list(self._named_beside_mv))
@@ -172,12 +183,12 @@ class Activity:
             return ELSEWHERE
         found = path
         for _ in range(_LONGEST_CHAIN):
-            moved = next((p for p in [found, *parents(found)] if self._removed.get(p)), None)
+            moved = next((p for p in [found, *parents(found)] if self._moves.get(p)), None)
             if moved is None:
                 break
-            if self._removed[moved] == ELSEWHERE:
+            if self._moves[moved] == ELSEWHERE:
                 return ELSEWHERE
-            found = self._removed[moved] + found.removeprefix(moved)
+            found = self._moves[moved] + found.removeprefix(moved)
             if self._folder.exists(found):
                 return found
         return ""
@@ -194,13 +205,15 @@ class Activity:
 def _read_mark(mark: Path, runs: OtherRuns) -> None:
     root = run_marks.root_of(mark.name)
     with open(mark, "rb") as file:
-        found = os.fstat(file.fileno())
+        is_running = file.read(len(run_marks.HEADER)) == run_marks.HEADER
+        if is_running:
+            runs.lines.append(file.read())
         try:
             fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except OSError:  # Its worker holds the lock, and so is alive.
-            if run_marks.is_running(found):
+            if is_running:
                 runs.live.add(root)
             return
-    runs.dead_marks.append(mark)
-    if run_marks.is_running(found):
-        runs.died_at[root] = max(found.st_mtime, runs.died_at.get(root, 0))
+        runs.dead_marks.append(mark)
+        if is_running:
+            runs.died_at[root] = max(os.fstat(file.fileno()).st_mtime, runs.died_at.get(root, 0))

@@ -7,14 +7,13 @@ other programs make. So the rule is about opportunity, and then about signs:
 - While no session's code could run, a change is damage.
 - While some could, it is a result. But a file of the user's is harder to lose than that: its change
   needs a sign that the code went near it, or another program, which may have done anything.
-- A deletion is what a purge makes, and takes most. It is a result if Python code or a command can
-  have made it. C code deletes only in order to replace, so any other is in doubt until the cell
-  ends, and stands only if the cell has written nearby.
+- A deletion is what a purge makes, so it needs more. It is a result if Python code made it, or a
+  program that had the name. C code deletes only in order to replace, so any other is in doubt until
+  the cell ends, and stands only if the cell has written nearby.
 - What a dead worker wrote last is a result that may be cut short. What is missing after its death
-  is damage, as nothing tells when a file was deleted.
+  is damage, unless Python code removed it, as nothing tells when a file was deleted.
 """
 
-import contextlib
 import functools
 import os
 
@@ -29,6 +28,7 @@ from kcoral_jupyter.wire.chunks import CHUNK
 from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin, Writing, nothing
 from kcoral_server.worker.file_activity import Activity, OtherRuns
 from kcoral_server.worker.file_record import UNKNOWN, FileRecord, Row
+from kcoral_server.worker.file_signs import Sign, Signs
 
 _CLOCK_SLACK = 0.02
 
@@ -44,6 +44,7 @@ class Inquiry:
         activity: Activity,
         others: OtherRuns,
         writers: Writers,
+        is_cell_running: bool,
         stamps: dict[str, Stamp | None],
     ) -> None:
         self.suspects_purge = False
@@ -57,6 +58,9 @@ class Inquiry:
         self._others = others
         self._writers = writers
         self._stamps = stamps
+        self._is_cell_running = is_cell_running
+        self._signs = [activity.signs, Signs()]
+        self._signs[1].read(b"\n".join(others.lines))
         self._new_names = self._match_inodes()
 
     def rows(self) -> dict[str, Row]:
@@ -112,9 +116,7 @@ class Inquiry:
             return Origin.CELL  # A handle that a cell has left may be flushed at any time.
         if not self._is_in_a_run(path):
             return Origin.OUTSIDE
-        if not self._is_users(before) or self._activity.has_signs_of(path):
-            return Origin.CELL
-        if root_of(path) in self._others.live or self._may_write_unseen:
+        if not self._is_users(before) or self._has_signs(path) or self._has_run_a_program:
             return Origin.CELL
         is_foreign = before.exists and before.origin is Origin.OUTSIDE
         return Origin.OUTSIDE if is_foreign else Origin.UNEXPLAINED
@@ -124,11 +126,11 @@ class Inquiry:
         if old_stamp == UNKNOWN:
             return replace(nothing(path), origin=Origin.CUT_UPLOAD)
         new_name = self._new_names.get(path, "")
-        is_cells = bool(self._died_at(path) and (new_name or self._was_written_over(path)))
-        if self._is_in_a_run(path) and not self._is_unreadable(path):
-            is_cells = bool(new_name) or self._is_known_removal(path)
-            if not is_cells and (not self._is_users(before) or self._activity.has_signs_of(path)):
-                is_cells = True
+        is_seen = bool(new_name) or any(each.has(Sign.REMOVED, path) for each in self._signs)
+        is_cells = bool(self._died_at(path) and (is_seen or self._was_written_over(path)))
+        if self._is_in_a_run(path) and not (is_cells or self._is_unreadable(path)):
+            is_cells = is_seen or not self._is_users(before) or self._has_signs(path)
+            if is_cells and not (is_seen or self._has_run_a_program):
                 self.doubted.add(path)
             self.suspects_purge |= not is_cells
         if not is_cells:
@@ -162,34 +164,20 @@ class Inquiry:
         was_there = before.exists or self._record.row(before.path, self._notebook).entry.exists
         return was_there and before.origin is not Origin.CELL
 
-    def _is_known_removal(self, path: str) -> bool:
-        if self._activity.has_removed(path):
-            return True
-        root = root_of(path)
-        if root not in self._others.live and not self._may_delete_unseen:
-            return False
-        # A program that was not given its name is no likely cause of the loss of every file.
-        return self._has_anything(root) or self._activity.has_signs_of(path)
-
-    def _has_anything(self, root: str) -> bool:
-        with contextlib.suppress(OSError), os.scandir(self._folder.place(root)) as entries:
-            return any(entries)
-        return False
+    def _has_signs(self, path: str) -> bool:
+        return any(each.point_to(path) for each in self._signs) or self._activity.may_hold(path)
 
     def _is_unreadable(self, path: str) -> bool:
         """Whether a path may only seem gone, as a folder above it cannot be listed."""
         above = (self._folder.place(each) for each in (root_of(path), *parents(path)))
         return any(os.path.isdir(p) and not os.access(p, os.R_OK | os.X_OK) for p in above)
 
-    # These may list the machine's processes, so they are asked once.
-
     @functools.cached_property
-    def _may_write_unseen(self) -> bool:
-        return self._activity.may_write_unseen()
-
-    @functools.cached_property
-    def _may_delete_unseen(self) -> bool:
-        return self._activity.may_delete_unseen()
+    def _has_run_a_program(self) -> bool:
+        """Whether a program, whose work cannot be seen, has run. An idle pool does not count."""
+        if any(each.paths[Sign.RAN_COMMAND] for each in self._signs):
+            return True
+        return self._is_cell_running and self._activity.has_started_unseen_program()
 
 
 def _is_worth_hashing(before: FileEntry, stamp: Stamp, is_open: bool) -> bool:

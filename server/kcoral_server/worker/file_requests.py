@@ -10,8 +10,9 @@ from kcoral_jupyter.files import access_hook, path_literals, project
 from kcoral_jupyter.files.folder import escaped, unescaped
 from kcoral_jupyter.files.paths import is_transient, join, parent
 from kcoral_jupyter.files.patterns import PathSet
-from kcoral_jupyter.wire.files import Need
+from kcoral_jupyter.wire.files import Need, Origin
 from kcoral_server.worker.channel import Channel
+from kcoral_server.worker.file_signs import Sign
 from kcoral_server.worker.file_sync import WorkerFileSync
 from kcoral_server.worker.file_thread import FileThread
 from kcoral_server.worker.project_copy import ProjectCopy
@@ -97,20 +98,23 @@ class FileRequests(access_hook.AccessListener):
             self._guess(path_literals.follow(self._folder, paths, self._followed))
 
     def before_change(self, place: str) -> None:
-        if os.getpid() == self._pid:  # A forked process counts as a program.
-            for path in self._paths_of(place):
-                self._copy.before_stray_write()
-                self._copy.activity.note_write(path)
+        for path in self._paths_of(place):
+            held = self._copy.held(path)
+            # A fork has to wait for the worker, so it tells only of what is the user's.
+            if os.getpid() == self._pid or (held.exists and held.origin is not Origin.CELL):
+                self.request(Need(changes=[(Sign.WROTE.value, path, "")]))
 
     def before_removal(self, place: str, moved_to: str) -> None:
         moved_to = moved_to and os.path.abspath(moved_to)
         above, name = os.path.split(os.path.abspath(place))  # A link goes, and not its target.
         path = self._folder.path_of(os.path.join(os.path.realpath(above), name))
         if path is not None and not is_transient(path):
-            self.request(Need(removed=[(path, escaped(moved_to))]))
+            self.request(Need(changes=[(Sign.REMOVED.value, path, escaped(moved_to))]))
 
     def before_command(self, words: list[str], cwd: str) -> None:
-        self._copy.activity.has_run_a_command = True
+        if os.getpid() == self._pid:
+            self._copy.before_stray_write()
+            self._copy.activity.note(Sign.RAN_COMMAND)
         self.name(path_literals.in_command(words), cwd)
 
     def before_mapping(self, place: str) -> None:
@@ -125,10 +129,10 @@ class FileRequests(access_hook.AccessListener):
         if os.getpid() != self._pid:
             self._thread.request_from_fork(need)
             return True
-        if need.removed:
+        if need.changes:
             self._copy.before_stray_write()
-            for path, moved_to in need.removed:
-                self._copy.activity.note_removal(path, unescaped(moved_to))
+            for sign, path, moved_to in need.changes:
+                self._copy.activity.note(Sign(sign), path, unescaped(moved_to))
             return True
         with self._channel.borrowed() as can_ask:
             if not can_ask:
@@ -165,7 +169,8 @@ class FileRequests(access_hook.AccessListener):
 
     def _guess(self, paths: set[str]) -> None:
         while paths:
-            self._copy.activity.note_named(paths)
+            if os.getpid() == self._pid:
+                self._copy.activity.note_named(paths)
             if wanted := sorted(path for path in paths if self._lacks(path, True)):
                 self._asked.update((path, True) for path in wanted)
                 self.request(Need(wanted + sorted(paths.difference(wanted))))

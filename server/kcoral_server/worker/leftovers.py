@@ -31,17 +31,16 @@ class Leftovers:
         self._usage_at_start = _usage_of_children()
         self._has_seen_program = False
 
-    def exist(self) -> bool:
-        # Programs are looked at in any case, so that one which ends soon has been seen.
-        return self._has_programs() or _has_threads() or self._has_tasks()
+    def has_threads_or_tasks(self) -> bool:
+        return _has_threads() or self._has_tasks()
 
     def has_run_a_program(self) -> bool:
         """Whether another process has run since `begin`. What it writes cannot be seen."""
         if not self._has_seen_program:
-            self._has_programs()
+            self.has_programs()
         return self._has_seen_program or _usage_of_children() != self._usage_at_start
 
-    def _has_programs(self) -> bool:
+    def has_programs(self) -> bool:
         if not any(map(_is_alive, self._programs)):
             usage = _usage_of_children()
             # Listing processes is slow, and only a child can have started one.

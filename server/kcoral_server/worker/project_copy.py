@@ -29,6 +29,7 @@ from kcoral_server.ipc import run_marks
 from kcoral_server.worker.file_activity import Activity
 from kcoral_server.worker.file_origins import Inquiry
 from kcoral_server.worker.file_record import COPY, UNKNOWN, FileRecord, Row
+from kcoral_server.worker.file_signs import Sign
 
 
 class ProjectCopy:
@@ -48,6 +49,7 @@ class ProjectCopy:
         self.is_busy = False
         """Whether, at the last scan, code was running other than this worker's cell."""
         self._runs = 0
+        self._has_just_run = False
         self._is_alone = True
         self._trusts_deletions = True
         self._is_local_disk = not any(map(inotify.is_networked, folder.roots.values()))
@@ -100,7 +102,9 @@ class ProjectCopy:
         finally:
             with self.locked():
                 self._runs -= 1
+                self._has_just_run = True
                 self.scan()
+                self._has_just_run = False
 
     def before_stray_write(self) -> None:
         """Have a run cover a write that Python is about to make outside any."""
@@ -130,7 +134,7 @@ class ProjectCopy:
             if stamps := self._changed_stamps():
                 writers = Writers(self._is_local_disk)
                 helpers = self.folder, self.record, self.notebook, activity, others, writers
-                inquiry = Inquiry(*helpers, stamps)
+                inquiry = Inquiry(*helpers, bool(self._runs or self._has_just_run), stamps)
                 rows = inquiry.rows()
                 if inquiry.suspects_purge:
                     self._distrust_deletions(is_wiped=False)
@@ -145,6 +149,8 @@ class ProjectCopy:
             self.is_busy = goes_on or not self._is_alone
             if not (self._runs or goes_on):
                 self._settle()
+            elif only is None and not (self._runs or activity.had_programs):
+                activity.forget_commands()
             self._keep_working_directory()
 
     def track(self, paths: Iterable[str]) -> None:
@@ -199,7 +205,7 @@ class ProjectCopy:
         """Record what a scan has found."""
         for path, (entry, _) in list(rows.items()):
             if not entry.exists and entry.origin is Origin.CELL:
-                if not (self._trusts_deletions or self.activity.has_removed(path)):
+                if not (self._trusts_deletions or self._is_removed(path)):
                     rows[path] = _damaged(path)
                 source = self.held(self._moved_from.pop(path, ""))
                 if source.moved_to == path and source.path not in rows:
@@ -259,13 +265,16 @@ class ProjectCopy:
         self._trusts_deletions = False
         held = map(self.held, filter(self.folder.has, self.record.paths()))
         gone = [each.path for each in held if not each.exists and each.origin is Origin.CELL]
-        self._enter({p: _damaged(p) for p in gone if is_wiped or not self.activity.has_removed(p)})
+        self._enter({p: _damaged(p) for p in gone if is_wiped or not self._is_removed(p)})
+
+    def _is_removed(self, path: str) -> bool:
+        return self.activity.signs.has(Sign.REMOVED, path)
 
     def _judge_doubted(self) -> None:
         """Let a doubted deletion stand if the run wrote in its folder, or in a named one above."""
         written = self._folders_written
         above_written = {each for folder in written for each in (*parents(folder), folder)}
-        named = set(filter(self.activity.is_named, above_written))
+        named = above_written & self.activity.signs.paths[Sign.NAMED]
         unexplained = (p for p in self._doubted if parent(p) not in written)
         gone = [p for p in unexplained if named.isdisjoint(parents(p)) and not self.held(p).exists]
         self._doubted = set()

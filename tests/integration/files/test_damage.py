@@ -99,7 +99,7 @@ def test_a_purge_during_a_cell_deletes_nothing(harm, start_server, notebook_in, 
     [
         "import multiprocessing, os\n"
         f"multiprocessing.get_context('fork').Pool(1).apply(os.remove, [{unseen('data/a')}])",
-        f"import os; os.system('rm ' + {unseen('d?t?/?')})",
+        f"import os; os.system('rm ' + {unseen('data/?')})",
         "import ctypes, os; ctypes.CDLL(None).unlink(os.path.join('data', chr(97)).encode())\n"
         "os.mkdir('data/new'); open('data/new/b', 'w').close()",
     ],
@@ -109,6 +109,25 @@ def test_any_code_of_the_session_deletes(code, server, notebook_in):
     notebook = notebook_in(FILES, server)
     notebook.remote(f"{code};")
     assert not (notebook.root / "data/a").exists()
+
+
+@pytest.mark.parametrize(
+    "left",
+    [
+        "import multiprocessing\npool = multiprocessing.get_context('spawn').Pool(1)",
+        "import concurrent.futures as c\npool = c.ThreadPoolExecutor(); pool.submit(int)\n!true",
+    ],
+    ids=["processes", "threads"],
+)
+@pytest.mark.parametrize("is_anothers", [False, True])
+def test_an_idle_pool_explains_no_purge(left, is_anothers, server, notebook_in):
+    copy = copy_of(notebook := notebook_in(FILES, server))
+    (notebook_in({}, server) if is_anothers else notebook).remote(left)
+    for path in ("notes.md", "data/a"):
+        (copy / path).unlink()
+    (copy / "src/model.py").write_text("junk")
+    notebook.remote("pass")
+    assert contents(notebook.root) == FILES
 
 
 def test_a_change_that_no_code_explains_is_the_users_to_settle(server, notebook_in, gate):

@@ -1,10 +1,11 @@
 """What is private stays on the laptop, unless the user sends it."""
 
+import os
 import subprocess
 
 import pytest
 
-from tests.support.files import MARKED, listing, unseen
+from tests.support.files import MARKED, copy_of, listing, unseen
 
 KEY = '{"private_key": "-----BEGIN PRIVATE KEY-----\\n' + "madeUp" * 20 + '"}'
 SECRETS = ["id_rsa", "server.pem", "conf/credentials.json", "conf/kaggle.json", "prod.env", ".env"]
@@ -70,3 +71,29 @@ def test_a_link_does_not_reveal_a_hidden_folder(server, notebook_in, tmp_path):
     (notebook.root / "keys").symlink_to(tmp_path / ".private")
     told = notebook.fails("%%kcoral\nopen('keys/notes')", "FileNotFoundError").notices
     assert "keys did not go" in told and listing(notebook) == "[]"
+
+
+def test_a_listing_has_the_true_times(server, notebook_in):
+    notebook = notebook_in({"runs/a": "", "runs/b": "", ".gitignore": "runs"} | MARKED, server)
+    os.utime(notebook.root / "runs/a", (0, 0))
+    assert notebook.remote("!ls -t runs").stdout.split() == ["b", "a"]
+    assert listing(notebook) == "['pyproject.toml']"
+    assert notebook.remote("!find runs -type f | wc -l").stdout.strip() == "2"
+
+
+def test_nothing_takes_back_an_excluded_folder(server, notebook_in, tmp_path):
+    files = {"private/p.csv": "", "../big/q.csv": "", ".kcoralignore": "private/\nfar\n!*.csv"}
+    notebook = notebook_in(files, server)
+    (notebook.root / "far").symlink_to(tmp_path / "big")
+    (notebook.root / "current").symlink_to("far")
+    for path in ("private/p.csv", "current/q.csv"):
+        notebook.fails(f"%%kcoral\nopen({path!r})", "FileNotFoundError")
+    assert listing(notebook) == "[]"
+
+
+def test_ignored_files_stay_in_a_mount_and_in_a_package(server, notebook_in, tmp_path):
+    files = {"../lib/.gitignore": "diary", "../lib/diary": "", ".gitignore": "diary"}
+    notebook = notebook_in(files | {"pkg/__init__.py": "", "pkg/diary": ""}, server)
+    notebook.run("%kcoral_connect --mount ../lib")
+    assert "diary" in notebook.remote(f"import pkg\n!ls {tmp_path}/lib").stdout
+    assert not [each for each in copy_of(notebook).parents[1].rglob("diary") if each.exists()]

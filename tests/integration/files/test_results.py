@@ -165,6 +165,7 @@ def test_a_saved_notebook_hears_of_anothers_result(start_server, notebook_in):
     [
         "!cp -r model final",
         "import shutil; shutil.copytree('model', 'final')",
+        "import shutil; shutil.unpack_archive(shutil.make_archive('z', 'zip', 'model'), 'final')",
         "import subprocess; subprocess.run('cp -r model final', shell=True)",
     ],
 )
@@ -230,6 +231,25 @@ def test_outputs_on_a_bigger_disk(server, notebook_in, tmp_path):
     cell = notebook.remote(code + "open('outputs/new', 'w').write(open('outputs/old').read() * 2)")
     assert "both" not in cell.notices and (notebook.root / "outputs").is_symlink()
     assert contents(tmp_path / "disk") == {"old": "1", "new": "11"}
+
+
+@pytest.mark.parametrize("code", ["!rm -rf outputs", "!mv outputs old"])
+def test_removing_a_link_leaves_the_bigger_disk_alone(code, server, notebook_in, tmp_path):
+    notebook = notebook_in({"../disk/run/w": "1"} | MARKED, server)
+    (notebook.root / "outputs").symlink_to(tmp_path / "disk")
+    (notebook.root / "latest").symlink_to("outputs/run")
+    assert notebook.remote("open('latest/w').read()").result == "'1'"
+    notebook.remote(code)
+    assert not (notebook.root / "outputs").exists() and contents(tmp_path / "disk") == {
+        "run/w": "1"
+    }
+
+
+def test_a_folder_goes_with_its_caches(server, notebook_in):
+    notebook = notebook_in({"m/w": "", "m/.cache/x": "", "m/.ipynb_checkpoints/y": ""}, server)
+    notebook.remote("import os, shutil\nshutil.rmtree('m')")
+    assert not os.listdir(notebook.root)
+    notebook.remote("os.mkdir('m')")
 
 
 def test_outputs_on_the_servers_bigger_disk(server, notebook_in, tmp_path):

@@ -41,7 +41,9 @@ def test_every_version_of_the_users_is_kept(server, notebook_in):
     notebook = notebook_in({}, server)
     for text, mode in (("first", "w"), ("second", "a")):
         (notebook.root / "a").write_text(text)
-        assert "Your earlier a" in notebook.remote(f"open('a', {mode!r}).write('1')").notices
+        assert ("earlier a" in notebook.remote(f"open('a', {mode!r}).write('1')").notices) == (
+            mode == "w"
+        )
         assert "trash" not in notebook.remote("open('a', 'w').write('result')").notices
     for flags, text in (("--version 2", "first"), ("", "result"), ("--version 2", "second")):
         notebook.run(f"%kcoral_trash restore {flags} a")
@@ -54,3 +56,31 @@ def test_with_no_room_the_file_stays(server, notebook_in):
     assert "a stays as it is here" in told and "the trash has no room" in told
     assert "no room" in notebook.fails("open('b')", "CannotMove").traceback
     assert contents(notebook.root) == {"a": "only", "b": "copies"}
+
+
+def test_a_folder_gets_back_what_the_last_cell_took(server, notebook_in):
+    notebook = notebook_in({"d/part 0": "old", "d/t": "old"}, server)
+    notebook.remote("!rm d/part*; echo -n new > d/part1; echo -n new > d/t")
+    told = notebook.remote("!rm -r d").notices
+    notebook.run(re.search(r"`(%kcoral_trash restore d)`", told)[1])
+    assert contents(notebook.root) == {"d/part1": "new", "d/t": "new"}
+
+
+def test_a_restore_destroys_nothing_in_its_way(server, notebook_in):
+    notebook = notebook_in({"r": "mine", "out/a": "also", "v2/a": "other"}, server)
+    notebook.remote("!rm -r r out; mkdir r; echo 1 > r/a; ln -s v2 out")
+    notebook.remote("!echo 2 > r/a")
+    notebook.run("%kcoral_trash restore r out/a")
+    assert contents(notebook.root) == {"r": "mine", "out/a": "also", "v2/a": "other"}
+    notebook.run("%kcoral_trash restore r/a")
+    assert (notebook.root / "r/a").read_text() == "2\n"
+    notebook.run("%kcoral_trash restore r")
+    assert (notebook.root / "r").read_text() == "mine"
+
+
+def test_a_good_checkpoint_outlasts_two_crashes(server, notebook_in):
+    notebook = notebook_in({}, server)
+    for text in ("a whole checkpoint", "head", "tail"):
+        notebook.remote(f"!printf '{text}' > best.pt")
+    notebook.run("%kcoral_trash restore best.pt")
+    assert contents(notebook.root) == {"best.pt": "a whole checkpoint"}

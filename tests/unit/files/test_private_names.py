@@ -5,10 +5,11 @@ from kcoral_jupyter.files import private_names
 CREDENTIALS = """
     id_rsa keys/ID_ED25519 server.pem tls.key credentials.json kaggle.json prod.env .env .env.local
     client_secret_12.json my-service-account.json secrets.yaml .netrc hf_token.txt openai_api_key
+    prod.env.bak .env~ .env-prod secrets/db.txt terraform.tfstate
 """
 DATA = """
     id_rsa.pub tokenizer.json special_tokens_map.json tokens.txt vocab.txt env.py credentials.py
-    secrets.py environment.yml keys.csv model.keras .zarray pad_token.json
+    secrets.py environment.yml keys.csv model.keras .zarray pad_token.json secrets/load.py
 """
 
 

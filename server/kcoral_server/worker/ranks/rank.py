@@ -230,6 +230,9 @@ class _FileUse(access_hook.AccessListener):
         if not is_whole or (is_open and path_literals.may_name_files(place)):
             self._tell("before_access", os.path.abspath(place), is_open)
 
+    def before_removal(self, place: str, moved_to: str) -> None:
+        self._tell("before_removal", os.path.abspath(place), moved_to and os.path.abspath(moved_to))
+
     def before_command(self, words: list[str], cwd: str) -> None:
         self._tell("before_command", words, os.path.abspath(cwd))
 
