@@ -113,7 +113,8 @@ class Activity:
         names: list[str] = []
         with contextlib.suppress(OSError):
             names = os.listdir(self._record)
-        if not self._marks.keys() <= set(names):
+        # A purge may have deleted a mark, or the folder just as one was to be made.
+        if len(self._marks.keys() & names) < len(self._folder.roots):
             self.place_marks()
         for name in names:
             is_anothers = name.startswith(run_marks.PREFIX) and name not in self._marks

@@ -221,3 +221,15 @@ def test_a_killed_transfer_leaves_no_draft(side, start_server, notebook_in, clea
     assert os.listdir(notebook.root) == ["up"]
     notebook_in({}, server).remote("pass")
     assert not list((server.home / "projects").rglob(".kcoral-*"))
+
+
+def test_a_crash_after_a_slow_purge_keeps_its_result(start_server, notebook_in):
+    notebook = notebook_in(FILES, server := start_server())
+    notebook.remote("import os")
+    (record,) = server.home.glob("projects/*/*/record")
+    shutil.rmtree(record)
+    record.touch()  # So that the worker's first attempt to make it again fails.
+    notebook.remote("pass")
+    record.unlink()
+    notebook.fails("%%kcoral\nopen('last', 'w').write('words'); os._exit(1)", "WorkerDied")
+    assert notebook.run("open('last').read()").result == "'words'"
