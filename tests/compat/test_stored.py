@@ -146,3 +146,31 @@ def test_a_project_goes_on_from_its_copy(
     assert new.run("open('edited').read()").result == "'3'"
     told = "".join(cell.notices for cell in new.cells.values())
     assert not re.search("conflict|changed (on )?both", told, re.IGNORECASE)
+
+
+@releases.since("0.2.0")
+def test_a_copy_keeps_its_alias_and_loses_its_credentials(
+    version, released, released_server, upgrade, open_notebook, tmp_path
+):
+    for name, text in {
+        "p/pyproject.toml": "",
+        "p/id_rsa": "",
+        "p/data/a": "1",
+        "far/a": "2",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    root, connect = tmp_path / "p", f"%kcoral_connect --mount data={tmp_path}/far"
+    old = open_notebook(released_server, folder=root, python=released / "python")
+    old.run(connect)
+    with_budget(old, 0).remote("open('result', 'w').write('epoch 7');")
+    old.close()
+    server = upgrade(released_server)
+    assert list(server.home.rglob("id_rsa"))
+
+    new = open_notebook(folder=root, KCORAL_URL=server.url, KCORAL_TOKEN=server.token)
+    new.run(connect)
+    assert new.remote("open('result').read(), open('data/a').read()").result == "('epoch 7', '2')"
+    assert not list(server.home.rglob("id_rsa")) and (root / "id_rsa").exists()
+    new.run("%kcoral_connect --project .")
+    assert new.remote("open('data/a').read()").result == "'1'"
