@@ -40,8 +40,9 @@ class LocalFiles(access_hook.AccessListener):
         if files := self._files:
             self._next_poll = 0
             with access_hook.suspended():
-                if files.is_busy:  # The cell's threads cannot ask.
-                    self._poll()
+                session = self._manager.session
+                if files.is_busy and session and session.client.is_alive:
+                    self._poll()  # The cell's threads cannot ask.
                 if len(texts) > _MANY_TEXTS and self._poll():  # That is quicker than a search.
                     files = self._files or files
                     texts = texts if files.state.newer.paths or files.state.lost else ()

@@ -60,7 +60,8 @@ class Leftovers:
 def _has_threads() -> bool:
     for thread in threading.enumerate():
         # Python also lists native threads that have once called it, and never learns of their end.
-        if type(thread).__name__ not in ("_MainThread", "_DummyThread"):
+        is_native = type(thread).__name__ in ("_MainThread", "_DummyThread")
+        if not (is_native or thread.name.startswith("kcoral ")):  # A pool of ours has only a name.
             code = getattr(thread, "_target", None) or type(thread)
             if _may_write(getattr(code, "__module__", None)):
                 return True

@@ -33,7 +33,7 @@ class DiskCache:
         self._aligned = memoryview(mmap.mmap(-1, CHUNK))
         self._direct = getattr(os, "O_DIRECT", 0)
         self._to_store: set[Segment] = set()
-        self._writer = ThreadPoolExecutor(2, "upload cache")
+        self._writer = ThreadPoolExecutor(2, "kcoral upload cache")
         self._writing: deque[tuple[Future[None], mmap.mmap]] = deque()
 
     def expect(self, plan: list[Segment]) -> list[bool]:

@@ -233,3 +233,11 @@ def test_a_crash_after_a_slow_purge_keeps_its_result(start_server, notebook_in):
     record.unlink()
     notebook.fails("%%kcoral\nopen('last', 'w').write('words'); os._exit(1)", "WorkerDied")
     assert notebook.run("open('last').read()").result == "'words'"
+
+
+def test_the_workers_own_threads_explain_nothing(server, notebook_in):
+    notebook = notebook_in(FILES, server)
+    notebook.run("import os\nbig = os.urandom(4 << 20)")
+    notebook.remote("len(big); open('result', 'w').write('good');")  # The upload cache has a pool.
+    (copy_of(notebook) / "result").write_text("junk")
+    assert notebook.remote("open('result').read()").result == "'good'"

@@ -281,3 +281,13 @@ def test_local_files_open_while_the_link_is_frozen(server, notebook_in, cleanup)
     assert notebook.run(code).result == "(1, '2', '1')"
     link.mend()
     assert notebook.remote("open('new').read()").result == "'3'"
+
+
+def test_a_local_thread_is_not_given_an_old_result(server, notebook_in, gate):
+    copy = copy_of(notebook := notebook_in({"m": "old"}, server))
+    later = gate.code + "open('m', 'w').write('new')"
+    notebook.remote(f"import threading\nthreading.Thread(target=exec, args=[{later!r}]).start()")
+    gate.open()
+    eventually(lambda: (copy / "m").read_text() == "new")
+    code = "from concurrent.futures import ThreadPoolExecutor\n"
+    notebook.fails(f"{code}ThreadPoolExecutor().submit(open, {unseen('m')}).result()", "CannotMove")
