@@ -78,6 +78,8 @@ class WorkerClient:
         self._saves_awaited = 0
         self._is_closed = False
         self._needs_link = False
+        self._is_loss_on_its_way = False
+        """Whether `is_alive` shows a worker's end whose packet has not been handled yet."""
         self.connection, self.welcome = connect.open_connection(
             launcher, hello, frontend, self._sort, self._watch
         )
@@ -132,7 +134,7 @@ class WorkerClient:
 
     def poll(self) -> None:
         """Take in what has happened meanwhile. Raises if the worker or the session has ended."""
-        while arrival := self.connection.receive(0):
+        while arrival := self.connection.receive(1 if self._is_loss_on_its_way else 0):
             self._handle(arrival)
         for text in self.ports.take_warnings():
             self._frontend.notify(notices.warning(text))
@@ -267,6 +269,7 @@ class WorkerClient:
     def _sort(self, body: Body, frames: Frames) -> Arrival | None:
         """On the connection's thread: deal with what should not wait, and return the rest."""
         if isinstance(body, packets.Ready | packets.Died | packets.Ended):
+            self._is_loss_on_its_way = not isinstance(body, packets.Ready)
             self.is_alive = isinstance(body, packets.Ready)
             if not self.is_alive:
                 self._frontend.worker_lost()
@@ -310,6 +313,8 @@ class WorkerClient:
 
     def _handle(self, arrival: Arrival) -> None:
         body, content = arrival
+        if isinstance(body, packets.Died | packets.Ended):
+            self._is_loss_on_its_way = False
         if isinstance(content, Message):
             if isinstance(body, packets.MissedOutput):
                 if self.resume.should_show(content):
