@@ -132,6 +132,7 @@ class Trash:
             has_no_link = above.resolve() == batch.resolve() / above.relative_to(batch)
             if has_no_link and above.is_dir() and not os.path.lexists(stored):
                 stored.parent.mkdir(parents=True, exist_ok=True)
+                os.utime(batch)  # Its days count from its last file, as a cell may run for weeks.
                 return stored
             self.begin_batch()
 
@@ -167,8 +168,9 @@ class Trash:
         """Delete what has expired, and count the rest."""
         self._measured_at = time.monotonic()
         for batch in self._batches():
-            if time.time_ns() - int(batch.name.partition("-")[0]) > _KEPT_NS:
-                shutil.rmtree(batch, ignore_errors=True)
+            with contextlib.suppress(FileNotFoundError):  # Another notebook may have been first.
+                if time.time_ns() - batch.stat().st_mtime_ns > _KEPT_NS:
+                    shutil.rmtree(batch, ignore_errors=True)
         items = self.items()
         self._size = sum(item.size for item in items)
         self._droppable = {}

@@ -56,3 +56,13 @@ def test_a_second_name_cannot_change_what_is_kept(discard, tmp_path):
     Trash().keep(place, is_own=True)
     (tmp_path / "b").write_text("changed")
     assert [item.stored.read_text() for item in Trash().items()] == ["kept"]
+
+
+def test_the_days_count_from_the_files_arrival(discard, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        earlier = time.time_ns() - (KEPT_DAYS + 1) * 86400 * 10**9
+        patch.setattr(time, "time_ns", lambda: earlier)
+        of_a_long_cell = Trash()
+    (place := tmp_path / "late").write_text("1")
+    of_a_long_cell.keep(place, is_own=True)
+    assert ("late", 1) in discard("new", 1, is_own=True)
