@@ -140,9 +140,7 @@ def _path_of(files: FileSync, word: str) -> str:
     """The path for a place that the user typed. Raises if it is outside the project."""
     folder = files.folder
     place = os.path.abspath(os.path.expanduser(word))
-    above, name = os.path.split(place)
-    # A link at its end is the thing meant, and not where that leads.
-    path = folder.path_of(os.path.join(os.path.realpath(above), name))
+    path = folder.path_of_name(place)
     if path is None:
         path = folder.resolve(place)
     if path is None:

@@ -122,12 +122,10 @@ class Downloads:
     def ready(self, paths: set[str]) -> set[str]:
         """Those that can come now. A moved file's old name stays until the new one is safe."""
         state = self._state
-        waiting = {path for path in paths if state.copy(path).moved_to in state.newer.paths}
+        moved = {path for path in paths if state.copy(path).moved_to in state.newer.paths}
+        above = {each for path in moved for each in parents(path) if not state.copy(each).folder}
         # A link that counts as a folder goes as a link does, and leaves what it leads to alone.
-        waiting.update(filter(self._is_below_removed_link, paths))
-        moved = (path for path in waiting if state.copy(path).moved_to in state.newer.paths)
-        above = {each for path in moved for each in parents(path)}
-        return paths - waiting - {path for path in above if not state.copy(path).folder}
+        return {path for path in paths - moved - above if not self._is_below_removed_link(path)}
 
     def renames(self) -> list[tuple[str, FileEntry]]:
         """Each file that was moved as it is, with its version under the new name."""

@@ -121,6 +121,11 @@ class Folder:
                 return join(prefix, inside) if inside else prefix
         return None
 
+    def path_of_name(self, place: str) -> str | None:
+        """As `resolve`, but a link at the end is the thing meant, and not where it leads."""
+        above, name = os.path.split(os.path.abspath(place))
+        return self.path_of(os.path.join(os.path.realpath(above), name))
+
     def resolve(self, place: str) -> str | None:
         """As `path_of`, for where any links lead."""
         real = os.path.realpath(place)

@@ -1,4 +1,4 @@
-"""Write results into the user's project. Nothing else of ours changes a file there."""
+"""Write results into the user's project. No other part of sync changes a file there."""
 
 import contextlib
 import enum
@@ -40,7 +40,7 @@ class LaptopWriter(FileWriter):
     def __init__(self, state: SyncState, trash: Trash, demand: Demand, is_busy: bool) -> None:
         super().__init__(state.folder, force=demand is Demand.FORCE)
         self.trashed: dict[str, bool] = {}
-        """The paths that went to the trash, each with whether it was worth a notice."""
+        """The paths that went to the trash, each with whether it is kept as the user's own."""
         self.held_back: list[str] = []
         """Unfinished files that did not replace finished ones."""
         self._state = state

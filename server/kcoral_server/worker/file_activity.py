@@ -196,8 +196,7 @@ class Activity:
 
     def _syncing_path(self, place: str) -> str:
         """The path for a place, or `ELSEWHERE` if the copy's index would never see it."""
-        above, name = os.path.split(os.path.abspath(place))
-        path = self._folder.path_of(os.path.join(os.path.realpath(above), name))
+        path = self._folder.path_of_name(place)
         if path is None or private_names.is_tooling(path) or is_transient(path):
             return ELSEWHERE
         return path

@@ -106,8 +106,7 @@ class FileRequests(access_hook.AccessListener):
 
     def before_removal(self, place: str, moved_to: str) -> None:
         moved_to = moved_to and os.path.abspath(moved_to)
-        above, name = os.path.split(os.path.abspath(place))  # A link goes, and not its target.
-        path = self._folder.path_of(os.path.join(os.path.realpath(above), name))
+        path = self._folder.path_of_name(place)
         if path is not None and not is_transient(path):
             self.request(Need(changes=[(Sign.REMOVED.value, path, escaped(moved_to))]))
 

@@ -49,7 +49,6 @@ class ProjectCopy:
         self.is_busy = False
         """Whether, at the last scan, code was running other than this worker's cell."""
         self._runs = 0
-        self._has_just_run = False
         self._is_alone = True
         self._trusts_deletions = True
         self._is_local_disk = not any(map(inotify.is_networked, folder.roots.values()))
@@ -102,9 +101,7 @@ class ProjectCopy:
         finally:
             with self.locked():
                 self._runs -= 1
-                self._has_just_run = True
-                self.scan()
-                self._has_just_run = False
+                self.scan(has_just_run=True)
 
     def before_stray_write(self) -> None:
         """Have a run cover a write that Python is about to make outside any."""
@@ -117,7 +114,7 @@ class ProjectCopy:
 
     # Looking
 
-    def scan(self, only: Iterable[str] | None = None) -> None:
+    def scan(self, only: Iterable[str] | None = None, *, has_just_run: bool = False) -> None:
         """Bring the record up to date with the disk, for all paths or at least for `only`."""
         with self.locked():
             activity = self.activity
@@ -134,7 +131,7 @@ class ProjectCopy:
             if stamps := self._changed_stamps():
                 writers = Writers(self._is_local_disk)
                 helpers = self.folder, self.record, self.notebook, activity, others, writers
-                inquiry = Inquiry(*helpers, bool(self._runs or self._has_just_run), stamps)
+                inquiry = Inquiry(*helpers, bool(self._runs or has_just_run), stamps)
                 rows = inquiry.rows()
                 if inquiry.suspects_purge:
                     self._distrust_deletions(is_wiped=False)
