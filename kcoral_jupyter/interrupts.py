@@ -15,16 +15,17 @@ _Item = TypeVar("_Item")
 
 def handled_by(handler: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
     """Call `handler` for each SIGINT, in place of raising KeyboardInterrupt."""
-    return _installed(lambda *_: handler())
+    return installed(lambda *_: handler())
 
 
 def raising() -> contextlib.AbstractContextManager[None]:
     """Have SIGINT raise KeyboardInterrupt, as usual."""
-    return _installed(signal.default_int_handler)
+    return installed(signal.default_int_handler)
 
 
 @contextlib.contextmanager
-def _installed(handler: Callable[..., Any]) -> Iterator[None]:
+def installed(handler: Callable[..., Any]) -> Iterator[None]:
+    """Make `handler` the signal handler for SIGINT."""
     if threading.current_thread() is not threading.main_thread():
         yield  # Signals only ever reach the main thread.
         return

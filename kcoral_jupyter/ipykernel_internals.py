@@ -3,6 +3,7 @@
 A new release of ipykernel may break these, and nothing else. Importing this does not import it.
 """
 
+import signal
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
@@ -60,6 +61,24 @@ def echo_input_only_if(kernel: Any, is_wanted: Callable[[dict[str, Any]], bool])
             publish(code, parent, execution_count)
 
     kernel._publish_execute_input = publish_if_wanted
+
+
+def guard_cells(kernel: Any, guard: Any) -> None:
+    """Have an `InterruptGuard` handle SIGINT during each `execute_request`."""
+    install_usual_handler = kernel.pre_handler_hook
+
+    def install_handler() -> None:
+        if kernel.get_parent("shell")["header"]["msg_type"] == "execute_request":
+            guard.begin_request()
+            kernel.saved_sigint_handler = signal.signal(signal.SIGINT, guard.on_signal)
+        else:
+            install_usual_handler()
+
+    kernel.pre_handler_hook = install_handler
+
+
+def stop_guarding_cells(kernel: Any) -> None:
+    del kernel.pre_handler_hook
 
 
 def replace_socket_binding(app: Any, bind: Callable[[Any, int], int]) -> None:

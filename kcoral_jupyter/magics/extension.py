@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from kcoral_jupyter import formatting
+from kcoral_jupyter import formatting, ipykernel_internals
 from kcoral_jupyter.client import file_hints
 from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.manager import SessionManager, Target
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError, describe, imitation
+from kcoral_jupyter.interrupt_guard import InterruptGuard
 from kcoral_jupyter.ipython_internals import prompt
 from kcoral_jupyter.magics import completion, set_up_hints
 from kcoral_jupyter.magics.comms import CommBridge
@@ -48,6 +49,9 @@ class Extension:
         self._introspection = completion.Introspection(sync, comms)
         self._config = registry.register(shell, self._cell, self._line, self._peek, self._command)
         registry.register_cuda(shell, self._cuda)
+        self._guard = InterruptGuard(shell)
+        if self._frontend.kernel:
+            ipykernel_internals.guard_cells(self._frontend.kernel, self._guard)
         self._is_built = True
 
     def close(self) -> Target | None:
@@ -55,6 +59,9 @@ class Extension:
         if self._manager.session:
             self._manager.run_magic("kcoral_disconnect", "")
         self._local.close()
+        self._guard.close()
+        if self._frontend.kernel:
+            ipykernel_internals.stop_guarding_cells(self._frontend.kernel)
         self._frontend.comms.close()
         self._variables.sync.close()
         self._introspection.close()

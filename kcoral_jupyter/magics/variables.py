@@ -226,7 +226,10 @@ class NamespaceSync(VariableSync):
                     self._refuse_if_shared(wanted)
                 else:
                     session.ensure_worker()
-            return self._prepare(session, wanted)
+            usage = self._prepare(session, wanted)
+            if session.client.cancellation.was_pressed:  # No wait has noticed it.
+                raise KeyboardInterrupt
+            return usage
 
     def fetch(self, session: NotebookSession, delta: Delta) -> None:
         """Send a request, and apply the answer."""

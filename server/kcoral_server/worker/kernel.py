@@ -14,6 +14,7 @@ from IPython.core.debugger import Pdb
 from kcoral_jupyter import accelerator, interrupts, ipykernel_internals, ipython_internals, tunnel
 from kcoral_jupyter.errors import headline
 from kcoral_jupyter.host.private_env import is_private
+from kcoral_jupyter.interrupt_guard import InterruptGuard
 from kcoral_jupyter.syntax.registry import KCoral
 from kcoral_jupyter.wire.background import LISTEN
 from kcoral_jupyter.wire.environment import Environment
@@ -67,6 +68,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         # A notebook with the magics shows its own input.
         ipykernel_internals.echo_input_only_if(self, lambda sent: "kcoral" not in sent["metadata"])
         self._service = NotebookService(self.shell, args, self._channel)
+        self._guard = InterruptGuard(self.shell)
         self.shell.input_transformers_post.append(self._transform)
         self.shell_handlers["kcoral_request"] = self._serve_call
         self.shell_handlers["kcoral_save"] = self._save
@@ -152,8 +154,10 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         around = set_up.first_run(code) if is_set_up else contextlib.nullcontext()
         with around, self._channel.lending():
             try:
-                with interrupts.raising():
-                    self._channel.check()
+                self._guard.begin_request()
+                with interrupts.installed(self._guard.on_signal):
+                    with interrupts.handled_by(self._channel.interrupt):  # It reads packets.
+                        self._channel.check()
                     self._is_running_cell = True
                     reply: Reply = await super().do_execute(code, *args, **kwargs)
             finally:
