@@ -116,6 +116,7 @@ def resume(replica: Replica, saved: TableCheckpoint, ack: int, refused: Iterable
             table.mark_changed(changed)
         elif isinstance(key, str) and not changed:
             table.unannounced[key] = Binding(key, SyncStatus.PRIVATE)
+    table.note_unshared_parts(table.all_items())
     for item in table.get_all(unchecked):
         item.unchecked = item.status is SyncStatus.AHEAD
     table.held = table.targets(k for k, e in table.objects.items() if e.status is SyncStatus.AHEAD)

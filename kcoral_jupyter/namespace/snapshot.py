@@ -51,7 +51,7 @@ class Snapshot:
         item.digest = self.digest
         item.refs = self.refs
         item.problem = ""
-        item.conflict = item.unchecked = False
+        item.conflict = item.unchecked = item.has_unshared_parts = False
         item.cost = ITEM_COST + self.size + (self.nbytes or 0) // HASHED_PER_COST
         if isinstance(item, TrackedObject):
             item.make_digest = self.make_digest
@@ -131,7 +131,7 @@ class Snapshotter:
             return True
         # The other side cannot hear of changes to a part that it never got, except this way.
         statuses = (self._table.objects[ref].status for ref in snapshot.refs)
-        return SyncStatus.PRIVATE in statuses or self._differs(snapshot)
+        return item.has_unshared_parts or SyncStatus.PRIVATE in statuses or self._differs(snapshot)
 
     def has_drifted(self, item: TrackedItem) -> bool:
         """As `is_changed`, but device memory and pickles that vary count as unchanged."""

@@ -55,6 +55,8 @@ class TrackedItem:
     """Whether both sides have changed it."""
     unchecked: bool = False
     """Whether it is AHEAD or STALE only on suspicion, so that both copies may still be the same."""
+    has_unshared_parts: bool = False
+    """Whether its baseline gives identity to a part that the other side's copy holds without."""
     cost: int = 0
     """Roughly the time that a comparison with the baseline takes, in the unit of `budgets`."""
 
@@ -185,6 +187,16 @@ class Table:
         item.unchecked = unchecked
         if isinstance(item, Binding):
             item.in_place = True
+
+    def note_unshared_parts(self, items: Iterable[TrackedItem]) -> None:
+        """Find the baselines that were taken here with identities which the other side lacks.
+
+        A restored worker has those. Once such a part has been sent under another name, its owner's
+        pickle is still the baseline, although the other side's owner holds a copy of the part.
+        """
+        for item in items:
+            statuses = (part.status for part in self.get_all(item.refs))
+            item.has_unshared_parts = SyncStatus.PRIVATE in statuses
 
     def mark_outdated(self, item: TrackedItem) -> None:
         """Record that this side's copy is of no use, so that the other side sends all of it."""

@@ -361,4 +361,5 @@ def take_baselines(context: Context, table: Table, items: Sequence[TrackedItem])
             # It came as a copy, so there it is laid out otherwise, and cannot take a patch.
             item.hashes = list(snapshot.memory.hashes())
             item.make_digest = None
+    table.note_unshared_parts(items)
     snapshotter.clean_up()
