@@ -1,9 +1,9 @@
 """Have Stop raise KeyboardInterrupt only in a cell, and not in the kernel's work around it.
 
-ipykernel lets an interrupt raise at any moment of a request. One that comes just as a cell ends
-then lands in the kernel's own code. It may lose the reply, or leave half of it in the socket. If it
-lands where ipykernel restores the signal's handler, it reaches the event loop, and the kernel exits
-with all its variables. Remote cells make that moment easy to hit, since the user waits for them.
+ipykernel lets an interrupt raise at any moment of a request. One that comes just as a cell begins
+or ends then lands in the kernel's own code. It may lose the reply, or leave half of it in the
+socket. It may leave the lock of IPython's history held, and the next cell then hangs for good. If
+it lands where ipykernel restores the signal's handler, the kernel exits with all its variables.
 
 No code can switch handlers at just the right moment, because the switch can itself be interrupted.
 So one handler serves the whole request, and tells from the stack whose code it has stopped. An
@@ -22,7 +22,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from kcoral_jupyter.errors import as_content, imitation
 
-_RUNS_CELL = InteractiveShell.run_cell_async.__code__
+_RUN_CELL = InteractiveShell.transform_ast.__code__, InteractiveShell.run_ast_nodes.__code__
 _CALLS_HOOKS = EventManager.trigger.__code__
 
 
@@ -58,7 +58,7 @@ def _is_interruptible(top: FrameType | None) -> bool:
     """Whether a frame is that of a cell, or of another package's hook, as one that draws plots."""
     callee = None
     for frame, _ in traceback.walk_stack(top):
-        if frame.f_code is _RUNS_CELL:
+        if frame.f_code in _RUN_CELL:
             return True
         if frame.f_code is _CALLS_HOOKS:
             module = callee.f_globals.get("__name__", "") if callee else __name__
