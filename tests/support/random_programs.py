@@ -209,3 +209,24 @@ def plain_program(rng):
     cells = ["\n".join(line() for _ in range(rng.randint(1, 2))) for _ in range(80)]
     last = f"print(show([{', '.join(names)}]))"
     return [PLAIN_PRELUDE + "".join(f"{name} = [0]\n" for name in names), *cells, last, last]
+
+
+ALIASING = [
+    "{n} = [{k}]", "{n} = [[{k}]]", "{n} = {a}", "{n} = {a}", "{n} = part({a}, 0)",
+    "change({a}, {k})", "change(part({a}, 0), {k})", "print(show({a}))", "type({a})",
+    "print({a} is {b})",
+]  # fmt: skip
+
+
+def aliasing_program(rng):
+    """A program of three names and one statement a cell, so that values gain and lose aliases.
+
+    Few cells read a value, so it often stays unchecked while a later cell makes an alias of it.
+    """
+
+    def line():
+        n, a, b = rng.choices("abc", k=3)
+        return rng.choice(ALIASING).format(n=n, a=a, b=b, k=rng.randrange(100))
+
+    last = "print(show([a, b, c]), a is b, b is c, a is c)"
+    return [PLAIN_PRELUDE + "a, b, c = [0], [1], [2]", *(line() for _ in range(30)), last, last]

@@ -6,7 +6,7 @@ import pytest
 
 from kcoral_jupyter.namespace.budgets import Budgets
 from tests.support.pair import ZEROS, Pair, execute
-from tests.support.random_programs import program
+from tests.support.random_programs import aliasing_program, program
 
 BUDGETS = {
     "the defaults": {},
@@ -23,11 +23,12 @@ SEEDS = [
 @pytest.mark.parametrize("budgets", BUDGETS)
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 @pytest.mark.parametrize("saves", [0, 0.2], ids=["one worker", "saved and restored"])
-def test_same_answers(seeds, budgets, saves):
+@pytest.mark.parametrize("generate", [program, aliasing_program])
+def test_same_answers(seeds, budgets, saves, generate):
     for seed in seeds:
         rng = random.Random(seed)
         pair, plain, history = Pair(**BUDGETS[budgets]), {"__name__": "__main__"}, []
-        for cell in program(rng):
+        for cell in generate(rng):
             run = rng.choice([pair.local, pair.remote])
             history.append(f"# {run.__name__}\n{cell if history else 'PRELUDE'}")
             try:

@@ -6,7 +6,7 @@ import pytest
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.wire.chunks import Reader, cut
-from tests.support.pair import Pair
+from tests.support.pair import ZEROS, Pair
 
 
 def test_a_delta_that_is_cut_off_changes_nothing():
@@ -89,3 +89,13 @@ def test_a_tensor_shares_the_memory_of_an_array_that_only_the_other_side_has_a_n
     pair.local("import numpy, torch\nv = numpy.zeros(4); view = v[::2]")
     pair.remote("v = torch.from_numpy(v)")
     assert pair.local("view += 1; print(v.tolist())") == "[1.0, 0.0, 1.0, 0.0]\n"
+
+
+def test_an_alias_that_is_made_after_a_restore_stays_one_object():
+    pair = Pair(budget=0, budgets=ZEROS)
+    pair.local("a = [1]")
+    pair.remote("len(a)")
+    pair.save_and_restore()
+    pair.remote("b = a; a.append(2)")
+    pair.local("b")
+    assert pair.local("print(a is b, a)") == "True [1, 2]\n"
