@@ -5,8 +5,11 @@ travel is put back afterwards, and then comes from the notebook's run, so it hap
 """
 
 import ast
+import asyncio
+import collections
 import contextlib
-from collections.abc import Iterator
+import inspect
+from collections.abc import Coroutine, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -28,11 +31,40 @@ def execute(shell: Any, code: str) -> Any:
     filename = shell.compile.cache(source, shell.execution_count, raw_code=code)
     body = shell.transform_ast(shell.compile.ast_parse(source, filename)).body
     has_result = bool(body) and isinstance(body[-1], ast.Expr) and not source.rstrip().endswith(";")
+
+    def run(tree: ast.AST, mode: str) -> Any:
+        with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+            compiled = shell.compile(tree, filename, mode)
+        result = eval(compiled, shell.user_ns)
+        return _await(result) if compiled.co_flags & inspect.CO_COROUTINE else result
+
     for statement in body[:-1] if has_result else body:
-        exec(shell.compile(ast.Module([statement], []), filename, "exec"), shell.user_ns)
-    if has_result:
-        return eval(shell.compile(ast.Expression(body[-1].value), filename, "eval"), shell.user_ns)
-    return None
+        run(ast.Module([statement], []), "exec")
+    return run(ast.Expression(body[-1].value), "eval") if has_result else None
+
+
+def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Finish a coroutine from plain code, on the kernel's own loop if that is running.
+
+    What it opens, such as an HTTP client, belongs to the loop on which later cells use it. A loop
+    cannot be entered twice, so the running task and the callbacks that are due are set aside.
+    """
+    loop: Any = asyncio._get_running_loop()
+    if not loop:
+        return asyncio.run(coroutine)
+    due, loop._ready = loop._ready, collections.deque()
+    if outer := asyncio.current_task():
+        asyncio._leave_task(loop, outer)
+    task = loop.create_task(coroutine)
+    try:
+        while not task.done():
+            loop._run_once()
+        return task.result()
+    finally:
+        task.cancel()
+        loop._ready.extendleft(reversed(due))
+        if outer:
+            asyncio._enter_task(loop, outer)
 
 
 @contextlib.contextmanager

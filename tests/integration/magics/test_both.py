@@ -105,3 +105,12 @@ def test_errors_point_to_it(notebook):
     assert not notebook.attempt("%%kcoral\nseries.misspelt").notices
     notebook.remote("matplotlib.colormaps.register(matplotlib.colormaps['gray'], name='soot')")
     assert "--both" in notebook.attempt("matplotlib.colormaps['soot']").traceback
+
+
+def test_it_may_await(notebook):
+    code = "import asyncio\nloop = asyncio.get_running_loop(); n = await asyncio.sleep(0.01, 2)\n"
+    assert notebook.run(f"{BOTH}{code}{REGISTER}await asyncio.sleep(0, n + 1)").result == "3"
+    check = f"{USE}, n, loop is asyncio.get_running_loop()"
+    assert notebook.run(check).result == notebook.remote(check).result == "(b'a', 2, True)"
+    notebook.run("%kcoral_restart")
+    assert notebook.remote(check).result == "(b'a', 2, True)"
