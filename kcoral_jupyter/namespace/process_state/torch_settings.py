@@ -29,6 +29,8 @@ _CALLS = {
 _GETTERS = {name: operator.attrgetter(name) for name in _CALLS} | {
     name: operator.attrgetter(f"backends.{name}") for name in _ATTRIBUTES
 }
+_absent_default: dict[str, str | None] = {}
+"""The other side's default device if this side lacks it, which a new worker must still get."""
 
 
 def read(torch: Any) -> dict[str, Any]:
@@ -36,6 +38,7 @@ def read(torch: Any) -> dict[str, Any]:
         **cuda_random.read(torch.cuda),
         "state": torch.get_rng_state().numpy().tobytes(),
         "dtype": torch.get_default_dtype(),
+        "device": _read_default_device(torch),
         "grad": torch.is_grad_enabled(),
         # Hooks are keyed by this counter, so two sides that each counted would overwrite them.
         "hooks": torch.utils.hooks.RemovableHandle.next_id,
@@ -55,6 +58,8 @@ def write(torch: Any, values: dict[str, Any]) -> None:
         torch.set_rng_state(torch.frombuffer(bytearray(values["state"]), dtype=torch.uint8))
     if "dtype" in values:
         torch.set_default_dtype(values["dtype"])
+    if "device" in values:
+        _write_default_device(torch, values["device"])
     if "grad" in values:
         torch.set_grad_enabled(values["grad"])
     handles = torch.utils.hooks.RemovableHandle
@@ -63,6 +68,20 @@ def write(torch: Any, values: dict[str, Any]) -> None:
     for name in _GETTERS:
         if values.get(name) is not None and _read_flag(torch, name) != values[name]:
             _write_flag(torch, name, values[name])
+
+
+def _read_default_device(torch: Any) -> str | None:
+    """What `set_default_device` was given. `get_default_device` would start CUDA to answer."""
+    mode = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return str(mode.device) if mode else _absent_default.get("device")
+
+
+def _write_default_device(torch: Any, device: str | None) -> None:
+    """Where that device is missing, as on a laptop, new tensors are made on the CPU."""
+    backend: Any = getattr(torch, (device or "cpu").partition(":")[0], None)
+    is_absent = hasattr(backend, "is_available") and not backend.is_available()
+    _absent_default["device"] = device if is_absent else None
+    torch.set_default_device(None if is_absent else device)
 
 
 def _read_flag(torch: Any, name: str) -> Any:
