@@ -5,6 +5,7 @@ Nothing is imported for this. What arrives for a module that is not loaded waits
 
 import contextlib
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
@@ -21,6 +22,7 @@ from kcoral_jupyter.namespace.process_state import shell as process_state_shell
 from kcoral_jupyter.namespace.process_state import user_modules
 from kcoral_jupyter.namespace.process_state.assignments import Assignments
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
+from kcoral_jupyter.namespace.process_state.import_record import ImportRecord
 from kcoral_jupyter.namespace.process_state.libraries import ACCESSORS, ENVIRONMENT, Values
 from kcoral_jupyter.namespace.process_state.loggers import NOTICE
 from kcoral_jupyter.values import pickling
@@ -28,7 +30,6 @@ from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.wire import features
 
 _SHELL = "__main__"
-_PACKAGES = "packages"
 _ABSENT = object()
 _NOT_SETTINGS = {"state", "seed", "cuda", "hooks"}
 
@@ -62,6 +63,7 @@ class ProcessState:
         self._keeps_own = False
         self._used_early: set[str] = set()
         """The packages that local cells have used beside a background cell."""
+        self._out_of_order: list[str] = []
         self._runs: Counter[str] = Counter()
         self._applying = False
         self._modified: dict[str, float] = {}
@@ -69,8 +71,9 @@ class ProcessState:
         self.assignments = Assignments(context)
         self._told: set[str] = set()
         self._given: dict[str, str] = {}
-        self._packages: tuple[int, list[str]] = 0, []
-        self._packages_there: set[str] = set()
+        self._imports = ImportRecord()
+        self._before_repeat: dict[str, Values] | None = None
+        """While an import only catches up with the other side, the state to put back."""
         self.texts: dict[str, set[str]] = {}
         """The strings in each of the user's modules, which may name files."""
         self.import_hook = ImportHook(before_import, self._is_watched, self._around_import)
@@ -106,11 +109,15 @@ class ProcessState:
         self._used_early.update([_SHELL], (each.partition(".")[0] for each in modules))
 
     @contextlib.contextmanager
-    def arriving_late(self) -> Iterator[None]:
-        """Around the arrival of a background cell's changes, which are older than this side's."""
+    def arriving_late(self) -> Iterator[list[str]]:
+        """Around the arrival of a background cell's changes, which are older than this side's.
+
+        Yields a list that afterwards says how local cells have had other answers than in order.
+        """
         self._keeps_own = True
+        self._out_of_order = []
         try:
-            yield
+            yield self._out_of_order
         finally:
             self._keeps_own = False
             self._used_early.clear()
@@ -139,13 +146,12 @@ class ProcessState:
         try:
             yield
         finally:
+            self._imports.leave_out_new()
             for name in self._loaded():
                 old = before.get(name) or self._agreed.get(name, {})
                 changed = _changed(name, self._read(name), old)
                 changed.pop(user_modules.RUNS, None)
-                with contextlib.suppress(Exception):  # Then it travels, as any cell's would.
-                    data = self._dumps(name, changed)
-                    self._write(name, pickling.Unpickler(data, (), self._context).load())
+                self._put_back(name, changed)
 
     def changes(self) -> dict[str, bytes]:
         """By module, a pickle of the values that differ from what the two sides last agreed on."""
@@ -227,19 +233,13 @@ class ProcessState:
         rows = (name for name, row in ACCESSORS.items() if row.feature in known)
         return [name for name in (_SHELL, *rows, *self._runs) if name in sys.modules]
 
-    def _imported_packages(self) -> list[str]:
-        if self._packages[0] != len(sys.modules):
-            names = {name for name in list(sys.modules) if "." not in name}
-            self._packages = len(sys.modules), sorted(names - sys.stdlib_module_names)
-        return self._packages[1]
-
     def _baseline(self, name: str) -> Values:
         return self._as_imported[name] | {user_modules.RUNS: self._runs[name]}
 
     def _read(self, name: str) -> Values:
         if name == _SHELL:
             values = process_state_shell.read(self._shell, self._context, self.same_folder)
-            return values | {_PACKAGES: self._imported_packages()}
+            return values | self._imports.read()
         if name in ACCESSORS:
             return ACCESSORS[name].read(sys.modules[name])
         data = user_modules.read(sys.modules[name], self._context)
@@ -261,7 +261,7 @@ class ProcessState:
                 values = pickling.Unpickler(data, (), self._context).load()
                 before = self._read(name) if name in ACCESSORS else None
                 if name == _SHELL:
-                    self._packages_there.update(values.pop(_PACKAGES, ()))
+                    self._imports.write(values)
                 elif just_imported:
                     values.pop(user_modules.RUNS, None)
                 if self._keeps_own and not just_imported:
@@ -282,7 +282,7 @@ class ProcessState:
             if (key in agreed or name == ENVIRONMENT) and not is_counter:
                 del values[key]
                 if key == "state":
-                    self._context.warnings.append(
+                    self._out_of_order.append(
                         f"The background cell and a later local cell both used the random numbers "
                         f"of `{name}`. They are not the numbers of running the cells in order."
                     )
@@ -299,7 +299,7 @@ class ProcessState:
         changed = sorted(key for key in keys if now.get(key, values[key]) != values[key])
         if changed and name.partition(".")[0] in self._used_early:
             what = "the working directory" if name == _SHELL else f"{name}'s {listed(changed)}"
-            self._context.warnings.append(
+            self._out_of_order.append(
                 f"The background cell changed {what}, and a later local cell ran without that. "
                 "Run that cell again, for the answer that it has in order."
             )
@@ -316,25 +316,54 @@ class ProcessState:
 
     def _is_watched(self, spec: ModuleSpec) -> bool:
         name = spec.name
-        if name in ACCESSORS or name in self.assignments.awaited or name in self._packages_there:
+        is_repeat = name in self._imports.only_there and self._before_repeat is None
+        if is_repeat or name in ACCESSORS or name in self.assignments.awaited:
             return True
         return self._context.is_own(SimpleNamespace(__name__=name, __file__=spec.origin))
 
     @contextlib.contextmanager
     def _around_import(self, module: ModuleType) -> Iterator[None]:
-        """A package that the other side has imported has had its effect on the settings already."""
         name = module.__name__
-        is_repeat = name in self._packages_there
-        self._packages_there.discard(name)
-        rows = [n for n, row in ACCESSORS.items() if row.is_edited_by_imports and is_repeat]
-        before = {row: self._read(row) for row in rows}
-        yield
-        for row, old in before.items():
-            changed = _changed(row, self._read(row), old)
-            self._write(row, {key: value for key, value in changed.items() if key in old})
-        if name in sys.modules and (name in ACCESSORS or self._context.is_own(module)):
-            self._after_import(module)
+        is_repeat = name in self._imports.only_there or self._applying
+        # Another thread's import could put back what the cell has changed meanwhile.
+        is_main = threading.current_thread() is threading.main_thread()
+        is_outermost = is_repeat and is_main and self._before_repeat is None
+        with self._catching_up() if is_outermost else contextlib.nullcontext():
+            yield
+            if name in sys.modules and (name in ACCESSORS or self._context.is_own(module)):
+                self._after_import(module)
+            if name in ACCESSORS and self._before_repeat is not None:
+                self._before_repeat[name] = self._read(name)
+        self._imports.only_there.discard(name)
         self.assignments.apply(sorted(self.assignments.awaited.pop(name, ())))
+
+    @contextlib.contextmanager
+    def _catching_up(self) -> Iterator[None]:
+        """Around an import that the other side has made, which has had its effect already.
+
+        A notebook imports a module once. If that draws a random number or sets an option, the
+        second side must not do so again. A library that is loaded meanwhile joins the record.
+        """
+        before: dict[str, Values] = {}
+        for name in self._loaded():
+            with contextlib.suppress(Exception):  # Its own import may be under way.
+                if name not in self._runs:
+                    before[name] = self._read(name)
+        self._before_repeat = before
+        try:
+            yield
+        finally:
+            self._before_repeat = None
+        for name, old in before.items():
+            changed = _changed(name, self._read(name), old)
+            keys = {"cwd"} if name == _SHELL else old.keys()
+            self._put_back(name, {key: changed[key] for key in changed.keys() & keys})
+
+    def _put_back(self, name: str, values: Values) -> None:
+        """Write values that were read here earlier, as if they had come from the other side."""
+        with contextlib.suppress(Exception):  # Then the change travels, as any cell's would.
+            data = self._dumps(name, values)
+            self._write(name, pickling.Unpickler(data, (), self._context).load())
 
     def _after_import(self, module: ModuleType) -> None:
         name = module.__name__

@@ -1,0 +1,44 @@
+"""Tell the other side which modules have been imported, so that it can recognise a repeat."""
+
+import sys
+import uuid
+from typing import Any
+
+_PREFIX = "packages"
+
+
+class ImportRecord:
+    """The modules that any process of this notebook has imported, but for the standard library.
+
+    There are thousands, so they are kept as batches that never change, and each travels once. The
+    other side's batches are kept too, for the next worker.
+    """
+
+    def __init__(self) -> None:
+        self.only_there: set[str] = set()
+        """The modules that another process has imported, and this one has not."""
+        self._batches: dict[str, list[str]] = {}
+        self._recorded: set[str] = set()
+        self._count = 0
+
+    def read(self) -> dict[str, list[str]]:
+        """All batches, with a new one if modules have been imported since the last call."""
+        if self._count != len(sys.modules):
+            self._count = len(sys.modules)
+            new = sys.modules.keys() - self._recorded
+            self._recorded |= new
+            if batch := [n for n in new if n.partition(".")[0] not in sys.stdlib_module_names]:
+                self._batches[f"{_PREFIX} {uuid.uuid4().hex}"] = batch
+        return self._batches
+
+    def write(self, values: dict[str, Any]) -> None:
+        """Take the batches from among the other side's values."""
+        for key, batch in values.items():
+            if key.startswith(_PREFIX):
+                self._batches[key] = batch
+                self.only_there |= set(batch) - sys.modules.keys()
+                self._recorded.update(batch)
+
+    def leave_out_new(self) -> None:
+        """Never report the imports since the last `read`, whose effects have been undone."""
+        self._recorded.update(sys.modules)
