@@ -19,6 +19,8 @@ class UnavailableName:
     problem: str
     """Follows the name, as in `["writer"].lock is a thread lock`."""
     conflict: bool = False
+    is_only_mentioned: bool = False
+    """Whether it was not asked for, since the cell has it only as a word in a string."""
 
     @property
     def is_too_large(self) -> bool:
@@ -35,6 +37,11 @@ class UnavailableName:
                 f"`{name}` changed on both sides at once: a thread or a callback changed it in "
                 f"{here}, and a cell changed it in {there}. Nothing was overwritten. Run this cell "
                 f"again to take the value from {there}."
+            )
+        if self.is_only_mentioned:
+            return (
+                f"`{name}` is newer in {there}, and this cell has it only in a string. Add the "
+                f"line `{name};` to the cell, to bring it."
             )
         refusal = f"Cannot {'send' if on_worker else 'fetch'} `{name}`:"
         if not problem:

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from typing import Any
 
 from kcoral_jupyter.namespace.analysis import bytecode
-from kcoral_jupyter.namespace.analysis.bytecode import IDENTIFIER, LONGEST_PATH, CodeUsage
+from kcoral_jupyter.namespace.analysis.bytecode import LONGEST_PATH, CodeUsage
 from kcoral_jupyter.namespace.table import (
     Binding,
     Key,
@@ -30,7 +30,9 @@ from kcoral_jupyter.values.registry import CONTAINERS, Codecs
 
 _PLAIN = frozenset({list, dict, tuple})
 _MAX_TEXTS = 5000
+_MAX_FORMULAS = 50
 _MAX_DEPTH = 64
+_READ_ANY_NAME = {id(eval), id(exec), id(globals), id(locals)}
 FRESH = frozenset(SyncStatus) - {SyncStatus.STALE}
 
 
@@ -66,6 +68,8 @@ class Walk:
     """Names whose values it does not look at."""
     large: int = sys.maxsize
     """The number of objects past which a name goes in `large_names`."""
+    shared: int = 0
+    """How many objects to take for shared though they have one referrer, from the top down."""
 
     def __post_init__(self) -> None:
         self.names: set[str] = set()
@@ -134,9 +138,7 @@ class Walk:
         if self.usage.everything:
             return set(bindings)
         classes = filter(self._is_class, bindings if self.usage.finds_classes else ())
-        queries = filter(is_query, self.usage.texts)
-        quoted = map(IDENTIFIER.findall, queries if self.usage.evaluates else ())
-        return self.usage.names.union(classes, *quoted)
+        return self.usage.names.union(classes)
 
     def _is_class(self, name: str) -> bool:
         if name in self.context.namespace:
@@ -157,7 +159,7 @@ class Walk:
             cls = type(namespace[name])
             # Identity costs nothing where a weak reference can keep it.
             is_free = cls.__weakrefoffset__ and cls not in CONTAINERS
-            is_shared = bool(is_free) or _count_named(namespace, name) > _ONE_NAME
+            is_shared = bool(is_free or self.shared) or _count_named(namespace, name) > _ONE_NAME
             shared: list[Any] = []
             self._note_refs(binding)
             self._traverse(self._visit(namespace[name], is_shared, shared), shared)
@@ -191,6 +193,8 @@ class Walk:
                 return
             self._note_atoms(level)
             level[:] = [obj for obj in level if type(obj) not in ATOMS]
+            if len(self.wanted) + len(level) < self.shared:
+                level, shared = [], level + shared
             level, shared = self._next_level(level, shared)
 
     def _next_level(self, level: list[Any], shared: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -223,6 +227,10 @@ class Walk:
             self.size += sum(sys.getsizeof(obj) for obj in level if type(obj) in ATOMS)
         if self.follow_reach and level:
             self._note_texts(level)
+        if self.code is not None and len(level) <= _MAX_FORMULAS:  # More would be a data set.
+            for text in level:
+                if type(text) is str and len(text) <= LONGEST_PATH:
+                    self.names_in_code |= self.usage.note_string(text)
 
     def _note_texts(self, values: Sequence[Any]) -> None:
         """Collect strings that may name files. Of a great many, only the first few's folders."""
@@ -244,6 +252,7 @@ class Walk:
         if obj is self.context.namespace:
             self.usage.everything = self.has_containers = True
             return []
+        self.usage.everything |= address in _READ_ANY_NAME  # run = eval
         codec = self.codecs[cls]
         tracked = self.table.by_address.get(address)
         is_shared |= codec.identity is Identity.ALWAYS or weakref.getweakrefcount(obj) > 0
@@ -306,11 +315,6 @@ class Walk:
         """
         if item and self.code is not None:
             self._recorded += item.refs
-
-
-def is_query(text: str) -> bool:
-    """Whether a string may name variables, as `"a > @limit"` and the formula `"y ~ x"` do."""
-    return "@" in text or "~" in text
 
 
 def _folders_of(path: str) -> list[str]:

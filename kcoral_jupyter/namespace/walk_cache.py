@@ -14,7 +14,7 @@ from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.changes import ChangeFinder
 from kcoral_jupyter.namespace.table import Binding, Key, SyncStatus, Table, TrackedObject
-from kcoral_jupyter.namespace.walk import Walk, is_query
+from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.context import Context
 
 _MOST_OBJECTS = 2000
@@ -65,10 +65,13 @@ class WalkCache:
             usage,
             names=walk.names_in_code | cell.names_in_code,
             writes=usage.writes - cell.writes,
-            texts=set(filter(is_query, usage.texts)),
+            texts=set(),
+            mentions=set(),
         )
         for name in () if walk.stale else walk.large_names:
-            found = CodeUsage(texts=usage.texts - cell.texts)
+            found = CodeUsage(
+                texts=usage.texts - cell.texts, mentions=usage.mentions - cell.mentions
+            )
             self._summaries[name] = _Summary(self._table.bindings[name], found)
         for summary in self._summaries.values():
             summary.usage.absorb(lasting)

@@ -3,27 +3,24 @@
 import dis
 import functools
 import itertools
-import re
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from types import CodeType
 
+from kcoral_jupyter.namespace.analysis import strings
+from kcoral_jupyter.namespace.analysis.strings import IDENTIFIER
 from kcoral_jupyter.values.bytecode import nested
 
 LONGEST_PATH = 1024
-IDENTIFIER = re.compile(r"[^\W\d]\w*")
 Target = tuple[str, ...]
 """What is assigned to: a global and the steps from it, as `("np", ".options", "['x']")`."""
-_DYNAMIC_NAMES = {"eval", "exec", "globals", "breakpoint"}
+_DYNAMIC_NAMES = {"eval", "exec", "globals", "breakpoint", "builtins", "__builtins__"}
 _DYNAMIC_WORDS = {
     "user_ns", "user_global_ns", "f_globals", "f_locals", "__globals__", "run_cell", "set_trace",
     "get_type_hints",
 }  # fmt: skip
-# These evaluate a string in their caller's namespace, as in `df.query("a > @limit")`.
-_EVALUATORS = {
-    "query", "eval", "evaluate", "sql", "execute", "ols", "wls", "glm", "logit", "mixedlm",
-    "from_formula", "dmatrix", "dmatrices",
-}  # fmt: skip
+# These are known to evaluate even a string that does not look like code, as in `pd.eval("w")`.
+_EVALUATORS = {"query", "eval", "evaluate", "sql", "execute", "dmatrix"}
 _LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOADS_KEY = ("LOAD_CONST", "LOAD_SMALL_INT")
 _UNPICKLERS = {"pickle", "torch", "joblib", "dill", "cloudpickle"}
@@ -41,6 +38,8 @@ class CodeUsage:
     """Attribute names."""
     texts: set[str] = field(default_factory=set)
     """Strings that might be paths. What an f-string fills in is a `*`."""
+    mentions: set[str] = field(default_factory=set)
+    """The words in its strings, which a library might take for names."""
     modules: set[str] = field(default_factory=set)
     """The modules that it imports, and those that define the importable things in reach."""
     targets: set[Target] = field(default_factory=set)
@@ -55,27 +54,31 @@ class CodeUsage:
         self.chains |= other.chains
         self.words |= other.words
         self.texts |= other.texts
+        self.mentions |= other.mentions
         self.modules |= other.modules
         self.targets |= other.targets
         self.everything |= other.everything
+
+    def note_string(self, text: str) -> frozenset[str]:
+        """Add the names in a string, and return those that it reads."""
+        found = strings.names_in(text)
+        self.names |= found.read
+        self.mentions |= found.mentioned
+        return found.read
 
     def conclude(self) -> None:
         """Add the uses that follow from the others."""
         self.everything |= bool(
             self.names & _DYNAMIC_NAMES
             or self.words & _DYNAMIC_WORDS
+            or "builtins" in self.modules
             or any(chain[:2] == ("sys", "modules") for chain in self.chains)
             or any("import" in text and "__main__" in text for text in self.texts)
         )
-        if self.evaluates:
-            self.names.update(*map(IDENTIFIER.findall, self.texts))
+        if not _EVALUATORS.isdisjoint(self.words | self.names):
+            self.names |= self.mentions
         if "rglob" in self.words:
             self.texts |= {f"**/{text}" for text in self.texts if "*" in text}
-
-    @property
-    def evaluates(self) -> bool:
-        """Whether the code may evaluate a string, as `df.query` does."""
-        return not _EVALUATORS.isdisjoint(self.words | self.names)
 
     @property
     def finds_classes(self) -> bool:
@@ -138,6 +141,7 @@ def _scan(code: CodeType, steps: list[dis.Instruction], usage: CodeUsage) -> Non
             usage.modules.add(argument)
         elif op == "LOAD_CONST" and isinstance(argument, str):
             pieces.append(argument)
+            usage.note_string(argument)
         elif op.startswith("FORMAT_"):
             if op == "FORMAT_WITH_SPEC" or (op == "FORMAT_VALUE" and (step.arg or 0) & 4):
                 del pieces[-1:]

@@ -14,7 +14,8 @@ from typing import Any
 
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.namespace.analysis import bytecode
-from kcoral_jupyter.namespace.analysis.bytecode import IDENTIFIER, LONGEST_PATH, CodeUsage, Target
+from kcoral_jupyter.namespace.analysis.bytecode import LONGEST_PATH, CodeUsage, Target
+from kcoral_jupyter.namespace.analysis.strings import IDENTIFIER
 
 _RUN_PYTHON = {"time", "timeit", "capture", "prun", "debug"}
 _RUN_NO_PYTHON = {
@@ -82,6 +83,7 @@ class _UsageVisitor(ast.NodeVisitor):
         self._transform = transform
         self._bound: set[str] = set()
         self._in_class = False
+        self._in_print = False
 
     def _visit(self, *nodes: ast.AST | Iterable[ast.AST | None] | None) -> None:
         for node in nodes:
@@ -175,8 +177,14 @@ class _UsageVisitor(ast.NodeVisitor):
                 self.generic_visit(node)
 
     def visit_Constant(self, node: ast.Constant) -> None:
-        if isinstance(node.value, str) and len(node.value) <= LONGEST_PATH:
+        if not isinstance(node.value, str):
+            return
+        if len(node.value) <= LONGEST_PATH:
             self.usage.texts.add(node.value)
+        if not self._in_print:
+            code = CodeUsage()
+            code.note_string(node.value)
+            self._run(code)
 
     def visit_JoinedStr(self, node: ast.JoinedStr | ast.BinOp) -> None:
         self.usage.texts.add(_pattern(node)[:LONGEST_PATH])
@@ -313,7 +321,10 @@ class _UsageVisitor(ast.NodeVisitor):
         if isinstance(node.func, ast.Name) and not node.args:
             self.usage.everything |= node.func.id in ("locals", "vars")
             self.usage.lists_names |= node.func.id == "dir"
+        outer = self._in_print
+        self._in_print = isinstance(node.func, ast.Name) and node.func.id == "print"
         self.generic_visit(node)
+        self._in_print = outer
 
     def _visit_magic(self, name: str, line: str, body: str) -> None:
         if name in ("kcoral", "kcoral_peek"):
@@ -355,7 +366,7 @@ class _UsageVisitor(ast.NodeVisitor):
         bare = set(IDENTIFIER.findall(re.sub(r"\.\w+", "", source)))
         chains = {tuple(dotted.split(".")) for dotted in _DOTTED.findall(source)}
         texts = {text for _, text in re.findall(r"""(["'])(.*?)\1""", source)}
-        self._run(CodeUsage(bare, set(), chains, attributes & words, texts))
+        self._run(CodeUsage(bare, set(), chains, attributes & words, texts, mentions=words))
 
 
 def _magic(node: ast.AST) -> tuple[str, str, str] | None:
