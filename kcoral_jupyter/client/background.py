@@ -101,7 +101,9 @@ class BackgroundCell:
     def failure(self) -> Failure | None:
         """Its error, unless the user has caused that by cancelling it."""
         if self.error and not self._cancellation.was_pressed:
-            return Failure(self.count, replace(self.reach, generators=[], paths=[]), self.error)
+            return Failure(
+                self.count, replace(self.reach, generators=[], settings=[], paths=[]), self.error
+            )
         return None
 
     def explain_peek(self, expression: str) -> None:

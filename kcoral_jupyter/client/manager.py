@@ -256,7 +256,8 @@ class SessionManager:
 
     def _give_up_saved(self, saved: NotebookSession) -> None:
         self._state.fire("closed")
-        lost = _with_files(saved.lose_worker(), saved)
+        offer = f"To get its values back, run `%kcoral_connect --attach {saved.id}`."
+        lost = _with_files(saved.lose_worker(offer), saved)
         self.tell(f"Session {saved.id} is left on the server, for `--attach`.", lost)
 
     def _leave(self, session: NotebookSession, discard: bool, is_asked: bool = False) -> None:
@@ -291,7 +292,10 @@ class SessionManager:
                 raise KCoralError(
                     f"{describe(error)}\nTo go ahead and lose it, run `{magic} --discard`."
                 ) from None
-        return session.lose_worker()
+        lost = session.lose_worker()
+        if discard:
+            self._variables.accept_losses()
+        return lost
 
     def _show_banner(self, session: NotebookSession) -> None:
         facts = commands.facts(session)
@@ -375,6 +379,7 @@ class SessionManager:
         self.check()
         if self.saved and args.discard:
             self._give_up_saved(self.saved)
+            self._variables.accept_losses()
         elif session := self.current():
             self._leave(session, args.discard, is_asked=True)
         else:

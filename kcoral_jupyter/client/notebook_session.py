@@ -171,11 +171,11 @@ class NotebookSession:
         if self.files:
             self.files.close()
 
-    def lose_worker(self) -> str:
+    def lose_worker(self, offer: str = "") -> str:
         """Forget the worker. Returns what that means for the user."""
         was_joined = self.replication is not Replication.UNJOINED
         self._replication.fire("worker lost")
-        return self.variables.lose_worker() if was_joined else ""
+        return self.variables.lose_worker(offer) if was_joined else ""
 
     def check(self, wait: bool = False) -> None:
         """Tell the user if the worker died while no cell ran. With `wait`, reconnect first."""
@@ -251,7 +251,7 @@ class NotebookSession:
         self.failures.add(cell)
         if cell.warning:
             self.warn(cell.warning)
-        with self.variables.collecting() as bound_since:
+        with self.variables.collecting(cell.warning) as bound_since:
             self.failures.note_bound(bound_since)
             if cell.results:
                 self._apply_results(cell.results, is_late=True)

@@ -58,8 +58,8 @@ def explain_death(session: "NotebookSession", error: WorkerDied) -> str:
     problem = exchange.ended.problem if exchange.ended else ""
     if session.was_saved:
         return f"{error} {problem or 'It was saved, for the next cell that needs it.'}"
-    lost = session.lose_worker()
+    backup = "" if exchange.backup_age is None else offer(session, exchange.backup_age)
+    lost = session.lose_worker(backup)
     gone = "session" if exchange.ended else "worker"
     then = f"Nothing was run again. Remote cells go on with a new {gone}."
-    backup = "" if exchange.backup_age is None else offer(session, exchange.backup_age)
     return "\n".join(filter(None, [str(error), problem, lost, then, backup]))

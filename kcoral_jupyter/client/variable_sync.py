@@ -57,8 +57,11 @@ class VariableSync:
         """Go on beside a background cell. `receipt` is the worker's, for that cell's inputs."""
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[set[str]]:
-        """Around the arrival of a background cell's results. Yields the names bound since."""
+    def collecting(self, warning: str) -> Iterator[set[str]]:
+        """Around the arrival of a background cell's results. Yields the names bound since.
+
+        `warning` tells of any file that a local cell has used before the background one wrote it.
+        """
         yield set()
 
     def variables(self) -> list[rpc.VariableInfo]:
@@ -67,9 +70,12 @@ class VariableSync:
     def rescue(self, session: "NotebookSession") -> None:
         """Fetch what only the worker has, before it is ended."""
 
-    def lose_worker(self) -> str:
-        """Forget the worker. Returns what that means for the user."""
+    def lose_worker(self, offer: str) -> str:
+        """Forget the worker. Returns what that means. `offer` says how to get a save back."""
         return ""
+
+    def accept_losses(self) -> None:
+        """Go on with older copies, as the user has had an error about them, or has chosen to."""
 
     def before_save(self, session: "NotebookSession") -> None:
         """Bring the worker up to date on what the notebook has changed."""

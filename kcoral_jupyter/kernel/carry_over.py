@@ -56,7 +56,7 @@ class CarryOver(VariableSync, Payload):
             self._file.close()
             self._file = None
 
-    def lose_worker(self) -> str:
+    def lose_worker(self, offer: str) -> str:
         names = self._names
         self._names = []
         return f"Lost with it: {formatting.names(names)}." if names else ""

@@ -74,7 +74,7 @@ class BesideBackground:
             return None
         finally:
             variables.report()
-        self._sync.process_state.note_used_early(usage.modules)
+        variables.note_used_early(usage)
         may_bind = set(filter(results.is_users, usage.writes - usage.names - wanted.deletes))
         variables.set_aside(may_bind.intersection(cell.reach.names) - {"_"})
         return usage
@@ -95,6 +95,7 @@ class BesideBackground:
         """Carry out `%kcoral_peek`."""
         expression = magics.read_expression(line)
         session = self._manager.connected()
+        self._variables.doubts.check(self._sync.read(expression))
         names = self._sync.read(expression).names
         try:
             with session.beside_background():

@@ -11,7 +11,6 @@ from kcoral_jupyter.namespace import checkpoint
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import Key, SyncStatus, Table
-from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import ObjectPickler
 from kcoral_jupyter.wire import rpc
@@ -86,8 +85,7 @@ class Backups:
         lost = self._lost_workers.setdefault(session, _LostWorker())
         lost.absent = set(absent)
         for name in outdated if self._newer else ():
-            stale = Walk(context, table, follow_reach=True).from_names([name]).stale
-            if not self._newer.isdisjoint(stale):
+            if not self._newer.isdisjoint(self._sync.stale_in(name)):
                 lost.older_copies[name] = _digest(context, name)
         if self._is_of_this_worker and (absent or outdated):
             lost.remember(epoch, table, self._newer)

@@ -163,6 +163,8 @@ class Extension:
         self._variables.report()
 
     def _run(self, code: str, options: CellOptions) -> None:
+        if self._variables.doubts:
+            self._variables.doubts.check(self._variables.sync.read(code))
         may_ask = self._frontend.can_ask and not options.background
         content = {"code": code, "allow_stdin": may_ask, "stop_on_error": False}
         request = Message.new("execute_request", content)

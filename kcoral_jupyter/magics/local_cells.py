@@ -9,7 +9,7 @@ from IPython.core.error import InputRejected
 from kcoral_jupyter.client.manager import SessionManager
 from kcoral_jupyter.client.states import Replication
 from kcoral_jupyter.display import notices
-from kcoral_jupyter.errors import KCoralError, as_content, imitation
+from kcoral_jupyter.errors import KCoralError, WorkerDied, as_content, imitation
 from kcoral_jupyter.magics.background import BesideBackground
 from kcoral_jupyter.magics.frontend import ShellFrontend
 from kcoral_jupyter.magics.local_files import LocalFiles
@@ -62,7 +62,8 @@ class LocalCells:
         is_outermost = self._depth == 1 and not self._trees
         if self._depth:
             self._trees.append(tree)
-        if (self._manager.session or self._manager.saved) and not _ends_background(tree):
+        is_needed = self._manager.session or self._manager.saved or self._variables.doubts
+        if is_needed and not _ends_background(tree):
             try:
                 wanted = self._read(tree)
                 if (
@@ -74,7 +75,9 @@ class LocalCells:
                     self._looks.fetch()
                 else:
                     self._prepare(wanted)
+                self._variables.doubts.check(wanted)
             except (Exception, KeyboardInterrupt) as error:
+                self._note_error(error)
                 raise _refusal(error) from None
         return tree
 
@@ -130,13 +133,19 @@ class LocalCells:
             with session.waiting():  # A new worker can tell which files the dead one wrote.
                 session.ensure_worker()
         is_in_step = session.replication is Replication.IN_STEP
-        if comms.callbacks_ran and is_in_step and not client.is_quiet:
+        may_have_changed = self._variables.shares_with_threads(wanted) or comms.callbacks_ran
+        if may_have_changed and is_in_step and not client.is_quiet:
             comms.callbacks_ran = False
             self._variables.exchange(session)
         try:
             self.files.before_cell(self._variables.before_cell(session, wanted).texts)
         finally:
             self._variables.report()
+
+    def _note_error(self, error: BaseException | None) -> None:
+        """The error for a worker's death names what was lost, so no later cell need fail for it."""
+        if isinstance(error, WorkerDied):
+            self._variables.accept_losses()
 
     def _note_callback(self) -> None:
         """Code that runs outside any cell is a widget's callback, or a front end's own."""
@@ -152,6 +161,7 @@ class LocalCells:
         if self._depth:
             return
         self._trees.clear()
+        self._note_error(result and result.error_in_exec)
         self._variables.restore_set_aside()
         self._looks.finish()
         self.files.after_cell()

@@ -5,6 +5,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 from msgspec.structs import asdict, replace
@@ -18,8 +19,9 @@ from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove, ConnectError, UsageError
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.magics.backups import Backups
+from kcoral_jupyter.magics.doubts import Doubts
 from kcoral_jupyter.magics.traffic import Traffic
-from kcoral_jupyter.namespace import results
+from kcoral_jupyter.namespace import reach, results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.analysis.looks import Chain
@@ -31,6 +33,7 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import windows_paths
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire import rpc
+from kcoral_jupyter.wire.background import Reach
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.rpc import VariableInfo
@@ -59,6 +62,14 @@ class NamespaceSync(VariableSync):
         self._workers_names: set[str] = set()
         """The names that a worker has had, and that a save should therefore have."""
         self._backups = Backups(sync)
+        self.doubts = Doubts(sync)
+        self._last_outdated: list[str] = []
+        self._made_early: set[str] = set()
+        """The names whose values may be wrong, if a local cell has overtaken a background one."""
+        self._threads = Reach()
+        """What the threads that remote cells have left running may use."""
+        self._is_shared_with_threads = False
+        """Whether the running local cell uses any of that."""
         self._set_aside: dict[str, Any] = {}
         self._spellings: dict[str, str] = {}
         if os.name == "nt":
@@ -94,8 +105,12 @@ class NamespaceSync(VariableSync):
         self.sync.replica.names.refresh()
         wanted.needs.update(inputs)
         wanted.names.update(inputs, self.sync.settings(), self.sync.set_up_names)
+        self._add_threads_inputs(wanted)
         self.sync.results.require(wanted)
-        return [self._count(self.sync.replica.hand_over(wanted))]
+        self.sync.threads.check()
+        delta = self._count(self.sync.replica.hand_over(wanted))
+        wanted.objects.clear()  # It is kept until the next cell, and must keep nothing alive.
+        return [delta]
 
     def strings_in_reach(self) -> set[str]:
         return self._last_remote_cell.texts
@@ -117,6 +132,8 @@ class NamespaceSync(VariableSync):
             return "mine" if is_late or results.is_result(name) else None
 
         summary = replica.receive(received.payload, winner)
+        if isinstance(received.message, rpc.Done):
+            self._threads = received.message.threads or Reach()
         self.sync.arrivals.check_parts(summary.arrived)
         self._workers_names.update(summary.arrived, summary.stayed)
         self._backups.after_delta()
@@ -136,15 +153,27 @@ class NamespaceSync(VariableSync):
         self.sync.replica.in_background = True
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[set[str]]:
+    def collecting(self, warning: str) -> Iterator[set[str]]:
         replica = self.sync.replica
         replica.in_background = False
         self.restore_set_aside()
         replica.names.refresh()
-        with self.sync.process_state.arriving_late():
+        changed = list(
+            filter(self._holds_data, self._made_early & replica.table.unannounced.keys())
+        )
+        self._made_early = set()
+        with self.sync.process_state.arriving_late() as out_of_order:
             yield self.rebound()
-        for warning in self.sync.take_warnings():
-            self._notify(notices.warning(warning))
+        for text in (*out_of_order, *self.sync.take_warnings()):
+            self._notify(notices.warning(text))
+        if reasons := " ".join(filter(None, [warning, *out_of_order])):
+            explanation = f"{reasons} To go on with the values as they are, run this cell again."
+            self.doubts.add({name: {reasons} for name in changed}, explanation)
+
+    def _holds_data(self, name: str) -> bool:
+        value = self._shell.user_ns.get(name)
+        is_definition = isinstance(value, ModuleType | FunctionType | type)
+        return results.is_users(name) and not is_definition
 
     def variables(self) -> list[VariableInfo]:
         return self.sync.variables()
@@ -177,11 +206,13 @@ class NamespaceSync(VariableSync):
             self._notify(notices.quiet(f"Fetched {shown} ({formatting.size(size)})."))
         self._traffic = Traffic()
 
-    def lose_worker(self) -> str:
+    def lose_worker(self, offer: str) -> str:
         self.sync.replica.unbind_unfilled()
         absent, outdated = self.sync.absent_and_outdated()
         in_doubt = self.sync.only_unchecked(outdated)
         plain = set(self.sync.holding_stand_ins()).difference(absent)
+        self._doubt_older_copies(outdated, in_doubt, offer)
+        self._threads = Reach()
         self._backups.lose_worker(self._session, self._epoch, absent, outdated)
         self._workers_names.clear()
         self._newer_here = self.sync.replica.newer_here()
@@ -201,6 +232,18 @@ class NamespaceSync(VariableSync):
         }
         return " ".join(text.format(formatting.names(of)) for text, of in sentences.items() if of)
 
+    def _doubt_older_copies(self, outdated: list[str], in_doubt: set[str], offer: str) -> None:
+        self._last_outdated = outdated
+        advice = f"{offer} To go on with the notebook's older copy, run this cell again.".strip()
+        for name in outdated:
+            was = "may have been" if name in in_doubt else "was"
+            explanation = f"A change to `{name}` {was} lost with the worker. {advice}"
+            causes = {(self._epoch, key) for key in self.sync.stale_in(name)}
+            self.doubts.add({name: causes}, explanation)
+
+    def accept_losses(self) -> None:
+        self.doubts.dismiss(self._last_outdated)
+
     def before_save(self, session: NotebookSession) -> None:
         self.sync.process_state.publish()
         wanted = CellUsage(names=set(filter(results.is_users, self._workers_names)))
@@ -214,6 +257,7 @@ class NamespaceSync(VariableSync):
     def recovering(self, request: rpc.Recover) -> Iterator[tuple[rpc.Recover, list[Payload]]]:
         with self._backups.recovering(self._session, request) as prepared:
             yield prepared
+        self.doubts.dismiss(prepared[0].older_copies)
         self._traffic = Traffic()
 
     # For local cells
@@ -239,6 +283,14 @@ class NamespaceSync(VariableSync):
         """The names that local cells have bound or deleted since the last remote cell."""
         changed = self.sync.replica.table.unannounced.values()
         return {each.key for each in changed if isinstance(each, Binding) and not each.in_place}
+
+    def note_used_early(self, usage: CodeUsage) -> None:
+        """Note a local cell that does not wait for a background cell."""
+        self.sync.process_state.note_used_early(usage.modules)
+        is_seeded = any("seed" in word for word in usage.words | usage.names | usage.writes)
+        may_draw = usage.modules and not is_seeded
+        if may_draw or reach.file_names(usage) or usage.names & self._made_early:
+            self._made_early |= usage.writes | usage.names
 
     def set_aside(self, names: set[str]) -> None:
         """Unbind names for one cell, so that binding one to the same object is seen too."""
@@ -276,6 +328,8 @@ class NamespaceSync(VariableSync):
         """Tell the worker at once of what it can free, rather than with the next cell."""
         replica = self.sync.replica
         is_worthwhile = self.sync.after_cell() >= BUDGET or replica.table.frees_peer
+        is_worthwhile |= self._is_shared_with_threads and not session.background
+        self._is_shared_with_threads = False
         if (
             is_worthwhile
             and session.replication is Replication.IN_STEP
@@ -283,10 +337,27 @@ class NamespaceSync(VariableSync):
         ):
             self.exchange(session)
 
+    def shares_with_threads(self, wanted: CellUsage) -> bool:
+        """Whether a local cell uses a value that a thread on the worker is using too."""
+        threads = self._threads
+        if not (threads.reads or threads.objects):
+            return False
+        self.sync.replica.names.refresh()
+        walk = reach.walk_all(self.sync.context, self.sync.replica.table, wanted)
+        is_written = not walk.usage.writes.isdisjoint(threads.reads)
+        self._is_shared_with_threads |= is_written or bool(reach.touched(threads, walk, ()))
+        return self._is_shared_with_threads
+
     def exchange(self, session: NotebookSession) -> None:
-        """Have each side learn what the other has changed."""
+        """Have each side learn what the other has changed. The worker's threads get the values."""
+        wanted = CellUsage()
+        self._add_threads_inputs(wanted)
         with session.waiting():
-            session.hand_over(self.sync.replica.hand_over())
+            session.hand_over(self.sync.replica.hand_over(wanted if self._threads.names else None))
+
+    def _add_threads_inputs(self, wanted: CellUsage) -> None:
+        wanted.names.update(self._threads.reads)
+        wanted.objects += self.sync.replica.table.targets(self._threads.objects).values()
 
     def check_defined(self, names: list[str], flag: str) -> None:
         self.sync.replica.names.refresh()

@@ -4,14 +4,10 @@ A remote cell that reads a shared value has it compared first, since a thread or
 changed it. Doing that for an unchecked value would undo the gain, so it takes a reason.
 """
 
-import asyncio
-import contextlib
-import sys
-import threading
-import traceback
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from kcoral_jupyter.namespace import running_code
 from kcoral_jupyter.namespace.snapshot import has_drifted
 from kcoral_jupyter.namespace.table import Key, Table, TrackedItem, TrackedObject
 from kcoral_jupyter.values.context import Context
@@ -47,7 +43,7 @@ class DriftFinder:
     def find(self, stale: Iterable[Key]) -> None:
         """Mark as changed here what has drifted, of these items and all that they hold."""
         table = self._table
-        has_background = _has_background_code(self._context.namespace)
+        has_background = bool(running_code.find(self._context))
         if has_background or self.had_background:
             self.note_unanalysed_code()
         self.had_background = has_background
@@ -67,14 +63,3 @@ class DriftFinder:
             return False
         obj = self._table.target(item)
         return codecs[type(obj)].may_change_unseen(obj)
-
-
-def _has_background_code(namespace: dict[str, Any]) -> bool:
-    """Whether a timer is waiting, or a thread or an asyncio task is in the notebook's code."""
-    tops = (top for key, top in sys._current_frames().items() if key != threading.get_ident())
-    frames = [frame for top in tops for frame, _ in traceback.walk_stack(top)]
-    with contextlib.suppress(RuntimeError):  # There may be no event loop.
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        frames += (frame for task in others for frame in task.get_stack())
-    has_timer = any(isinstance(each, threading.Timer) for each in threading.enumerate())
-    return has_timer or any(frame.f_globals is namespace for frame in frames)

@@ -30,6 +30,8 @@ _GENERATORS = {
     "torch": re.compile(r"torch\.(cuda\.)?(rand|manual_seed|seed|normal|bernoulli|multinomial)"),
 }
 """How a cell plainly draws from each library's global generator."""
+_SETTER = re.compile(r"set(?!_printoptions)(_\w+|err|context)|chdir|use_deterministic_algorithms")
+"""How it plainly changes a setting that values depend on."""
 
 
 def walk_all(context: Context, table: Table, cell: CellUsage) -> Walk:
@@ -54,14 +56,14 @@ def find(walk: Walk, cell: CellUsage, count: int) -> Reach:
     imports = {name: at for name, at in cell.origins.items() if at and name not in names}
     names |= usage.writes
     modules = filter(None, map(sys.modules.get, usage.modules))
-    uses_torch = any(each.partition(".")[0] == "torch" for each in usage.modules)
     return Reach(
         sorted({f"_{count}", *_RESULTS, *(name for name in names if not results.is_mirror(name))}),
         [each.key for each, obj in walk.known.items() if not _is_constant(obj, context)],
         [each.__name__ for each in modules if context.is_own(each) and _has_state(each)],
         [_attributes(target) for target in usage.targets if is_module(target[0])],
-        sorted(_file_names(usage)),
-        sorted(_generators(usage) | ({"torch"} if uses_torch else set())),
+        sorted(file_names(usage)),
+        sorted(_generators(usage) | (_packages(usage.modules) & {"torch"})),
+        sorted(_set_libraries(usage, cell, namespace)),
         imports,
     )
 
@@ -99,11 +101,15 @@ def touched(reach: Reach, walk: Walk, rebound: Collection[object]) -> str:
     for path in reach.attributes:
         if any(_overlap(path, chain) for chain in usage.chains):
             return f"`{'.'.join(path)}`"
-    for ours in sorted(_file_names(usage)):
+    for ours in sorted(file_names(usage)):
         if any(fnmatch.fnmatch(ours, each) or fnmatch.fnmatch(each, ours) for each in reach.files):
             return f"the file `{ours}`"
     for library in _generators(usage).intersection(reach.generators):
         return f"the random numbers of `{library}`"
+    for library in _packages(usage.modules).intersection(reach.settings):
+        return f"the settings of `{library}`"
+    if "os" in reach.settings and file_names(usage):
+        return "the working directory"
     return ""
 
 
@@ -159,9 +165,22 @@ def _overlap(path: Iterable[str], chain: Iterable[str]) -> bool:
     return all(a == b for a, b in zip(path, chain, strict=False))
 
 
-def _file_names(usage: CodeUsage) -> set[str]:
+def file_names(usage: CodeUsage) -> set[str]:
+    """The last parts of the strings that look like paths of files."""
     names = (text.replace("\\", "/").rpartition("/")[2] for text in usage.texts)
     return {name for name in names if len(name) < 256 and _FILE_NAME.search(name)}
+
+
+def _packages(modules: Iterable[str]) -> set[str]:
+    return {module.partition(".")[0] for module in modules}
+
+
+def _set_libraries(usage: CodeUsage, cell: CellUsage, namespace: dict[str, Any]) -> set[str]:
+    """The packages of which some code calls a setter, as in `torch.set_default_dtype(…)`."""
+    roots = {chain[0] for chain in usage.chains if _SETTER.fullmatch(chain[-1])}
+    modules = (each for each in map(namespace.get, roots) if isinstance(each, ModuleType))
+    imported = filter(None, map(cell.origins.get, roots))
+    return _packages([*(each.__name__ for each in modules), *imported])
 
 
 def _generators(usage: CodeUsage) -> set[str]:

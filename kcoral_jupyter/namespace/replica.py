@@ -7,6 +7,7 @@ receive ─▶ prepare ─▶ (the cell runs) ─▶ settle ─▶ hand_over
 import builtins
 import contextlib
 import gc
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -48,6 +49,7 @@ from kcoral_jupyter.wire.chunks import Reader
 
 _ATOM_NAMES = {cls.__name__ for cls in ATOMS}
 _BUILT_IN = {list, dict, set, tuple}
+_MOST_SEARCHED = 10_000
 
 
 class Replica:
@@ -116,6 +118,7 @@ class Replica:
             asked.update(missing)
             ask(self.request(missing))
         self._handle_unavailable(cell, walk)
+        self._hide_mentioned(cell, walk)
         self.changes.check_later(walk)
         self._walks.remember(cell, walk)
         for binding in filter(None, map(self.table.bindings.get, () if walk.stale else walk.names)):
@@ -167,8 +170,9 @@ class Replica:
         if next_cell:
             walk = Walk(self.context, self.table, code=next_cell.defines)
             walk.usage.absorb(next_cell)
-            # A thread may have changed what the cell reads.
-            self.changes.check_later(walk.from_names(next_cell.names))
+            walk.from_objects(next_cell.objects)
+            walk.from_names(filter(self._is_small_data, walk.usage.mentions - walk.names))
+            self.changes.check_later(walk)  # A thread may have changed what the cell reads.
             self.drift.find(walk.stale)
             delta.snapshotter.learn(walk)
             self._find_changes(delta.snapshotter, covered=walk)
@@ -213,6 +217,14 @@ class Replica:
         delta.manifest.room = self._free_memory() if self._free_memory else 0
         return self._seal(delta)
 
+    def _is_small_data(self, name: str) -> bool:
+        """Whether a name is worth sending to a cell that only mentions it. Text may be a secret."""
+        value = self.context.namespace.get(name)
+        if not (type(value) in (int, float, list, tuple) or hasattr(type(value), "shape")):
+            return False
+        walk = Walk(self.context, self.table, follow_reach=True, limit=1000).from_names([name])
+        return not (walk.gave_up or walk.stale or walk.usage.texts) and walk.size < BUDGET // 16
+
     def _new_delta(self) -> Delta:
         self._refresh()
         self.serial += 1
@@ -239,6 +251,7 @@ class Replica:
         ack = int.from_bytes(reader.read(8), "big")
         manifest = reader.value(Manifest)
         self.acknowledge(ack, manifest.refused)
+        module_count = len(sys.modules)
         if self._process_state:
             self._process_state.apply_environment(manifest.process_state)
         incoming = delta_reader.DeltaReader(
@@ -254,10 +267,12 @@ class Replica:
             del incoming
             for number in manifest.dropped:
                 self.table.mark_private(number)
+            self.context.scratch.clear()  # Or its references would look like owners.
+            if self.table.weakly_known and len(sys.modules) != module_count:
+                gc.collect()  # So would our frames, in the tracebacks that an import has left.
             self.table.keep_for_peer(orphans, only_weakly_known=not self._is_worker)
             self.ack = manifest.serial
             self._note_received(manifest)
-            self.context.scratch.clear()
             self._sweep(always=bool(manifest.records or manifest.dropped))
         return summary
 
@@ -416,6 +431,17 @@ class Replica:
             raise CannotMove("\n".join(fatal))
         for name in self.unavailable:
             self.names.hide(name)
+
+    def _hide_mentioned(self, cell: CellUsage, walk: Walk) -> None:
+        """Unbind the outdated values that a cell has only as words in its strings."""
+        if cell.lists_names:
+            return
+        for binding in self.table.get_all(walk.usage.mentions - walk.names - cell.deletes):
+            items = binding, *self.table.closure(binding.refs[:_MOST_SEARCHED], _MOST_SEARCHED)
+            if any(item.status is SyncStatus.STALE for item in items):
+                name = str(binding.key)
+                self.unavailable[name] = UnavailableName(name, "", is_only_mentioned=True)
+                self.names.hide(name)
 
     def find_unavailable(self, names: Iterable[str]) -> dict[str, UnavailableName]:
         """Those of `names` that are stale, or hold something that is, each with the reason."""

@@ -19,7 +19,8 @@ from kcoral_jupyter.namespace.name_tracker import type_name_of
 from kcoral_jupyter.namespace.process_state import assignments, import_hook, triton_cache
 from kcoral_jupyter.namespace.process_state.sync import ProcessState
 from kcoral_jupyter.namespace.replica import Replica
-from kcoral_jupyter.namespace.table import SyncStatus, TrackedObject
+from kcoral_jupyter.namespace.table import Key, SyncStatus, TrackedObject
+from kcoral_jupyter.namespace.threads import ThreadWatch
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.class_statements import ClassRecorder
 from kcoral_jupyter.values.context import Context
@@ -37,6 +38,7 @@ class ShellSync:
 
     replica: Replica
     results: results.Results
+    threads: ThreadWatch
 
     def __init__(
         self,
@@ -96,7 +98,7 @@ class ShellSync:
         Afterwards the present one is served as before, and hears of what the block has changed.
         """
         context = self.context
-        replica = self.replica
+        replica, threads = self.replica, self.threads
         before = self.results, context.peer, dict(context.set_up_keys), self.take_warnings()
         unviewable = dict(context.unviewable)
         try:
@@ -105,7 +107,7 @@ class ShellSync:
         finally:
             table = replica.table  # A number in a save must never come to mean another object.
             table.next_number = max(table.next_number, self.replica.table.next_number)
-            self.replica = replica
+            self.replica, self.threads = replica, threads
             self.results, context.peer, context.set_up_keys, context.warnings = before
             context.unviewable.update(unviewable)
             gc.collect()  # The other replica is a cycle, and holds every value.
@@ -146,6 +148,7 @@ class ShellSync:
             free_memory,
         )
         self.results = results.Results(self.shell, self.replica)
+        self.threads = ThreadWatch(self.replica)
 
     def _drop_results(self, objects: set[TrackedObject]) -> None:
         self.results.forget_holding(objects)
@@ -240,13 +243,12 @@ class ShellSync:
 
     def only_unchecked(self, names: Iterable[str]) -> set[str]:
         """Those of these outdated names whose copies here may yet be the same as the peer's."""
-        table = self.replica.table
+        get_all = self.replica.table.get_all
+        return {name for name in names if all(i.unchecked for i in get_all(self.stale_in(name)))}
 
-        def is_in_doubt(name: str) -> bool:
-            stale = Walk(self.context, table, follow_reach=True).from_names([name]).stale
-            return all(item.unchecked for item in table.get_all(stale))
-
-        return set(filter(is_in_doubt, names))
+    def stale_in(self, name: str) -> set[Key]:
+        """The outdated items among a name and all that it holds."""
+        return Walk(self.context, self.replica.table, follow_reach=True).from_names([name]).stale
 
     def holding_stand_ins(self) -> list[str]:
         """The names that hold a NumPy array here, in place of the peer's tensor or device array."""

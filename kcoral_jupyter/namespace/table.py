@@ -249,7 +249,7 @@ class Table:
         self.kept_for_peer.clear()
         for number, count in zip(list(candidates), refcounts(candidates), strict=True):
             tracked = self.objects.get(number)
-            is_orphan = count <= ALONE + (number in self.pinned)
+            is_orphan = count <= ALONE + (number in self.pinned) + (number in self.held)
             is_needed = not only_weakly_known or weakref.getweakrefcount(candidates[number]) > 1
             if is_orphan and is_needed and tracked and tracked.status is not SyncStatus.PRIVATE:
                 self.kept_for_peer[number] = candidates[number]

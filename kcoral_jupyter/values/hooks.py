@@ -156,7 +156,7 @@ def may_be_handle(name: str, value: Any, is_users: bool) -> bool:
 
     Such are descriptors, addresses and cached hashes. It is asked only of a class that has hooks.
     """
-    if not isinstance(value, int) or isinstance(value, bool):
+    if not isinstance(value, int) or isinstance(value, bool) or value == 0:
         return False
     is_suspect = abs(value) >= _LOWEST_ADDRESS or _LIBRARYS_HANDLE.search(str(name))
     return bool(_HANDLE.search(str(name)) or (is_suspect and not is_users))

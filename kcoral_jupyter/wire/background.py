@@ -27,10 +27,14 @@ class Reach(Struct, frozen=True, omit_defaults=True):
     """The names of the files that it mentions, or patterns for them."""
     generators: list[str] = []
     """The libraries whose global random numbers it may draw."""
+    settings: list[str] = []
+    """The libraries whose settings it changes by a call, such as `torch.set_default_dtype`."""
     imports: dict[str, str] = {}
     """Of its `names`, those that it only imports, each with what it imports."""
     paths: list[str] = []
     """The project's paths and patterns that any of its strings may name."""
+    reads: list[str] = []
+    """For threads that cells have left running, all the names that they use."""
 
 
 class Failure(Struct, frozen=True):

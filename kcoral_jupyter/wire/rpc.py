@@ -136,6 +136,8 @@ class Done(_Rpc, frozen=True, tag="Done"):
     """In answer to `Join`, from a worker that has just restored: the last cell that began."""
     backup_age: float | None = None
     """In answer to `Join`: if values are missing, the age in seconds of a backup to try."""
+    threads: Reach | None = None
+    """At the end of a turn: what the threads that cells have left running may use."""
 
 
 class Sync(_RpcRequest, frozen=True, tag="Sync"):

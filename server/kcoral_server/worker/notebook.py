@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import comm
 from msgspec.structs import replace
 
 from kcoral_jupyter.display.notices import Notice
@@ -62,6 +63,7 @@ class NotebookService:
         self._with_values = self._deleted = False
         self._epoch = self._begun_cell = self._finished_cell = ""
         self._names: list[str] = []
+        self._names_in_code: set[str] = set()
         self._args = args
         self._files: ProjectFiles | None = None
         self._cell_run = contextlib.ExitStack()
@@ -119,6 +121,7 @@ class NotebookService:
         if run.failures:
             self.background.refuse_if_failed(run.failures, wanted)
         texts = self._prepare(wanted)
+        self._names_in_code = wanted.names_in_code
         if run.background:
             folder = files.folder if files else Folder(sync.context.folder or Path.cwd())
             paths = path_literals.inside(folder, texts)
@@ -159,6 +162,9 @@ class NotebookService:
                 for notice in measurement.finish() if measurement else ():
                     self._notify(notice)
                 self.sync.after_cell()
+            if self._with_values and self._names_in_code and comm.get_comm_manager().comms:
+                # The cell's functions may be a widget's callbacks, which run as threads do.
+                self.sync.threads.give_identity(cells.CellUsage(names=self._names_in_code))
             self._hand_over()
 
     def run_magic(self, name: str, line: str) -> None:
@@ -215,11 +221,13 @@ class NotebookService:
         """End the worker's turn: report what changed, with values up to `budget` bytes."""
         replica = self.sync.replica
         deltas = []
+        threads = None
         ran_callbacks = self.ran_callbacks
         self.ran_callbacks = []
         if self._with_values:
             if ran_callbacks:
                 replica.touch(ran_callbacks)
+            threads = self.sync.threads.check()
             budget = 0 if self.is_gpu_broken else budget
             deltas.append(replica.hand_over(None, budget, lambda key: not results.is_result(key)))
         self._memory.after_turn(self._freed)
@@ -231,7 +239,7 @@ class NotebookService:
             self.sync.context.warnings += about_files
         warnings = self.sync.take_warnings()
         done = replace(done, warnings=warnings, names=self._changed_names(), **about_join)
-        done = replace(done, secrets=self.environment.new_secrets())
+        done = replace(done, secrets=self.environment.new_secrets(), threads=threads)
         self._channel.reply(done, *deltas)
 
     def _changed_names(self) -> list[str] | None:

@@ -103,6 +103,26 @@ def test_what_a_local_cell_has_used_too_early_is_named(notebook, gate):
     assert "Run that cell again" not in notebook.run("%kcoral_wait").notices
 
 
+def test_a_value_that_was_made_too_early_is_refused_once(notebook, gate):
+    notebook.run("import numpy as np\nnp.save('a', 0); before = 1")
+    start(notebook, "", gate, "np.save(chr(97), 1)")
+    notebook.run("early = int(np.load('a.npy'))")
+    gate.open()
+    notebook.run("%kcoral_wait")
+    notebook.run("before")
+    assert "wrote a.npy" in notebook.fails("%%kcoral\nearly", "CannotMove").traceback
+    assert notebook.run("early").result == "0"
+
+
+def test_a_local_cell_waits_for_a_setting_that_it_depends_on(notebook, gate):
+    notebook.run("import numpy as np")
+    start(notebook, "", gate, "np.seterr(divide='ignore')")
+    cell = notebook.start("np.geterr()['divide']")
+    notebook.wait_until(lambda: "the settings of `numpy`" in cell.notices)
+    gate.open()
+    assert notebook.finish(cell).result == "'ignore'"
+
+
 def test_a_later_local_binding_or_setting_wins(notebook, gate):
     notebook.run("import os\nsame, kept, gone, items = 1, 1, 1, [1]")
     then = "same = kept = gone = new = 2; items.append(2); os.putenv('A', '1'); seen = list(items)"

@@ -143,3 +143,29 @@ def test_a_local_del_frees_the_worker_at_once(notebook, tmp_path):
     notebook.remote("big += 1")
     assert "Fetched" not in notebook.run("del big").notices
     assert mark.exists()
+
+
+def test_a_word_in_a_string_fetches_nothing_and_is_never_outdated(notebook):
+    notebook.run(
+        "import numpy as np, sys\nbig = np.zeros(1 << 20)\n"
+        "exec('def look(name): return __import__(\"sys\")._getframe(1).f_globals[name][0]', "
+        "vars(library := type(sys)('library')))\nsys.modules['library'] = library"
+    )
+    notebook.remote("big += 1")
+    assert "Fetched" not in notebook.run("title = str.upper('big')").notices
+    notebook.fails("library.look('big')", "KeyError")
+    assert notebook.run("big;\nint(library.look('big'))").result == "1"
+
+
+def test_showing_a_list_does_not_conflict_with_a_widgets_callback(notebook):
+    cell = notebook.remote(
+        "import ipywidgets\nlabels, button = [], ipywidgets.Button()\n"
+        "button.on_click(lambda _: labels.append('cat'))\nbutton"
+    )
+    notebook.run("labels")
+    model = cell.shown[0]["application/vnd.jupyter.widget-view+json"]["model_id"]
+    click = {"comm_id": model, "data": {"method": "custom", "content": {"event": "click"}}}
+    notebook.client.shell_channel.send(message := notebook.client.session.msg("comm_msg", click))
+    clicked = notebook.track(message["header"]["msg_id"])
+    notebook.wait_until(lambda: clicked.is_idle)
+    assert notebook.run("labels").result == notebook.remote("labels").result == "['cat']"

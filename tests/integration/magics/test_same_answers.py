@@ -4,7 +4,7 @@ from tests.support import scenarios
 
 QUICK = scenarios.read("basics")
 FILES = "one_namespace", "folder", "language", "libraries", "objects", "library_objects"
-SLOW = scenarios.read(*FILES, marks=pytest.mark.system)
+SLOW = scenarios.read(*FILES, "workflows", marks=pytest.mark.system)
 
 
 @pytest.mark.parametrize("steps", QUICK + SLOW)
