@@ -160,6 +160,7 @@ def test_a_death_between_cells_names_what_is_outdated(server, open_notebook):
     os.kill(pid, signal.SIGKILL)
     said = eventually(lambda: notebook.run("y = 1").notices)
     assert "SIGKILL" in said and "older copy: `x`" in said
+    notebook.fails("%%kcoral\nfloat(x.sum())", "CannotMove")
     assert notebook.remote("float(x.sum())").result == "0.0"
 
 

@@ -2,9 +2,10 @@
 
 import sys
 import uuid
+import zlib
 from typing import Any
 
-_PREFIX = "packages"
+_PREFIX = "imports "
 
 
 class ImportRecord:
@@ -17,18 +18,19 @@ class ImportRecord:
     def __init__(self) -> None:
         self.only_there: set[str] = set()
         """The modules that another process has imported, and this one has not."""
-        self._batches: dict[str, list[str]] = {}
+        self._batches: dict[str, bytes] = {}
         self._recorded: set[str] = set()
         self._count = 0
 
-    def read(self) -> dict[str, list[str]]:
+    def read(self) -> dict[str, bytes]:
         """All batches, with a new one if modules have been imported since the last call."""
         if self._count != len(sys.modules):
             self._count = len(sys.modules)
             new = sys.modules.keys() - self._recorded
             self._recorded |= new
             if batch := [n for n in new if n.partition(".")[0] not in sys.stdlib_module_names]:
-                self._batches[f"{_PREFIX} {uuid.uuid4().hex}"] = batch
+                text = " ".join(sorted(batch)).encode(errors="replace")
+                self._batches[_PREFIX + uuid.uuid4().hex] = zlib.compress(text)
         return self._batches
 
     def write(self, values: dict[str, Any]) -> None:
@@ -36,8 +38,9 @@ class ImportRecord:
         for key, batch in values.items():
             if key.startswith(_PREFIX):
                 self._batches[key] = batch
-                self.only_there |= set(batch) - sys.modules.keys()
-                self._recorded.update(batch)
+                names = set(zlib.decompress(batch).decode().split())
+                self.only_there |= names - sys.modules.keys()
+                self._recorded |= names
 
     def leave_out_new(self) -> None:
         """Never report the imports since the last `read`, whose effects have been undone."""
