@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from kcoral_jupyter.values.codec import Codec, Immovable, Reduction
+from kcoral_jupyter.values.codec import Codec, Identity, Immovable, Reduction
 from kcoral_jupyter.values.context import Context
 
 
 class ArchiveCodec(Codec):
     """Codec for `NpzFile`. One holds its file open, so the file's content travels."""
+
+    identity = Identity.ALWAYS  # Or the copy in memory could come back in its place.
 
     def parts(self, obj: Any, context: Context) -> list[Any]:
         return []

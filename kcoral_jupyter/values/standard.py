@@ -9,12 +9,13 @@ import re
 import sys
 import weakref
 from pathlib import Path, PurePath
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 from kcoral_jupyter.values import instances, library
 from kcoral_jupyter.values.codec import (
     Codec,
+    Identity,
     Immovable,
     ImmovableCodec,
     ImmutableCodec,
@@ -129,10 +130,10 @@ def _make_view(mapping: dict[Any, Any], which: str) -> Any:
 
 
 class MappingProxyCodec(ImmutableCodec):
-    """Codec for read-only mappings, which travel as copies."""
+    """Codec for read-only mappings. One stays a live view of the mapping behind it."""
 
-    def parts(self, obj: Any, context: Context) -> list[Any]:
-        return [*obj.keys(), *obj.values()]
+    def reduce(self, obj: Any, context: Context) -> Reduction:
+        return Reduction(MappingProxyType, tuple(gc.get_referents(obj)))
 
 
 class WeakRefCodec(ScalarCodec):
@@ -184,6 +185,7 @@ class ExceptionCodec(Codec):
     Pickle calls an exception's class with its `args`, which a custom `__init__` may refuse.
     """
 
+    identity = Identity.ALWAYS  # Or a copy, which has no traceback, could come back in its place.
     optional_attributes = ("__cause__", "__context__")
 
     def is_ordinary(self, obj: Any) -> bool:
