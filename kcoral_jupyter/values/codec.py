@@ -69,6 +69,8 @@ class Codec:
     """Whether to look for such an object among the globals of the library that defines it."""
     is_seen_when_made = False
     """Whether a cell that makes such an object shows it, so that no notice need say where it is."""
+    skips_library_hooks = False
+    """Whether an ordinary object goes as a copy of its real state, despite a library's hooks."""
 
     optional_attributes: tuple[str, ...] = ()
     """Attributes that an ordinary object can do without. One that cannot move becomes None."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from kcoral_jupyter.values import instances, raw_state
+from kcoral_jupyter.values import instances, kept_hashes, native_settings, raw_state
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.instances import Content
@@ -43,6 +43,10 @@ class ClassFacts:
     """Whether plain pickle is known to lose nothing, and to run no code of the user's."""
     class_dicts: tuple[str, ...]
     """The names of an importable class's attributes that are dicts."""
+    settings: tuple[str, ...]
+    """The names of the attributes that can be assigned in C."""
+    hashes: frozenset[str]
+    """The names of the attributes that may keep a hash."""
 
 
 def facts(cls: type, context: Context) -> ClassFacts:
@@ -75,7 +79,18 @@ def _examine(cls: type, context: Context) -> ClassFacts:
     importable = (each for each in written if each.__module__ != "__main__")
     dicts = [name for each in importable for name, held in vars(each).items() if type(held) is dict]
     class_dicts = tuple(name for name in dicts if not name.startswith("__"))
-    return ClassFacts(author, bool(users), is_readable, fields, suffices, class_dicts)
+    settings = () if is_readable else native_settings.names(cls)
+    hashes = kept_hashes.names(cls, users)
+    return ClassFacts(
+        author,
+        bool(users),
+        is_readable,
+        fields,
+        suffices and not hashes,
+        class_dicts,
+        settings,
+        hashes,
+    )
 
 
 def _needs_arguments(cls: type) -> bool:
@@ -93,14 +108,19 @@ class OwnPickle(NamedTuple):
     content: Content
 
     @classmethod
-    def of(cls, obj: Any) -> "OwnPickle":
-        """Run the hooks, and undo what they do to `obj`, as after `state = self.__dict__`."""
+    def of(cls, obj: Any, author: Author) -> "OwnPickle":
+        """Run the hooks, and undo what they do to `obj`, as after `state = self.__dict__`.
+
+        A library's lazy loading is not undone: Pillow reads an image, and closes its file.
+        """
         named = instances.attributes(obj)
         before = dict(dict.items(named or {}))
         try:
             make, args, content = instances.take_apart(obj)
             if named is not None and content.state is named and named is not obj:
                 content = content._replace(state=dict(named))
+            elif named and author is Author.LIBRARY and _has_loaded(before, named):
+                before = dict(named)
             return cls(make, args, content)
         finally:
             if named is not None and list(map(id, named.values())) != [*map(id, before.values())]:
@@ -149,6 +169,10 @@ class OwnPickle(NamedTuple):
             level = [x for each in small for x in (each.values() if type(each) is dict else each)]
             found.update(map(id, level))
         return found
+
+
+def _has_loaded(before: dict[str, Any], after: dict[str, Any]) -> bool:
+    return any(old is None and after.get(name) is not None for name, old in before.items())
 
 
 def may_be_handle(name: str, value: Any, is_users: bool) -> bool:

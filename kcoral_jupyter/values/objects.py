@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
-from kcoral_jupyter.values import hooks, instances, movable, raw_state
+from kcoral_jupyter.values import hooks, instances, kept_hashes, movable, native_settings, raw_state
 from kcoral_jupyter.values.codec import ATOMS, Codec, Reduction
 from kcoral_jupyter.values.context import Context, LeftBehind
 from kcoral_jupyter.values.hooks import Author, ClassFacts, OwnPickle
@@ -64,7 +64,8 @@ def reduce(
     """How to rebuild an ordinary object, or None if plain pickle is right for it."""
     facts = hooks.facts(type(obj), context)
     shared_as = dict_of_class(obj, facts)
-    is_plain = facts.pickle_suffices and not (codec.optional_attributes or shared_as)
+    settings = native_settings.read(obj, facts.settings) if facts.settings else {}
+    is_plain = facts.pickle_suffices and not (codec.optional_attributes or shared_as or settings)
     if is_plain or _is_singleton(obj, context):
         return None
     attributes = raw_state.read(obj, facts.fields)
@@ -76,11 +77,13 @@ def reduce(
         return _copy(obj, state) if facts.is_readable else None
     own, carried, staying, caches = _split(obj, attributes, codec, context)
     if own is None:
+        if facts.hashes:
+            attributes = kept_hashes.replace(obj, attributes, facts.hashes)
         return _copy(obj, State(context, attributes | dict.fromkeys(staying), staying))
     extra_state = own.extra_state(attributes) if facts.is_users and not codec.opaque else None
     moving = {name: value for name, value in attributes.items() if name in carried}
     staying = {name: reason for name, reason in staying.items() if name not in caches}
-    state = State(context, moving, staying, content=own.content, extra_state=extra_state)
+    state = State(context, moving | settings, staying, content=own.content, extra_state=extra_state)
     return Reduction(make, (context, type(obj), own.make, own.args), fill, state)
 
 
@@ -124,9 +127,12 @@ def _split(obj: Any, attributes: dict[str, Any], codec: Codec, context: Context)
     if facts.author is Author.NOBODY:
         optional = {name: attributes.get(name) for name in codec.optional_attributes}
         return _Split(None, set(), _obstacles(optional, facts, context))
+    if codec.skips_library_hooks and facts.is_readable and facts.author is Author.LIBRARY:
+        return _Split(None, set(), {})
     if may_copy and facts.author is Author.USER and not _obstacles(attributes, facts, context):
         return _Split(None, set(), {})  # Even running such a hook could damage the object.
-    own = OwnPickle.of(obj)
+    own = OwnPickle.of(obj, facts.author)
+    attributes |= raw_state.read(obj, facts.fields)  # The hooks may have loaded some.
     left_out, altered = own.differences(attributes)
     if facts.author is Author.USER:
         left_out |= altered
@@ -193,6 +199,7 @@ def fill(obj: Any, state: State) -> None:
         if state.content and any(each is not None for each in state.content):
             instances.refill(obj, state.content)
         return
+    settings = {key: state.attributes.pop(key) for key in facts.settings if key in state.attributes}
     before = {} if made is obj else raw_state.read(obj, facts.fields)
     own, carried, staying, _ = _split_existing(obj, before, context)
     if state.content is None:
@@ -210,6 +217,7 @@ def fill(obj: Any, state: State) -> None:
     blanked = (name for name in staying if staying[name] or type(before[name]) is bool)
     restored = {name: before[name] for name in blanked if _is_unchanged(name, now, own)}
     raw_state.update(obj, facts.fields, restored)
+    native_settings.write(obj, settings)
     _report_left_behind(obj, now, state, staying)
 
 
