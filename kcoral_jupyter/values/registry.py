@@ -59,14 +59,17 @@ _TYPES: dict[Codec | str, str] = {
         datetime.date datetime.time datetime.timedelta datetime.timezone decimal.Decimal
         fractions.Fraction uuid.UUID re.Pattern logging.Logger
         typing._SpecialForm numpy.generic numpy.dtype numpy.ufunc
-        torch.dtype torch.device torch.layout torch.memory_format""",
+        torch.dtype torch.device torch.layout torch.memory_format
+        pyarrow.DataType pyarrow.Field pyarrow.Schema""",
     "arrays:ArrayCodec": "numpy.ndarray",
     "archives:ArchiveCodec": "numpy.NpzFile",
     "dataframes:DataFrameCodec": "pandas.NDFrame pandas.Index pandas.ExtensionArray",
     "data_loaders:DataLoaderCodec": "torch.DataLoader",
-    "datasets:MappedTableCodec": "datasets.MemoryMappedTable",
+    "datasets:ArrowCodec": "pyarrow.Table pyarrow.RecordBatch pyarrow.ChunkedArray pyarrow.Array",
+    "datasets:TableCodec": "datasets.Table",
     "derived_classes:CTypeCodec": "_ctypes.PyCArrayType _ctypes.PyCPointerType",
     "derived_classes:PydanticClassCodec": "pydantic.ModelMetaclass",
+    "figures:CallbacksCodec": "matplotlib.CallbackRegistry",
     "figures:FigureCodec": "matplotlib.Figure",
     "jax_arrays:JaxArrayCodec": "jaxlib.ArrayImpl",
     "numba_functions:DispatcherCodec": "numba.Dispatcher",
@@ -77,6 +80,7 @@ _TYPES: dict[Codec | str, str] = {
     "tensors:TorchGeneratorCodec": "torch.Generator",
     "tensors:OptimizerCodec": "torch.Optimizer",
     "storages:StorageCodec": "torch.UntypedStorage kcoral_jupyter.OpaqueStorage",
+    "traits:HasTraitsCodec": "traitlets.HasTraits",
     "triton_kernels:KernelCodec": "triton.Autotuner triton.Heuristics",
     "triton_kernels:JitFunctionCodec": """triton.JITFunction triton.InterpretedFunction
         triton.ConstexprFunction""",
