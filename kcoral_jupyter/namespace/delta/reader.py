@@ -92,6 +92,7 @@ class DeltaReader:
         self._making: set[int] = set()
         self._new: set[int] = set()
         self._filling: set[int] = set()
+        self._drafted: set[int] = set()
         self._applied: dict[Key, TrackedItem] = {}
         self._received = {
             record.key: _ReceivedRecord(
@@ -235,9 +236,10 @@ class DeltaReader:
                 if key is not None:
                     yield key
 
-    def _load(self, key: Key, which: int) -> Any:
+    def _load(self, key: Key, which: int, lookup: Callable[[int], Any] | None = None) -> Any:
         data, buffers = self._received[key].pickles[which]
-        return Unpickler(data, buffers, self._context, self._lookup, self._may_import).load()
+        lookup = lookup or self._lookup
+        return Unpickler(data, buffers, self._context, lookup, self._may_import).load()
 
     def _make(self, number: int) -> Any:
         if number in self._making:
@@ -263,7 +265,24 @@ class DeltaReader:
         if number in self._received and number not in self._failed and self._must_be_whole():
             with contextlib.suppress(_Cycle):  # Such as a method's `__class__` cell.
                 self._complete(number)
+            if number in self._new and number not in self._applied:
+                self._draft(number)
         return self._objects[number]
+
+    def _draft(self, number: int) -> None:
+        """Fill a new object for now, with None in place of what is still being made.
+
+        A trait refers to its class, whose metaclass reads the trait. The real fill comes later.
+        """
+
+        def lookup(other: int) -> Any:
+            return None if other in self._making else self._lookup(other)
+
+        if number not in self._drafted:
+            self._drafted.add(number)
+            with contextlib.suppress(Exception):  # Then it stays empty until the real fill.
+                fill, state = self._load(number, 1, lookup)
+                fill(self._objects[number], state)
 
     def _must_be_whole(self) -> bool:
         """Whether what is looked up now is for code that will use it at once."""
