@@ -5,7 +5,6 @@ Methods that Python generated have no source, and are generated again by the rec
 A class that a library had a hand in is made by `class_replay`, and given only what was set since.
 """
 
-import abc
 import collections
 import contextlib
 import dataclasses
@@ -15,7 +14,14 @@ import types
 import typing
 from typing import Any
 
-from kcoral_jupyter.values import annotations, class_replay, class_statements, library, pytrees
+from kcoral_jupyter.values import (
+    annotations,
+    class_replay,
+    class_statements,
+    library,
+    pytrees,
+    virtual_subclasses,
+)
 from kcoral_jupyter.values.bytecode import PYTHON
 from kcoral_jupyter.values.class_statements import Statement, is_dunder
 from kcoral_jupyter.values.codec import ATOMS, ImmutableCodec, Reduction
@@ -58,6 +64,7 @@ class ClassCodec(DefinitionCodec):
     def parts(self, obj: type, context: Context) -> list[Any]:
         fields = vars(obj).get("__dataclass_fields__", {}).values()
         found = [type(obj), *obj.__bases__, *(field.default_factory for field in fields)]
+        found += virtual_subclasses.registered(obj)
         found += _attributes_to_send(obj, context).values()
         found += (value for member in _member_fields(obj).values() for value in member.values())
         found += (value for each in _registrations(obj, context) for value in each.args)
@@ -78,7 +85,8 @@ class ClassCodec(DefinitionCodec):
         statement = _statement(obj, context)
         is_replayed = statement and "__dataclass_fields__" in statement.baseline
         recipe = None if is_replayed else _dataclass_recipe(obj, context)
-        state = _attributes_to_send(obj, context), recipe, _registered(obj), _member_fields(obj)
+        registered = virtual_subclasses.registered(obj)
+        state = _attributes_to_send(obj, context), recipe, registered, _member_fields(obj)
         make = class_replay.reduce(statement, obj, context) if statement else _bare(obj, context)
         if key := context.set_up_keys.get(id(obj)):
             make = Reduction(library.find_set_up_value, (context, key))
@@ -141,6 +149,9 @@ def _bare(cls: Any, context: Context) -> Reduction:
 def _registrations(cls: type, context: Context) -> list[pytrees.Registration]:
     """The registrations of a class, less those that running its statement will make."""
     found = pytrees.registrations(cls, context) if context.peer_copies_state else []
+    for base in virtual_subclasses.bases(cls):
+        if context.is_users(base) or library.locate_definition(base):
+            found.append(pytrees.Registration("abc", virtual_subclasses.register, (base,), {}))
     statement = _statement(cls, context)
     return [each for each in found if not statement or each.package not in statement.registered]
 
@@ -209,14 +220,6 @@ def _attributes_to_send(cls: type, context: Context) -> dict[str, Any]:
     if is_lazy and context.peer.python_minor != PYTHON:
         attributes["__doc__"] = cls.__doc__
     return attributes
-
-
-def _registered(cls: type) -> list[type]:
-    """The virtual subclasses of an abstract class."""
-    if not isinstance(cls, abc.ABCMeta):
-        return []
-    found = (ref() for ref in abc._get_dump(cls)[0])  # type: ignore[attr-defined]
-    return sorted(filter(None, found), key=lambda each: each.__qualname__)
 
 
 def _member_fields(cls: type) -> dict[str, dict[str, Any]]:

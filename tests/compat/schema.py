@@ -34,6 +34,8 @@ PICKLED = {
     "_fill_on_device",
     "values.stand_ins": "make_memory make_view remark_on",
     "values.figures": "_fill",
+    "values.kept_hashes": "rehash",
+    "values.virtual_subclasses": "register",
     "values.triton_kernels": "_decorate _set_hooks",
     "namespace.results": "Forgotten",
     "namespace.own_attributes": "Deleted",

@@ -1,0 +1,47 @@
+"""Find the abstract classes that a class is registered with, as by `Sequence.register(Rows)`.
+
+Only the abstract class has a record of that, so all of them are searched. Python counts
+registrations, and a search holds until that count changes.
+"""
+
+import abc
+import functools
+import weakref
+from typing import Any
+
+_kept: weakref.WeakKeyDictionary[type, set[type]] = weakref.WeakKeyDictionary()
+"""The abstract classes that came with each class. Nothing else on this side may refer to them."""
+
+
+def bases(cls: type) -> list[Any]:
+    """The abstract classes that `cls` itself is registered with."""
+    found = (base() for base in _search(abc.get_cache_token()).get(id(cls), ()))
+    return [
+        base for base in found if base is not None and any(each is cls for each in registered(base))
+    ]
+
+
+def register(cls: type, base: abc.ABCMeta) -> None:
+    abc.ABCMeta.register(base, cls)  # A metaclass of the user's must not run again.
+    _kept.setdefault(cls, set()).add(base)
+
+
+def registered(cls: type) -> list[type]:
+    """The virtual subclasses of an abstract class."""
+    if not isinstance(cls, abc.ABCMeta):
+        return []
+    found = (ref() for ref in abc._get_dump(cls)[0])  # type: ignore[attr-defined]
+    return sorted(filter(None, found), key=lambda each: each.__qualname__)
+
+
+@functools.lru_cache(maxsize=1)
+def _search(token: object) -> dict[int, list[weakref.ref[type]]]:
+    """By the id of each registered class, its abstract classes. It keeps no class alive."""
+    found: dict[int, list[weakref.ref[type]]] = {}
+    classes: list[type] = [object]
+    for cls in classes:
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += (each for each in subclasses if each.__base__ is cls)
+        for subclass in registered(cls):
+            found.setdefault(id(subclass), []).append(weakref.ref(cls))
+    return found
