@@ -1,5 +1,6 @@
 """Tie a replica to an IPython shell. The notebook and the worker each have one of these."""
 
+import ast
 import contextlib
 import functools
 import gc
@@ -16,7 +17,13 @@ from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.arrivals import Arrivals
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.name_tracker import type_name_of
-from kcoral_jupyter.namespace.process_state import assignments, import_hook, triton_cache
+from kcoral_jupyter.namespace.process_state import (
+    assignments,
+    hash_uses,
+    import_hook,
+    registrations,
+    triton_cache,
+)
 from kcoral_jupyter.namespace.process_state.sync import ProcessState
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.table import Key, SyncStatus, TrackedObject
@@ -64,6 +71,7 @@ class ShellSync:
         self._recorder = ClassRecorder(self.context, lambda: ipython_internals.prompt(shell))
         shell.ast_transformers.append(self._recorder)
         self._writes: set[str] = set()
+        self._running: tuple[list[ast.AST], CodeUsage] | None = None
         self._history_seen = 0
         self._new_replica()
         self.process_state.find_own_modules()
@@ -117,9 +125,15 @@ class ShellSync:
         history = self.shell.history_manager.input_hist_parsed
         for source in history[self._history_seen :]:
             cell = self.read(source)
+            self._note_calls(cell.trees, cell)
             for usage in (cell, *cell.defines.values()):
                 self.process_state.assignments.watch(usage.targets, has_run=True)
         self._history_seen = len(history)
+
+    def _note_calls(self, trees: list[ast.AST], usage: CodeUsage) -> None:
+        """Record a cell's uses of hashes, and the classes that it has registered."""
+        hash_uses.note(trees, usage, self.context)
+        registrations.note(usage, self.shell.user_ns)
 
     def map_paths(self, path_map: PathMap) -> None:
         """Translate the paths in what arrives from now on."""
@@ -184,6 +198,9 @@ class ShellSync:
                 f"This cell may read any name, but will not find {formatting.names(unseen)}, which "
                 "cannot move."
             )
+        hash_uses.check(cell.trees, usage, self.context)
+        if cell.trees:
+            self._running = cell.trees, usage
         self.results.provide(cell, aliases)
         self.results.keep_users_aliases()
         import_hook.import_submodules(usage.chains, self.shell.user_ns)
@@ -196,6 +213,9 @@ class ShellSync:
     def after_cell(self) -> int:
         """Record what a cell has done. Returns the bytes that it has freed on the other side."""
         self.process_state.publish()
+        if self._running:
+            self._note_calls(*self._running)
+            self._running = None
         self._history_seen = len(self.shell.history_manager.input_hist_parsed)
         triton_cache.remove_leaked_globals(self.shell.user_ns, self.replica.table, self._writes)
         return self.replica.settle()
@@ -203,6 +223,8 @@ class ShellSync:
     @contextlib.contextmanager
     def setting_up(self, code: str) -> Iterator[list[str]]:
         """Around a `--both` cell. Afterwards the list has what each side keeps its own of."""
+        if self.is_worker:  # The notebook's run is the one that counts.
+            self._running = None
         with set_up.keeping_own_values(self.context, self.process_state) as kept:
             yield kept
         self.set_up_names |= set_up.used_by_functions(self.read(code), self.shell.user_ns)

@@ -50,6 +50,8 @@ class CellUsage(CodeUsage):
     """The globals of the functions and generators that it makes, which may outlast it."""
     objects: list[Any] = field(default_factory=list)
     """What it reaches other than by a name."""
+    trees: list[ast.AST] = field(default_factory=list)
+    """Its syntax tree, and those of the code in its magics."""
 
 
 def of_cell(source: str, transform: Callable[[str], str]) -> CellUsage:
@@ -127,6 +129,10 @@ class _UsageVisitor(ast.NodeVisitor):
         self.usage.writes.add(name)
         if self.usage.origins.setdefault(name, origin) != origin:
             self.usage.origins[name] = ""
+
+    def visit_Module(self, node: ast.Module) -> None:
+        self.usage.trees.append(node)
+        self.generic_visit(node)
 
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Load):

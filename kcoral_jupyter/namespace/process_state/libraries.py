@@ -6,7 +6,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kcoral_jupyter import environ
-from kcoral_jupyter.namespace.process_state import loggers, torch_settings, warning_filters
+from kcoral_jupyter.namespace.process_state import (
+    hash_uses,
+    loggers,
+    registrations,
+    torch_settings,
+    warning_filters,
+)
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.wire.features import SETTINGS
 
@@ -146,6 +152,10 @@ ACCESSORS = {
         lambda m: {"depth": m.getrecursionlimit()},
         lambda m, v: m.setrecursionlimit(v["depth"]),
         SETTINGS,
+    ),
+    "abc": Accessors(lambda _: dict(registrations.pairs), registrations.write),
+    hash_uses.__name__: Accessors(
+        lambda m: dict(m.records), lambda m, v: m.records.update(v), has_removals=True
     ),
     "jax": Accessors(_read_jax, _write_jax, SETTINGS, starts_from_environment=True),
     "random": Accessors(lambda m: {"state": m.getstate()}, lambda m, v: m.setstate(v["state"])),

@@ -147,7 +147,9 @@ class NotebookService:
         return texts
 
     def _prepare_set_up(self, code: str) -> None:
-        self._prepare(self.sync.read(code))
+        wanted = self.sync.read(code)
+        wanted.trees.clear()  # A repeat must not be refused for how it numbers a set.
+        self._prepare(wanted)
         self._channel.await_lease()
 
     def close_cell(self, finished: str) -> None:
