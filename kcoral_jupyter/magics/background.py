@@ -74,7 +74,8 @@ class BesideBackground:
             return None
         finally:
             variables.report()
-        variables.note_used_early(usage)
+        self._sync.process_state.note_used_early(usage.modules)
+        variables.doubts.note_early_cell(usage)
         may_bind = set(filter(results.is_users, usage.writes - usage.names - wanted.deletes))
         variables.set_aside(may_bind.intersection(cell.reach.names) - {"_"})
         return usage

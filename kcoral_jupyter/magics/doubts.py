@@ -5,14 +5,18 @@ have waited for a background one. A notice would not stop the next cell from wri
 over a good file. An error does, and running the cell again says that the user accepts the value.
 """
 
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Set
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.namespace import reach
+from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+
+_DEFINITIONS = ModuleType, FunctionType, type
 
 
 class _Doubt(NamedTuple):
@@ -29,15 +33,45 @@ class Doubts:
     def __init__(self, sync: ShellSync) -> None:
         self._sync = sync
         self._doubts: dict[str, _Doubt] = {}
+        self._last_outdated: list[str] = []
+        self._made_early: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self._doubts)
 
-    def add(self, causes: Mapping[str, Set[object]], explanation: str) -> None:
-        """Doubt the present values of some names, each for its causes."""
-        namespace = self._sync.context.namespace
-        for name in causes.keys() & namespace.keys():
-            self._doubts[name] = _Doubt(namespace[name], causes[name], explanation)
+    def lose_worker(self, outdated: list[str], unchecked: set[str], offer: str) -> None:
+        """Doubt the older copies that are left here. `offer` says how to get a save back."""
+        self._last_outdated = outdated
+        advice = f"{offer} To go on with the notebook's older copy, run this cell again.".strip()
+        worker = object()  # The next worker's objects have the same numbers.
+        for name in outdated:
+            was = "may have been" if name in unchecked else "was"
+            causes = {(worker, key) for key in self._sync.stale_in(name)}
+            self._add(name, causes, f"A change to `{name}` {was} lost with the worker. {advice}")
+
+    def accept_losses(self) -> None:
+        self.dismiss(self._last_outdated)
+
+    def note_early_cell(self, usage: CodeUsage) -> None:
+        """Note a local cell that does not wait for a background cell, and what it could spoil."""
+        is_seeded = any("seed" in word for word in usage.words | usage.names | usage.writes)
+        may_draw = usage.modules and not is_seeded
+        if may_draw or reach.file_names(usage) or usage.names & self._made_early:
+            self._made_early |= usage.writes
+
+    def end_background(self, disorder: str) -> None:
+        """Doubt what those cells made, if there is `disorder`: words for what they have missed."""
+        names, self._made_early = self._made_early, set()
+        if not disorder:
+            return
+        explanation = f"{disorder} To go on with the values as they are, run this cell again."
+        for name in names:
+            if not isinstance(self._sync.context.namespace.get(name), _DEFINITIONS):
+                self._add(name, {disorder}, explanation)
+
+    def _add(self, name: str, causes: Set[object], explanation: str) -> None:
+        if name in self._sync.context.namespace:
+            self._doubts[name] = _Doubt(self._sync.context.namespace[name], causes, explanation)
 
     def dismiss(self, names: Collection[str]) -> None:
         self._doubts = {name: each for name, each in self._doubts.items() if name not in names}

@@ -133,7 +133,7 @@ class LocalCells:
             with session.waiting():  # A new worker can tell which files the dead one wrote.
                 session.ensure_worker()
         is_in_step = session.replication is Replication.IN_STEP
-        may_have_changed = self._variables.shares_with_threads(wanted) or comms.callbacks_ran
+        may_have_changed = self._variables.threads.note_cell(wanted) or comms.callbacks_ran
         if may_have_changed and is_in_step and not client.is_quiet:
             comms.callbacks_ran = False
             self._variables.exchange(session)

@@ -5,7 +5,6 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 from msgspec.structs import asdict, replace
@@ -21,7 +20,8 @@ from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.magics.backups import Backups
 from kcoral_jupyter.magics.doubts import Doubts
 from kcoral_jupyter.magics.traffic import Traffic
-from kcoral_jupyter.namespace import reach, results
+from kcoral_jupyter.magics.worker_threads import WorkerThreads
+from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.analysis.looks import Chain
@@ -33,7 +33,6 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import windows_paths
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import Reach
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.rpc import VariableInfo
@@ -63,13 +62,7 @@ class NamespaceSync(VariableSync):
         """The names that a worker has had, and that a save should therefore have."""
         self._backups = Backups(sync)
         self.doubts = Doubts(sync)
-        self._last_outdated: list[str] = []
-        self._made_early: set[str] = set()
-        """The names whose values may be wrong, if a local cell has overtaken a background one."""
-        self._threads = Reach()
-        """What the threads that remote cells have left running may use."""
-        self._is_shared_with_threads = False
-        """Whether the running local cell uses any of that."""
+        self.threads = WorkerThreads(sync)
         self._set_aside: dict[str, Any] = {}
         self._spellings: dict[str, str] = {}
         if os.name == "nt":
@@ -105,7 +98,9 @@ class NamespaceSync(VariableSync):
         self.sync.replica.names.refresh()
         wanted.needs.update(inputs)
         wanted.names.update(inputs, self.sync.settings(), self.sync.set_up_names)
-        self._add_threads_inputs(wanted)
+        if for_threads := self.threads.inputs():
+            wanted.names |= for_threads.names
+            wanted.objects = for_threads.objects
         self.sync.results.require(wanted)
         self.sync.threads.check()
         delta = self._count(self.sync.replica.hand_over(wanted))
@@ -133,7 +128,7 @@ class NamespaceSync(VariableSync):
 
         summary = replica.receive(received.payload, winner)
         if isinstance(received.message, rpc.Done):
-            self._threads = received.message.threads or Reach()
+            self.threads.reach = received.message.threads
         self.sync.arrivals.check_parts(summary.arrived)
         self._workers_names.update(summary.arrived, summary.stayed)
         self._backups.after_delta()
@@ -158,22 +153,11 @@ class NamespaceSync(VariableSync):
         replica.in_background = False
         self.restore_set_aside()
         replica.names.refresh()
-        changed = list(
-            filter(self._holds_data, self._made_early & replica.table.unannounced.keys())
-        )
-        self._made_early = set()
         with self.sync.process_state.arriving_late() as out_of_order:
             yield self.rebound()
         for text in (*out_of_order, *self.sync.take_warnings()):
             self._notify(notices.warning(text))
-        if reasons := " ".join(filter(None, [warning, *out_of_order])):
-            explanation = f"{reasons} To go on with the values as they are, run this cell again."
-            self.doubts.add({name: {reasons} for name in changed}, explanation)
-
-    def _holds_data(self, name: str) -> bool:
-        value = self._shell.user_ns.get(name)
-        is_definition = isinstance(value, ModuleType | FunctionType | type)
-        return results.is_users(name) and not is_definition
+        self.doubts.end_background(" ".join(filter(None, [warning, *out_of_order])))
 
     def variables(self) -> list[VariableInfo]:
         return self.sync.variables()
@@ -211,8 +195,8 @@ class NamespaceSync(VariableSync):
         absent, outdated = self.sync.absent_and_outdated()
         in_doubt = self.sync.only_unchecked(outdated)
         plain = set(self.sync.holding_stand_ins()).difference(absent)
-        self._doubt_older_copies(outdated, in_doubt, offer)
-        self._threads = Reach()
+        self.doubts.lose_worker(outdated, in_doubt, offer)
+        self.threads.reach = None
         self._backups.lose_worker(self._session, self._epoch, absent, outdated)
         self._workers_names.clear()
         self._newer_here = self.sync.replica.newer_here()
@@ -232,17 +216,8 @@ class NamespaceSync(VariableSync):
         }
         return " ".join(text.format(formatting.names(of)) for text, of in sentences.items() if of)
 
-    def _doubt_older_copies(self, outdated: list[str], in_doubt: set[str], offer: str) -> None:
-        self._last_outdated = outdated
-        advice = f"{offer} To go on with the notebook's older copy, run this cell again.".strip()
-        for name in outdated:
-            was = "may have been" if name in in_doubt else "was"
-            explanation = f"A change to `{name}` {was} lost with the worker. {advice}"
-            causes = {(self._epoch, key) for key in self.sync.stale_in(name)}
-            self.doubts.add({name: causes}, explanation)
-
     def accept_losses(self) -> None:
-        self.doubts.dismiss(self._last_outdated)
+        self.doubts.accept_losses()
 
     def before_save(self, session: NotebookSession) -> None:
         self.sync.process_state.publish()
@@ -284,14 +259,6 @@ class NamespaceSync(VariableSync):
         changed = self.sync.replica.table.unannounced.values()
         return {each.key for each in changed if isinstance(each, Binding) and not each.in_place}
 
-    def note_used_early(self, usage: CodeUsage) -> None:
-        """Note a local cell that does not wait for a background cell."""
-        self.sync.process_state.note_used_early(usage.modules)
-        is_seeded = any("seed" in word for word in usage.words | usage.names | usage.writes)
-        may_draw = usage.modules and not is_seeded
-        if may_draw or reach.file_names(usage) or usage.names & self._made_early:
-            self._made_early |= usage.writes | usage.names
-
     def set_aside(self, names: set[str]) -> None:
         """Unbind names for one cell, so that binding one to the same object is seen too."""
         for name in names & self._shell.user_ns.keys():
@@ -328,8 +295,7 @@ class NamespaceSync(VariableSync):
         """Tell the worker at once of what it can free, rather than with the next cell."""
         replica = self.sync.replica
         is_worthwhile = self.sync.after_cell() >= BUDGET or replica.table.frees_peer
-        is_worthwhile |= self._is_shared_with_threads and not session.background
-        self._is_shared_with_threads = False
+        is_worthwhile |= self.threads.end_cell() and not session.background
         if (
             is_worthwhile
             and session.replication is Replication.IN_STEP
@@ -337,27 +303,10 @@ class NamespaceSync(VariableSync):
         ):
             self.exchange(session)
 
-    def shares_with_threads(self, wanted: CellUsage) -> bool:
-        """Whether a local cell uses a value that a thread on the worker is using too."""
-        threads = self._threads
-        if not (threads.reads or threads.objects):
-            return False
-        self.sync.replica.names.refresh()
-        walk = reach.walk_all(self.sync.context, self.sync.replica.table, wanted)
-        is_written = not walk.usage.writes.isdisjoint(threads.reads)
-        self._is_shared_with_threads |= is_written or bool(reach.touched(threads, walk, ()))
-        return self._is_shared_with_threads
-
     def exchange(self, session: NotebookSession) -> None:
-        """Have each side learn what the other has changed. The worker's threads get the values."""
-        wanted = CellUsage()
-        self._add_threads_inputs(wanted)
+        """Have each side learn what the other has changed."""
         with session.waiting():
-            session.hand_over(self.sync.replica.hand_over(wanted if self._threads.names else None))
-
-    def _add_threads_inputs(self, wanted: CellUsage) -> None:
-        wanted.names.update(self._threads.reads)
-        wanted.objects += self.sync.replica.table.targets(self._threads.objects).values()
+            session.hand_over(self.sync.replica.hand_over(self.threads.inputs()))
 
     def check_defined(self, names: list[str], flag: str) -> None:
         self.sync.replica.names.refresh()

@@ -14,7 +14,7 @@ from typing import Any
 
 from kcoral_jupyter import interrupts
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.namespace import collector, unavailable
+from kcoral_jupyter.namespace import collector, mentions, unavailable
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.budgets import BUDGET, Budgets
@@ -49,7 +49,6 @@ from kcoral_jupyter.wire.chunks import Reader
 
 _ATOM_NAMES = {cls.__name__ for cls in ATOMS}
 _BUILT_IN = {list, dict, set, tuple}
-_MOST_SEARCHED = 10_000
 
 
 class Replica:
@@ -118,7 +117,6 @@ class Replica:
             asked.update(missing)
             ask(self.request(missing))
         self._handle_unavailable(cell, walk)
-        self._hide_mentioned(cell, walk)
         self.changes.check_later(walk)
         self._walks.remember(cell, walk)
         for binding in filter(None, map(self.table.bindings.get, () if walk.stale else walk.names)):
@@ -171,7 +169,8 @@ class Replica:
             walk = Walk(self.context, self.table, code=next_cell.defines)
             walk.usage.absorb(next_cell)
             walk.from_objects(next_cell.objects)
-            walk.from_names(filter(self._is_small_data, walk.usage.mentions - walk.names))
+            mentioned = walk.usage.mentions - walk.names
+            walk.from_names(mentions.worth_sending(mentioned, self.context, self.table))
             self.changes.check_later(walk)  # A thread may have changed what the cell reads.
             self.drift.find(walk.stale)
             delta.snapshotter.learn(walk)
@@ -216,14 +215,6 @@ class Replica:
         delta.manifest.steps = list(steps)
         delta.manifest.room = self._free_memory() if self._free_memory else 0
         return self._seal(delta)
-
-    def _is_small_data(self, name: str) -> bool:
-        """Whether a name is worth sending to a cell that only mentions it. Text may be a secret."""
-        value = self.context.namespace.get(name)
-        if not (type(value) in (int, float, list, tuple) or hasattr(type(value), "shape")):
-            return False
-        walk = Walk(self.context, self.table, follow_reach=True, limit=1000).from_names([name])
-        return not (walk.gave_up or walk.stale or walk.usage.texts) and walk.size < BUDGET // 16
 
     def _new_delta(self) -> Delta:
         self._refresh()
@@ -429,19 +420,12 @@ class Replica:
             for item in self.table.get_all(walk.stale):
                 item.conflict = False  # The user has been told. The other side's value is next.
             raise CannotMove("\n".join(fatal))
+        if not cell.lists_names:
+            mentioned = walk.usage.mentions - walk.names - cell.deletes
+            for name in mentions.outdated(mentioned, self.table):
+                self.unavailable[name] = UnavailableName(name, "", is_only_mentioned=True)
         for name in self.unavailable:
             self.names.hide(name)
-
-    def _hide_mentioned(self, cell: CellUsage, walk: Walk) -> None:
-        """Unbind the outdated values that a cell has only as words in its strings."""
-        if cell.lists_names:
-            return
-        for binding in self.table.get_all(walk.usage.mentions - walk.names - cell.deletes):
-            items = binding, *self.table.closure(binding.refs[:_MOST_SEARCHED], _MOST_SEARCHED)
-            if any(item.status is SyncStatus.STALE for item in items):
-                name = str(binding.key)
-                self.unavailable[name] = UnavailableName(name, "", is_only_mentioned=True)
-                self.names.hide(name)
 
     def find_unavailable(self, names: Iterable[str]) -> dict[str, UnavailableName]:
         """Those of `names` that are stale, or hold something that is, each with the reason."""

@@ -19,6 +19,7 @@ from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.name_tracker import type_name_of
 from kcoral_jupyter.namespace.process_state import (
     assignments,
+    cleared_caches,
     hash_uses,
     import_hook,
     registrations,
@@ -131,9 +132,10 @@ class ShellSync:
         self._history_seen = len(history)
 
     def _note_calls(self, trees: list[ast.AST], usage: CodeUsage) -> None:
-        """Record a cell's uses of hashes, and the classes that it has registered."""
+        """Record a cell's uses of hashes, the classes that it registers, and caches it clears."""
         hash_uses.note(trees, usage, self.context)
         registrations.note(usage, self.shell.user_ns)
+        cleared_caches.note(usage)
 
     def map_paths(self, path_map: PathMap) -> None:
         """Translate the paths in what arrives from now on."""

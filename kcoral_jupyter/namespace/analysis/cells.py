@@ -6,15 +6,14 @@ Too much costs time, and too little is a wrong answer, so every doubt counts as 
 import ast
 import contextlib
 import re
-import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
 from kcoral_jupyter.files import path_literals
-from kcoral_jupyter.namespace.analysis import bytecode
-from kcoral_jupyter.namespace.analysis.bytecode import LONGEST_PATH, CodeUsage, Target
+from kcoral_jupyter.namespace.analysis import bytecode, forms
+from kcoral_jupyter.namespace.analysis.bytecode import LONGEST_PATH, CodeUsage
 from kcoral_jupyter.namespace.analysis.strings import IDENTIFIER
 
 _RUN_PYTHON = {"time", "timeit", "capture", "prun", "debug"}
@@ -25,7 +24,6 @@ _RUN_NO_PYTHON = {
 }  # fmt: skip
 _RUN_SHELL = {"bash", "sh", "script", "sx", "system", "cat", "rm", "cp", "mv"}
 _LIST_NAMES = {"who", "who_ls", "reset", "reset_selective"}
-_EXPANSION = re.compile(r"\{[^{}]*\}|\$[\w.]+")
 _DOTTED = re.compile(r"[^\W\d]\w*(?:\.\w+)+")
 
 
@@ -160,23 +158,25 @@ class _UsageVisitor(ast.NodeVisitor):
         self._note_target(node)
         match node:  # sys.modules["numpy"]
             case ast.Subscript(table, ast.Constant(str(name))) if name != "__main__":
-                if _is_module_table(table):
+                if forms.is_module_table(table):
                     self._read("sys", self.usage.needs)
                     self.usage.modules.add(name)
                     return
-        self._visit(node.value, None if _is_key(node.slice) else node.slice)
+        self._visit(node.value, None if forms.is_key(node.slice) else node.slice)
 
     def _note_target(self, node: ast.Attribute | ast.Subscript) -> None:
-        if not isinstance(node.ctx, ast.Load) and (target := _target(node)):
+        if not isinstance(node.ctx, ast.Load) and (target := forms.target(node)):
             self.usage.targets.add(target)
 
     def visit_Dict(self, node: ast.Dict) -> None:
         for key, value in zip(node.keys, node.values, strict=True):
-            self._visit(None if _is_key(key) else key, value)
+            self._visit(None if forms.is_key(key) else key, value)
 
     def visit_Compare(self, node: ast.Compare) -> None:
         match node:  # name in sys.modules
-            case ast.Compare(name, [ast.In() | ast.NotIn()], [table]) if _is_module_table(table):
+            case ast.Compare(name, [ast.In() | ast.NotIn()], [table]) if forms.is_module_table(
+                table
+            ):
                 self.visit(name)
                 self._read("sys", self.usage.needs)
             case _:
@@ -193,13 +193,13 @@ class _UsageVisitor(ast.NodeVisitor):
             self._run(code)
 
     def visit_JoinedStr(self, node: ast.JoinedStr | ast.BinOp) -> None:
-        self.usage.texts.add(_pattern(node)[:LONGEST_PATH])
+        self.usage.texts.add(forms.pattern(node)[:LONGEST_PATH])
         self.generic_visit(node)
 
     visit_BinOp = visit_JoinedStr
 
     def visit_Assign(self, node: ast.Assign) -> None:
-        magic = _magic(node.value)
+        magic = forms.magic(node.value)
         if magic and magic[0] == "kcoral":
             self.usage.remote_values.add(magic[1])
         self._visit(node.value, node.targets)
@@ -318,7 +318,7 @@ class _UsageVisitor(ast.NodeVisitor):
             self._read(node.name, self.usage.names)
 
     def visit_Call(self, node: ast.Call) -> None:
-        if magic := _magic(node):
+        if magic := forms.magic(node):
             self._visit_magic(*magic)
             return
         match node:
@@ -340,14 +340,14 @@ class _UsageVisitor(ast.NodeVisitor):
         self.usage.everything |= name == "whos" or (name == "run" and "-i" in line.split())
         self.usage.deletes.update(IDENTIFIER.findall(line) if name == "xdel" else ())
         if not name.startswith("kcoral_"):
-            words = _shell_words(line if name == "writefile" else f"{line} {body}")
+            words = forms.shell_words(line if name == "writefile" else f"{line} {body}")
             self.usage.texts.update(
                 path_literals.in_command([name, *words] if name in ("ls", "mv") else words)
                 if name in _RUN_NO_PYTHON
                 else words
             )
         if name in _RUN_NO_PYTHON or name.startswith("kcoral_"):
-            self._guess(" ".join(_EXPANSION.findall(line)))
+            self._guess(" ".join(forms.EXPANSION.findall(line)))
         elif name in _RUN_PYTHON:
             self._guess(line)  # `%timeit -n1 x` parses, but not as it is meant.
             if name == "timeit":
@@ -373,69 +373,6 @@ class _UsageVisitor(ast.NodeVisitor):
         chains = {tuple(dotted.split(".")) for dotted in _DOTTED.findall(source)}
         texts = {text for _, text in re.findall(r"""(["'])(.*?)\1""", source)}
         self._run(CodeUsage(bare, set(), chains, attributes & words, texts, mentions=words))
-
-
-def _magic(node: ast.AST) -> tuple[str, str, str] | None:
-    """The name, line and body in a call that IPython made from `%name line` or `!line`."""
-    match node:
-        case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), args):
-            texts = [str(each.value) for each in args if isinstance(each, ast.Constant)]
-            if method in ("system", "getoutput"):
-                texts.insert(0, "system")
-            elif method not in ("run_line_magic", "run_cell_magic"):
-                return None
-            if len(texts) >= max(2, len(args)):
-                return texts[0], texts[1], "".join(texts[2:])
-    return None
-
-
-def _target(node: ast.AST) -> Target:
-    """An expression as a name and the steps from it, or nothing if it is of another kind."""
-    match node:
-        case ast.Name(name):
-            return (name,)
-        case ast.Attribute(inner, name):
-            return (start := _target(inner)) and (*start, f".{name}")
-        case ast.Subscript(inner, ast.Constant(str() | int() as key)):
-            return (start := _target(inner)) and (*start, f"[{key!r}]")
-    return ()
-
-
-def _is_key(node: ast.AST | None) -> bool:
-    """Whether a key is a plain word, which is then not taken for a folder's name."""
-    return isinstance(node, ast.Constant) and str(node.value).isidentifier()
-
-
-def _is_module_table(node: ast.AST) -> bool:
-    match node:
-        case ast.Attribute(ast.Name("sys"), "modules"):
-            return True
-    return False
-
-
-def _shell_words(line: str) -> list[str]:
-    """A shell's words and operators, with `;` between its lines."""
-    line = _EXPANSION.sub("{}", line)
-    lexer = shlex.shlex(line.replace("\\\n", " ").replace("\n", " ; "), None, True, "|&;")
-    lexer.whitespace_split = True
-    lexer.commenters = ""
-    try:
-        words = list(lexer)
-    except ValueError:
-        words = line.split()
-    return [word.rpartition("=")[2] for word in words if len(word) <= LONGEST_PATH]
-
-
-def _pattern(node: ast.AST) -> str:
-    """The strings that an expression can give, with `*` for what is not known."""
-    match node:
-        case ast.Constant(str(text)):
-            return text
-        case ast.JoinedStr(values):
-            return "".join(map(_pattern, values))
-        case ast.BinOp(left, ast.Add(), right):
-            return _pattern(left) + _pattern(right)
-    return "*"
 
 
 def _body_usage(node: ast.stmt) -> CodeUsage:

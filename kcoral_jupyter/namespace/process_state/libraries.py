@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from kcoral_jupyter import environ
 from kcoral_jupyter.namespace.process_state import (
+    cleared_caches,
     hash_uses,
     loggers,
     registrations,
@@ -154,6 +155,7 @@ ACCESSORS = {
         SETTINGS,
     ),
     "abc": Accessors(lambda _: dict(registrations.pairs), registrations.write),
+    "functools": Accessors(lambda _: dict(cleared_caches.calls), cleared_caches.write),
     hash_uses.__name__: Accessors(
         lambda m: dict(m.records), lambda m, v: m.records.update(v), has_removals=True
     ),

@@ -1,0 +1,38 @@
+"""The notebook's half of `namespace.threads`: which local cells concern the worker's threads."""
+
+from kcoral_jupyter.namespace import reach
+from kcoral_jupyter.namespace.analysis.cells import CellUsage
+from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.wire.background import Reach
+
+
+class WorkerThreads:
+    """The threads that remote cells have left running, as of the worker's last turn."""
+
+    def __init__(self, sync: ShellSync) -> None:
+        self.reach: Reach | None = None
+        self._sync = sync
+        self._is_concerned = False
+
+    def note_cell(self, cell: CellUsage) -> bool:
+        """Note a local cell that is about to run. Returns whether it uses what the threads use."""
+        if not self.reach:
+            return False
+        sync = self._sync
+        sync.replica.names.refresh()
+        walk = reach.walk_all(sync.context, sync.replica.table, cell)
+        is_written = not walk.usage.writes.isdisjoint(self.reach.reads)
+        self._is_concerned |= is_written or bool(reach.touched(self.reach, walk, ()))
+        return self._is_concerned
+
+    def end_cell(self) -> bool:
+        """Return whether the local cell that has just ended may have changed what they use."""
+        was_concerned, self._is_concerned = self._is_concerned, False
+        return was_concerned
+
+    def inputs(self) -> CellUsage | None:
+        """What must go with every hand-over, since the threads cannot ask for it."""
+        if not self.reach:
+            return None
+        objects = self._sync.replica.table.targets(self.reach.objects)
+        return CellUsage(names=set(self.reach.reads), objects=list(objects.values()))
