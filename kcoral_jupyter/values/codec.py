@@ -97,7 +97,7 @@ class Codec:
         if key := context.set_up_keys.get(id(obj)):
             return Reduction(library.find_set_up_value, (context, key))
         found = library.locate_instance(obj, context) if self.may_be_singleton else None
-        return Reduction(library.resolve, found) if found else None
+        return Reduction(library.resolve, (*found, type(obj).__name__)) if found else None
 
     def parts(self, obj: Any, context: Context) -> list[Any]:
         """The objects that travel with `obj`."""

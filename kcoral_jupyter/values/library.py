@@ -6,15 +6,22 @@ import os
 import sys
 from typing import Any
 
+from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.values.context import Context
 
 Location = tuple[str, str]
 """A module's name, and a dotted path of attributes in it."""
 
 
-def resolve(module: str, path: str) -> Any:
-    """Import a module, and follow a dotted path of attributes in it."""
-    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
+def resolve(module: str, path: str, kind: str = "") -> Any:
+    """Import a module, and follow a dotted path of attributes in it.
+
+    `kind` is the name of the type that it must have, as a module's variable may hold anything here.
+    """
+    found = functools.reduce(getattr, path.split("."), importlib.import_module(module))
+    if kind not in ("", type(found).__name__):
+        raise CannotMove(f"it is the {kind} in `{module}.{path}`, which this side does not have")
+    return found
 
 
 def find_set_up_value(context: Context, key: str) -> Any:

@@ -17,7 +17,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from kcoral_jupyter.values import hooks, instances, kept_hashes, movable, native_settings, raw_state
-from kcoral_jupyter.values.codec import ATOMS, Codec, Reduction
+from kcoral_jupyter.values.codec import ATOMS, Codec, Immovable, Reduction
 from kcoral_jupyter.values.context import Context, LeftBehind
 from kcoral_jupyter.values.hooks import Author, ClassFacts, OwnPickle
 from kcoral_jupyter.values.registry import Codecs
@@ -101,8 +101,11 @@ def needs_identity(reduction: Reduction) -> bool:
 def is_just_own_pickle(reduction: Reduction) -> bool:
     """Whether plain pickle, which is faster, would make the same new object."""
     state = reduction.state
-    is_librarys = state.content is not None and state.extra_state is None
-    return is_librarys and not (state.attributes or needs_identity(reduction))
+    if state.content is None or state.extra_state is not None:
+        return False
+    _, cls, constructor, _ = reduction.args  # What any other function makes, `make` must check.
+    makes_own_type = constructor is cls or getattr(constructor, "__module__", "") == "copyreg"
+    return makes_own_type and not (state.attributes or needs_identity(reduction))
 
 
 def _copy(obj: Any, state: State) -> Reduction:
@@ -186,6 +189,9 @@ def make(context: Context, cls: Any, constructor: Callable[..., Any], args: Any)
             nearest.__init__(obj, *args)
     else:
         obj = constructor(*args)
+    is_unrelated = {*cls.__mro__} & {*type(obj).__mro__} == {object}
+    if is_unrelated and not cls.__module__.startswith("kcoral_"):  # Ours do that on purpose.
+        raise Immovable(f"the pickle of a {cls.__name__} gives a {type(obj).__name__} in its place")
     context.scratch.setdefault(make, {})[id(obj)] = obj, cls
     return obj
 
