@@ -1,5 +1,6 @@
 """Translate the paths in what arrives, where the two sides have a folder at different places."""
 
+import functools
 import itertools
 import pickle
 import pickletools
@@ -7,6 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
+from urllib.parse import quote
 
 from kcoral_jupyter.wire.packets import Buffer
 
@@ -31,6 +33,9 @@ class PathMap:
         self, pairs: Mapping[str, str] = {}, keep: Callable[[str, str], bool] = lambda *_: False
     ) -> None:
         changes = {theirs: ours for theirs, ours in pairs.items() if theirs not in (ours, "/")}
+        self._changes = changes
+        # A `file:` URL has a folder's spaces and accents escaped.
+        changes = {_escape(theirs): _escape(ours) for theirs, ours in changes.items()} | changes
         self._pairs = {ours: ours for ours in changes.values()} | changes
         self.ours = tuple(pairs.values())
         self._keep = keep
@@ -42,6 +47,11 @@ class PathMap:
 
     def __bool__(self) -> bool:
         return self._hint is not None
+
+    @functools.cached_property
+    def inverse(self) -> "PathMap":
+        """What turns our paths into the other side's."""
+        return PathMap({ours: theirs for theirs, ours in self._changes.items()})
 
     def text(self, text: str) -> str:
         if not self._hint:
@@ -101,6 +111,10 @@ def with_strings(data: Buffer, change: Callable[[str], str]) -> bytes:
             encoded = text.encode(errors="surrogatepass")
             pieces += [pickle.BINUNICODE8, len(encoded).to_bytes(8, "little"), encoded]
     return b"".join([*pieces, data[start:]])
+
+
+def _escape(folder: str) -> str:
+    return quote(folder, safe="/:", errors="surrogateescape")
 
 
 def _pattern(folder: str, part: str | None = None) -> str:
