@@ -5,6 +5,9 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from typing import Any
+
+from kcoral_jupyter import notebook_machine
 
 _MACHINE = re.compile(
     r"""
@@ -16,6 +19,15 @@ _MACHINE = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_OF_PROCESS = re.compile(
+    r"""
+    WANDB_SERVICE|_+(WANDB|MLFLOW|KMP)_\w+|(TORCHELASTIC|PYSPARK_GATEWAY|PMIX|OMPI_COMM)_\w+
+    |\w+_(P?PID|FD|SOCK|PROC_MASTER_ID)
+    """,
+    re.VERBOSE,
+)
+_ALWAYS_SENT = re.compile(r"(WANDB|MLFLOW)_\w+(?<!_DIR)(?<!_PATH)")
+_SETS_FOR_CELLS = ("IPython", "dotenv")
 _SECRET_NAME = re.compile(
     r"""
     SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|WEBHOOK|CONNECTION_?STRING|_PWD$
@@ -39,6 +51,11 @@ _STRING_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\n])*"|'(?:\\.|[^'\n])*')|#.*"""
 _NAMED = re.compile(r"""["'](\w+)["']|\$\{?(\w+)|(?:%env|printenv)[ \t]+(\w+)""")
 
 
+assigned: set[str] = set()
+"""The variables that the user's code has set, even if to the value that they had."""
+_set_by_libraries: set[str] = set()
+
+
 def is_secret(name: str, value: str) -> bool:
     """Whether a variable looks like a secret, by its name or its value."""
     is_named_so = _SECRET_NAME.search(name) and not _NO_SECRET.fullmatch(value)
@@ -49,7 +66,44 @@ def describes_machine(name: str, value: str) -> bool:
     """Whether a variable is right only where it was set, as `PATH` and a cache's folder are."""
     is_cache = name.upper().endswith("_CACHE") and os.path.isabs(value)
     is_in_python = value.startswith(os.path.join(sys.prefix, "lib"))
-    return is_cache or is_in_python or bool(_MACHINE.fullmatch(name))
+    return is_cache or is_in_python or is_of_process(name) or bool(_MACHINE.fullmatch(name))
+
+
+def is_of_process(name: str) -> bool:
+    """Whether a library has set a variable for this process, as wandb does its helper's socket."""
+    is_private = name.startswith("_") and name in _set_by_libraries
+    return is_private or bool(_OF_PROCESS.fullmatch(name))
+
+
+def is_always_sent(name: str) -> bool:
+    """Whether a variable says where a tracker logs. Without it, a cell would log elsewhere."""
+    return bool(_ALWAYS_SENT.fullmatch(name))
+
+
+@functools.cache
+def watch_assignments() -> None:
+    """Note from now on who sets each variable, which its value cannot tell."""
+    put = os.putenv
+
+    @functools.wraps(put)
+    def putenv(name: Any, value: Any) -> None:
+        put(name, value)
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+            frame = frame.f_back
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        is_library = package in sys.stdlib_module_names or "-packages" in frame.f_code.co_filename
+        if not package.startswith("kcoral_"):
+            is_users = package in _SETS_FOR_CELLS or not is_library
+            (assigned if is_users else _set_by_libraries).add(os.fsdecode(name))
+
+    os.putenv = putenv
+
+
+def note_earlier_cell(source: str) -> None:
+    """Count as assigned what a cell may have set before `watch_assignments`."""
+    if "env" in source:
+        assigned.update(shared().keys() & re.findall(r"\w+", source))
 
 
 def shared(variables: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -103,9 +157,13 @@ def named_in(source: str) -> set[str]:
 
 
 def update(changes: Mapping[str, str | None]) -> None:
-    """Set variables, and remove those that are None."""
+    """Set variables, and remove those that are None. Ours take effect at once."""
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    if notebook_machine.ZONE in changes:
+        notebook_machine.adopt_zone()
+    if notebook_machine.ENCODING in changes:
+        notebook_machine.adopt_encoding()

@@ -6,8 +6,11 @@ A secret is sent only if a remote cell or `--env` names it, and only to the serv
 import os
 from collections.abc import Iterable
 
-from kcoral_jupyter import environ
+from kcoral_jupyter import environ, notebook_machine
 from kcoral_jupyter.errors import UsageError
+
+_ADDRESSES = {"MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"}
+"""If one of these stays as a secret, a useless address goes. With none, runs would go elsewhere."""
 
 
 class NamedEnvironment:
@@ -21,6 +24,9 @@ class NamedEnvironment:
         self._there: dict[str, str] = {}
         self._of_machine: set[str] = set()
         self._told: set[str] = set()
+        self._of_trackers = set(filter(environ.is_always_sent, os.environ))
+        self._even_if_unset = {"TZ"}  # The worker may have its own.
+        environ.watch_assignments()
 
     def leave_server(self) -> None:
         """Forget what was named for one server, before connecting to another."""
@@ -50,10 +56,17 @@ class NamedEnvironment:
             elif self._was_set_here(name) and name != "KCORAL_TOKEN":
                 self._of_machine.add(name)
         self._named.update(filter(os.environ.__contains__, self.asked))
-        shared = environ.shared().items() if self._named else ()
-        changed = {name for name, value in shared if value != environ.at_start().get(name)}
-        names = self._named - changed  # Those follow the cells anyway.
-        return {name: os.environ.get(name) for name in sorted(names)}
+        shared = environ.shared()
+        self._named.update(shared.keys() & (environ.assigned | self._of_trackers))
+        secrets = environ.secrets().items() - self._there.items()
+        withheld = {name for name, _ in secrets if name in _ADDRESSES} - self._named
+        self._even_if_unset |= withheld
+        names = self._named | self._even_if_unset
+        changed = {n for n in names & shared.keys() if shared[n] != environ.at_start().get(n)}
+        names -= changed  # Those follow the cells anyway.
+        found = {name: os.environ.get(name) for name in sorted(names)}
+        found |= {name: f"withheld://a:secret@{name}" for name in withheld}
+        return found | notebook_machine.describe()
 
     def apply_worker_secrets(self, secrets: dict[str, str | None]) -> None:
         """Set the secrets that a remote cell has set. Later workers get them too."""
@@ -79,7 +92,9 @@ class NamedEnvironment:
         ]
 
     def _was_set_here(self, name: str) -> bool:
-        return os.environ[name] not in (environ.at_start().get(name), self._there.get(name))
+        value = os.environ[name]
+        is_set = name in environ.assigned or value != environ.at_start().get(name)
+        return is_set and value != self._there.get(name)
 
     def explain(self, error: str) -> list[str]:
         """Hints for a remote error whose text names secrets that have stayed here."""
