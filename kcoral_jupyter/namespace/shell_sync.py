@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter import formatting, ipython_internals
+from kcoral_jupyter import environ, formatting, ipython_internals
 from kcoral_jupyter.namespace import own_attributes, results, set_up, tracebacks
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
@@ -125,6 +125,7 @@ class ShellSync:
         """Find the assignments of the cells that ran while there was no peer."""
         history = self.shell.history_manager.input_hist_parsed
         for source in history[self._history_seen :]:
+            environ.note_earlier_cell(source)
             cell = self.read(source)
             self._note_calls(cell.trees, cell)
             for usage in (cell, *cell.defines.values()):

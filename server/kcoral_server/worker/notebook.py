@@ -107,7 +107,7 @@ class NotebookService:
             payload, warnings = files.bring_up_to_date(payload)
             sync.context.warnings += warnings
             sync.context.arrived = [] if files.sync.absent.paths else None
-        sync.process_state.give(self.environment.accept(run.environment))
+        sync.process_state.give(self.environment.accept(run.environment, sync.context.path_map))
         if self._with_values:
             self._receive(payload)
         self.set_up.add(run.set_up)
