@@ -3,7 +3,7 @@
 import functools
 import pkgutil
 
-from kcoral_jupyter.values import annotations, classes, functions, standard, type_objects
+from kcoral_jupyter.values import annotations, classes, functions, plugins, standard, type_objects
 from kcoral_jupyter.values.codec import Codec, ImmovableCodec, ImmutableCodec, ScalarCodec
 
 CONTAINERS = frozenset({list, dict, set, bytearray})
@@ -49,6 +49,7 @@ _TYPES: dict[Codec | str, str] = {
     ImmovableCodec("a socket"): "_socket.socket zmq.Socket zmq.Context",
     ImmovableCodec("an event loop"): "asyncio.AbstractEventLoop",
     ImmovableCodec("a widget's link to the browser"): "comm.BaseComm",
+    ImmovableCodec("a part of a wandb run"): "wandb.sdk.wandb_config.Config wandb.Summary",
     _INSTANCE_CODEC: "_io.BytesIO _io.StringIO",
     _IMMUTABLE_CODEC: """builtins.method builtins.method-wrapper builtins.property
         builtins.classmethod builtins.staticmethod builtins.slice
@@ -69,6 +70,7 @@ _TYPES: dict[Codec | str, str] = {
     "datasets:TableCodec": "datasets.Table",
     "derived_classes:CTypeCodec": "_ctypes.PyCArrayType _ctypes.PyCPointerType",
     "derived_classes:PydanticClassCodec": "pydantic.ModelMetaclass",
+    "event_writers:EventWriterCodec": "tensorboard.EventFileWriter tensorboardX.EventFileWriter",
     "figures:CallbacksCodec": "matplotlib.CallbackRegistry",
     "figures:FigureCodec": "matplotlib.Figure",
     "jax_arrays:JaxArrayCodec": "jaxlib.ArrayImpl",
@@ -84,10 +86,13 @@ _TYPES: dict[Codec | str, str] = {
     "triton_kernels:KernelCodec": "triton.Autotuner triton.Heuristics",
     "triton_kernels:JitFunctionCodec": """triton.JITFunction triton.InterpretedFunction
         triton.ConstexprFunction""",
+    "wandb_runs:RunCodec": "wandb.sdk.wandb_run.Run kcoral_jupyter.RunElsewhere",
+    "wandb_runs:LoggerCodec": "lightning.WandbLogger pytorch_lightning.WandbLogger",
 }
 """The types that each codec serves, with their subclasses.
 
 A type goes by its top-level package and class name, which outlast a library's reorganisations.
+Where a package has several classes of one name, it goes by its module.
 A codec that is given as text is imported on first use.
 """
 _CODECS = {name: codec for codec, names in _TYPES.items() for name in names.split()}
@@ -108,7 +113,9 @@ def _find(cls: type) -> Codec:
     if cls in CONTAINERS:
         return standard.ContainerCodec()
     for base in cls.__mro__:
-        codec = _CODECS.get(f"{str(base.__module__).partition('.')[0]}.{base.__name__}")
+        module = str(base.__module__)
+        name = f"{module.partition('.')[0]}.{base.__name__}"
+        codec = _CODECS.get(name) or _CODECS.get(f"{module}.{base.__name__}") or plugins.codec(name)
         if isinstance(codec, str):
             return _load(codec)
         if codec is _SCALAR_CODEC and cls.__module__ == "__main__":

@@ -33,6 +33,8 @@ PICKLED = {
     "values.tensors": "_make_tensor _make_copy _make_exotic _fill _fill_attributes _fill_optimizer "
     "_fill_on_device",
     "values.stand_ins": "make_memory make_view remark_on",
+    "values.event_writers": "make fill",
+    "values.wandb_runs": "find_run fill_logger",
     "values.figures": "_fill",
     "values.kept_hashes": "rehash",
     "values.virtual_subclasses": "register",

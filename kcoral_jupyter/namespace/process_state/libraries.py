@@ -5,22 +5,26 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kcoral_jupyter import environ
+from kcoral_jupyter import environ, notebook_machine
 from kcoral_jupyter.namespace.process_state import (
     cleared_caches,
     hash_uses,
     loggers,
+    mlflow_state,
     registrations,
     torch_settings,
     warning_filters,
 )
+from kcoral_jupyter.values import plugins, wandb_runs
 from kcoral_jupyter.values.codec import ATOMS
+from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.wire.features import SETTINGS
 
 Values = dict[str, Any]
 ENVIRONMENT = "os"
 """The row that has the environment variables."""
 _OWN_BACKEND = ("backend", "backend_fallback", "interactive")
+_LOCALE_PARTS = ("LC_NUMERIC", "LC_MONETARY", "LC_TIME", "LC_COLLATE")
 _OF_THE_MACHINE = re.compile(r"platform|backend|device|cache|cpu_|cuda|rocm|dump|mock|_path|_dir")
 
 
@@ -40,6 +44,30 @@ class Accessors(NamedTuple):
     """Whether libraries change it as they are imported, which a notebook does only once."""
     starts_from_environment: bool = False
     """Whether the notebook sends even what a fresh import gives."""
+    after_cell: Callable[[Any], None] | None = None
+    """Is called at the end of each cell, on either side, before its files move."""
+    prepare_worker: Callable[[Any, Context], None] | None = None
+    """Is called when a worker has imported the module."""
+
+
+def _no_state(prepare_worker: Callable[[Any, Context], None]) -> Accessors:
+    return Accessors(lambda _: {}, lambda *_: None, prepare_worker=prepare_worker)
+
+
+def add_plugins() -> None:
+    """Add a row for each entry point. Its package is imported only once its module is."""
+    for module, entry in plugins.find("settings").items():
+        ACCESSORS.setdefault(module, _of_plugin(functools.cache(entry.load)))
+
+
+def _of_plugin(load: Callable[[], Any]) -> Accessors:
+    return Accessors(lambda m: dict(load().read(m)), lambda m, values: load().write(m, values))
+
+
+def _write_locale(locale: Any, values: Values) -> None:
+    for category, name in values.items():
+        if locale.setlocale(getattr(locale, category)) != name:
+            locale.setlocale(getattr(locale, category), name)
 
 
 def _write_environment(_: Any, values: Values) -> None:
@@ -159,6 +187,13 @@ ACCESSORS = {
     hash_uses.__name__: Accessors(
         lambda m: dict(m.records), lambda m, v: m.records.update(v), has_removals=True
     ),
+    "time": Accessors(
+        lambda _: {"zone": notebook_machine.zone_in_effect()},
+        lambda *_: notebook_machine.adopt_zone(),
+    ),
+    "locale": Accessors(
+        lambda m: {name: m.setlocale(getattr(m, name)) for name in _LOCALE_PARTS}, _write_locale
+    ),
     "jax": Accessors(_read_jax, _write_jax, SETTINGS, starts_from_environment=True),
     "random": Accessors(lambda m: {"state": m.getstate()}, lambda m, v: m.setstate(v["state"])),
     "numpy": Accessors(lambda m: {**m.get_printoptions(), "errors": m.geterr()}, _write_numpy),
@@ -170,4 +205,13 @@ ACCESSORS = {
     ),
     "pandas": Accessors(_read_pandas, _write_pandas),
     "matplotlib": Accessors(_read_matplotlib, _write_matplotlib),
+    "wandb": Accessors(wandb_runs.read, wandb_runs.write, has_removals=True),
+    "mlflow": Accessors(
+        mlflow_state.read,
+        mlflow_state.write,
+        after_cell=mlflow_state.after_cell,
+        prepare_worker=mlflow_state.prepare_worker,
+    ),
+    mlflow_state.DATABASES: _no_state(mlflow_state.translate_databases),
+    **dict.fromkeys(mlflow_state.FILE_STORES, _no_state(mlflow_state.translate_files)),
 }
