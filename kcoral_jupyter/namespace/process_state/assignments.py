@@ -24,6 +24,7 @@ PREFIX = "_setting "
 _STEP = re.compile(r"""\.\w+|\[(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|-?\d+)\]""")
 _NOT_SENT = re.compile(
     r"__main__:|os:\.environ|matplotlib(\.\w+)?:\.rcParams|sys:\.(std|path|meta_path|\w+hook)"
+    r"|wandb:\.(config|summary|run)\b"
 )
 """What is each process's own, or is carried in another way."""
 _UNKNOWN = object()

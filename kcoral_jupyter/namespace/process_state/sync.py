@@ -18,8 +18,8 @@ from kcoral_jupyter.errors import describe
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.formatting import listed
 from kcoral_jupyter.namespace.own_attributes import OwnAttributes
+from kcoral_jupyter.namespace.process_state import libraries, user_modules
 from kcoral_jupyter.namespace.process_state import shell as process_state_shell
-from kcoral_jupyter.namespace.process_state import user_modules
 from kcoral_jupyter.namespace.process_state.assignments import Assignments
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
 from kcoral_jupyter.namespace.process_state.import_record import ImportRecord
@@ -47,6 +47,7 @@ class ProcessState:
         before_import: Callable[[str], None],
         after_reload: Callable[[], None],
     ) -> None:
+        libraries.add_plugins()
         self.same_folder = False
         self._after_reload = after_reload
         self._shell = shell
@@ -123,7 +124,13 @@ class ProcessState:
             self._used_early.clear()
 
     def publish(self) -> None:
-        """Mirror in the namespace what cells have assigned in modules."""
+        """Mirror in the namespace what cells have assigned in modules, and let libraries settle."""
+        for name, row in ACCESSORS.items():
+            if row.after_cell and name in sys.modules:
+                try:
+                    row.after_cell(sys.modules[name])
+                except Exception as error:
+                    self._context.warnings.append(f"{name} was not flushed: {describe(error)}")
         self.attributes.publish()
         if features.SETTINGS in self._context.peer.features:
             self.assignments.publish()
@@ -368,6 +375,8 @@ class ProcessState:
     def _after_import(self, module: ModuleType) -> None:
         name = module.__name__
         if name in ACCESSORS:
+            if self._context.keep_devices and (prepare := ACCESSORS[name].prepare_worker):
+                prepare(module, self._context)
             # Its defaults need not travel. Its random state is new, and either side's will do.
             is_sent = ACCESSORS[name].starts_from_environment and not self._context.keep_devices
             self._agreed[name] = {} if is_sent else self._read(name)
