@@ -12,6 +12,7 @@ from kcoral_jupyter.errors import UsageError, describe, imitation
 from kcoral_jupyter.interrupt_guard import InterruptGuard
 from kcoral_jupyter.ipython_internals import prompt
 from kcoral_jupyter.magics import completion, set_up_hints
+from kcoral_jupyter.magics.automagic import AbsentNameChecker
 from kcoral_jupyter.magics.comms import CommBridge
 from kcoral_jupyter.magics.frontend import ShellFrontend
 from kcoral_jupyter.magics.local_cells import LocalCells
@@ -49,6 +50,7 @@ class Extension:
         self._introspection = completion.Introspection(sync, comms)
         self._config = registry.register(shell, self._cell, self._line, self._peek, self._command)
         registry.register_cuda(shell, self._cuda)
+        self._checker = AbsentNameChecker(sync)
         self._guard = InterruptGuard(shell)
         if self._frontend.kernel:
             ipykernel_internals.guard_cells(self._frontend.kernel, self._guard)
@@ -59,6 +61,7 @@ class Extension:
         if self._manager.session:
             self._manager.run_magic("kcoral_disconnect", "")
         self._local.close()
+        self._checker.close()
         self._guard.close()
         if self._frontend.kernel:
             ipykernel_internals.stop_guarding_cells(self._frontend.kernel)

@@ -1,8 +1,11 @@
 """Tell the other side which modules have been imported, so that it can recognise a repeat."""
 
+import contextlib
 import sys
+import threading
 import uuid
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 _PREFIX = "imports "
@@ -45,3 +48,20 @@ class ImportRecord:
     def leave_out_new(self) -> None:
         """Never report the imports since the last `read`, whose effects have been undone."""
         self._recorded.update(sys.modules)
+
+
+@contextlib.contextmanager
+def without_printing() -> Iterator[None]:
+    """Drop what this thread prints. `sys.stdout` is not replaced, since a module may keep it."""
+    own = getattr(sys.stdout, "__dict__", {})
+    earlier = own.get("write")  # IPython has its own there, to record the output.
+    write = getattr(sys.stdout, "write", len)
+    muted = threading.get_ident()
+    own["write"] = lambda text: len(text) if threading.get_ident() == muted else write(text)
+    try:
+        yield
+    finally:
+        muted = 0  # A module may have kept this function too.
+        own["write"] = earlier
+        if not earlier:
+            del own["write"]

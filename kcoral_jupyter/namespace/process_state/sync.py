@@ -18,11 +18,10 @@ from kcoral_jupyter.errors import describe
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.formatting import listed
 from kcoral_jupyter.namespace.own_attributes import OwnAttributes
-from kcoral_jupyter.namespace.process_state import libraries, user_modules
+from kcoral_jupyter.namespace.process_state import import_record, libraries, user_modules
 from kcoral_jupyter.namespace.process_state import shell as process_state_shell
 from kcoral_jupyter.namespace.process_state.assignments import Assignments
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
-from kcoral_jupyter.namespace.process_state.import_record import ImportRecord
 from kcoral_jupyter.namespace.process_state.libraries import ACCESSORS, ENVIRONMENT, Values
 from kcoral_jupyter.namespace.process_state.loggers import NOTICE
 from kcoral_jupyter.values import pickling
@@ -72,7 +71,7 @@ class ProcessState:
         self.assignments = Assignments(context)
         self._told: set[str] = set()
         self._given: dict[str, str] = {}
-        self._imports = ImportRecord()
+        self._imports = import_record.ImportRecord()
         self._before_repeat: dict[str, Values] | None = None
         """While an import only catches up with the other side, the state to put back."""
         self.texts: dict[str, set[str]] = {}
@@ -348,7 +347,7 @@ class ProcessState:
     def _catching_up(self) -> Iterator[None]:
         """Around an import that the other side has made, which has had its effect already.
 
-        A notebook imports a module once. If that draws a random number or sets an option, the
+        A notebook imports a module once. If that draws a number, sets an option or prints, the
         second side must not do so again. A library that is loaded meanwhile joins the record.
         """
         before: dict[str, Values] = {}
@@ -358,7 +357,8 @@ class ProcessState:
                     before[name] = self._read(name)
         self._before_repeat = before
         try:
-            yield
+            with import_record.without_printing():
+                yield
         finally:
             self._before_repeat = None
         for name, old in before.items():
