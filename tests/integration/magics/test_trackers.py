@@ -1,9 +1,12 @@
 """Experiment trackers log to one place, whichever side a cell runs on."""
 
+import random
+
 import pytest
 
-from tests.support import scenarios
+from tests.support import scenarios, tiers
 from tests.support.fake_wandb import FakeWandb
+from tests.support.notebook import Notebook
 
 pytestmark = pytest.mark.system
 
@@ -85,3 +88,21 @@ def test_a_shared_wandb_run_goes_on_on_the_worker(server, open_notebook, cleanup
     notebook.run("run.finish()")
     assert notebook.remote("wandb.run is None").result == "True"
     assert sorted((run, row["loss"]) for run, row in service.rows) == [("one", 1), ("one", 2)]
+
+
+@pytest.mark.parametrize("seed", tiers.seeds(python=0, system=2, long=14))
+@pytest.mark.parametrize("steps", scenarios.read("fine_tuning"))
+def test_a_fine_tuning_with_random_cells_moved(
+    steps, seed, server, open_notebook, cleanup, tmp_path
+):
+    rng = random.Random(seed)
+    steps = [(head.replace("local", rng.choice(["local", "remote"])), code) for head, code in steps]
+    services = cleanup(FakeWandb()), cleanup(FakeWandb())
+    right, env = ({"WANDB_BASE_URL": each.url, "WANDB_API_KEY": "a1" * 20} for each in services)
+    stock = cleanup(Notebook(scenarios.prepare(steps, tmp_path / "stock"), **right))
+    moved = open_notebook(server, folder=scenarios.prepare(steps, tmp_path / "laptop"), **env)
+    moved.run("%kcoral_connect --env WANDB_API_KEY")
+    scenarios.compare(steps, stock, moved)
+    losses = [[row.get("train/loss") for _, row in each.rows] for each in services]
+    assert sorted(filter(None, losses[0])) == sorted(filter(None, losses[1])) != []
+    assert len({run for run, _ in services[1].rows}) == 1
