@@ -95,14 +95,15 @@ def _install() -> None:
     """Put the hooks in place. Python has no way to take an audit hook out again."""
     sys.addaudithook(_audit)
     for name in ("stat", "lstat", "access"):
-        function = getattr(os, name)
-        setattr(os, name, wrapper := _Announcing(function))
-        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-            able.update([wrapper] if function in able else [])
+        setattr(os, name, _Announcing(getattr(os, name)))
 
 
 class _Announcing:
-    """A function of `os` that first announces its path. Like a built-in, it is never a method."""
+    """A function of `os` that first announces its path. Like a built-in, it is never a method.
+
+    It equals the built-in, so it is in each set or table that the built-in is in, as in
+    `os.supports_fd`, whoever made that and whenever.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         functools.update_wrapper(self, function)
@@ -112,6 +113,15 @@ class _Announcing:
         if not _state.is_suspended and kwargs.get("dir_fd") is None:
             _announce(path)
         return self._function(path, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._function
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
+    def __repr__(self) -> str:
+        return repr(self._function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (f"os.{self._function.__name__}",)
