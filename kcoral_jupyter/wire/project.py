@@ -6,6 +6,8 @@ import xxhash
 from msgspec import Meta, Struct
 
 MOST_FOLDERS = 16
+SKELETON = "skeleton.git"
+"""The name of the folder that a copy's `.git` is a link to. Sync does not see such a link."""
 _Path = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]+$")]
 
 
@@ -19,6 +21,8 @@ class Project(Struct, frozen=True, omit_defaults=True):
     folders: Annotated[list[_Path], Meta(min_length=1, max_length=MOST_FOLDERS)]
     aliases: Annotated[dict[_Path, _Path], Meta(max_length=256)] = {}
     """The root's folders that the worker has already, each with the worker's path for it."""
+    repository: _Path | None = None
+    """The top of the git repository that holds the root, if that is above it."""
 
     @property
     def prefixes(self) -> list[str]:

@@ -15,7 +15,7 @@ from kcoral_jupyter import home
 from kcoral_server import keeper
 from kcoral_server.ipc.launch import WorkerArgs
 from kcoral_server.loop import Loop
-from kcoral_server.project_store import ProjectDir
+from kcoral_server.project_store import ProjectDir, skeleton_place
 from kcoral_server.runner.sandbox import Sandbox
 
 _NOT_INHERITED = ("KCORAL_TOKEN", "KCORAL_URL", "JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")
@@ -62,13 +62,23 @@ class WorkerSpec:
             return {}
         return {each: each.stat() for each in (self.project_dir.record, *self.project_dir.copies)}
 
+    def _links(self) -> dict[str, Path]:
+        """The `.git` of a repository that begins above the project, where the notebook has it."""
+        if self.sandbox and self.project_dir and (top := self.project_dir.project.repository):
+            root = Path(self.copies()[self.project_dir.copies[0]])
+            if Path(top) in root.parents and self.sandbox.has_room_for(f"{top}/.git"):
+                return {f"{top}/.git": skeleton_place(self.project_dir.record, "")}
+        return {}
+
     def command(self) -> Command:
         """How to run Python for this worker, sandboxed or not."""
         if self.sandbox and self.user:
             record = self.project_dir.record if self.project_dir else None
             own = filter(None, (self.state_dir, self.cache, record))
             writable = {home.make_private(path): str(path) for path in own}
-            command = Command(*self.sandbox.wrap(self.user, writable | self.copies()))
+            command = Command(
+                *self.sandbox.wrap(self.user, writable | self.copies(), self._links())
+            )
         else:
             env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
             search = [os.path.dirname(sys.executable), env.get("PATH", os.defpath)]

@@ -58,18 +58,19 @@ class Sandbox:
         return is_plain and not is_taken and place != "/tmp"
 
     def wrap(
-        self, user: Path, writable: Mapping[Path, str]
+        self, user: Path, writable: Mapping[Path, str], links: Mapping[str, Path] = {}
     ) -> tuple[list[str], str, dict[str, str]]:
         """What goes before a command, the Python to run in it, and its environment.
 
         `writable` has folders, and where the command finds each. The root is not writable, as what
-        was written there would vanish.
+        was written there would vanish. So any symbolic `links` in it are made here.
         """
         home, python = user_env.prepare(user)
         inherited = os.environ.get("PATH", os.defpath)
         search = os.pathsep.join([str(python / "bin"), os.path.dirname(sys.executable), inherited])
         own = _binds("--bind", map(str, [home, python]))
         own += [word for path, place in writable.items() for word in ("--bind", str(path), place)]
+        own += [word for link, to in links.items() for word in ("--symlink", str(to), link)]
         env = self._environment | {"HOME": str(home), "PATH": search, "VIRTUAL_ENV": str(python)}
         return (
             [*self._command, *own, "--remount-ro", "/", "--"],
