@@ -1,17 +1,22 @@
 """What is installed for this Python, read from metadata so that nothing is imported."""
 
+import contextlib
 import functools
+import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from importlib import metadata
+from pathlib import Path
+from urllib.parse import unquote
 
 from kcoral_jupyter.host.indexes import normalized
 from kcoral_jupyter.wire.packages import Package
 
 _MODULE_FILE = re.compile(r"^((?:\w+/)*)(\w+)(?:\.py|(?:\.[\w-]+)?\.(?:so|pyd)),", re.MULTILINE)
 _KERNEL_USES_IF_PRESENT = ("msgpack", "orjson")
+_DESCRIBING = "METADATA", "PKG-INFO", "entry_points.txt", "top_level.txt", "requires.txt"
 _FIELD = re.compile(r"^(Name|Version|Requires-Dist): *(.+)", re.MULTILINE)
 
 
@@ -23,6 +28,14 @@ def from_indexes() -> list[Package]:
 def everything() -> list[Package]:
     """All packages, including those installed from a folder, a repository or a URL."""
     return _scan(_state())[1]
+
+
+def own_metadata(folders: tuple[Path, ...]) -> dict[str, str]:
+    """The files that describe each package which was installed from within these folders.
+
+    They are named as in `site-packages`. It is the same dict until something is installed.
+    """
+    return _scan_own(folders, _state())
 
 
 def providing(modules: Iterable[str], among: Iterable[Package]) -> list[Package]:
@@ -54,6 +67,31 @@ def _scan(state: object) -> tuple[list[Package], list[Package]]:
             package = Package(name, fields["Version"].partition("+")[0], _modules(installed))
             found[name] = package, _is_from_an_index(installed)
     return [p for p, is_public in found.values() if is_public], [p for p, _ in found.values()]
+
+
+@functools.lru_cache(1)
+def _scan_own(folders: tuple[Path, ...], state: object) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for installed in metadata.distributions():
+        if any(map(_source(installed).is_relative_to, folders)):
+            fields = dict(_fields(installed))
+            if name := normalized(fields.get("Name", "")).replace("-", "_"):
+                for each in _DESCRIBING:
+                    if text := installed.read_text(each):  # As for Python, the first one counts.
+                        found.setdefault(f"{name}.dist-info/{each}", text)
+    return found
+
+
+def _source(installed: metadata.Distribution) -> Path:
+    """The folder that a package was installed from, or that holds its `.egg-info`, if any."""
+    with contextlib.suppress(ValueError, KeyError):
+        origin = json.loads(installed.read_text("direct_url.json") or "")
+        if "dir_info" in origin:
+            place = unquote(origin["url"]).removeprefix("file://")
+            return Path(place.removeprefix("/") if os.name == "nt" else place).resolve()
+    beside = Path(str(installed.locate_file("")))
+    # The project may hold a whole environment.
+    return Path() if beside.name.endswith("-packages") else beside.resolve()
 
 
 def _fields(installed: metadata.Distribution) -> Iterator[tuple[str, str]]:

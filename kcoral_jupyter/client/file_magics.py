@@ -11,7 +11,7 @@ from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.errors import CannotMove, UsageError
 from kcoral_jupyter.files import selection
 from kcoral_jupyter.files.decide import Action
-from kcoral_jupyter.files.folder import FOLDER
+from kcoral_jupyter.files.folder import FOLDER, root_of
 from kcoral_jupyter.files.laptop_writer import Demand
 from kcoral_jupyter.files.paths import is_hidden, parent, parents
 from kcoral_jupyter.files.patterns import PathSet
@@ -59,6 +59,11 @@ def _to_send(files: FileSync, word: str, plan: Plan) -> Iterator[str]:
         raise UsageError(f"There is no {word} in {os.getcwd()}.")
     known = PathSet(files.state.known_paths())
     for top in (_path_of(files, each) for each in found):
+        if top.removeprefix(root_of(top)).lstrip("/").partition("/")[0] == ".git":
+            raise UsageError(
+                f"{folder.shown(top)} is not sent. The worker gets by itself what git needs to "
+                "tell the current commit and your changes."
+            )
         # What is private goes if it is named, and not because a folder or `*` holds it.
         stamp = folder.stamp(top)
         is_private = bool(top and stamp and files.privacy.why_withheld(top, stamp))

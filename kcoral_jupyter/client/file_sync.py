@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
+from kcoral_jupyter.client.file_git import Repositories
 from kcoral_jupyter.client.file_hints import explain_own_module
 from kcoral_jupyter.client.file_notices import FileNotices
 from kcoral_jupyter.client.package_sync import explain_missing
@@ -69,6 +70,9 @@ class FileSync:
         self.uploads = Uploads(self.state, self.privacy, ignored, link.sends_ahead)
         self.downloads = Downloads(self.state, self.privacy)
         self.notices = FileNotices(self.state, notify)
+        self._repositories = Repositories(self.state, self.privacy)
+        self._metadata = link.metadata()
+        """What the worker has been told of the project's packages."""
         self._call = call
         self._trash = Trash()
         self._is_returning = is_returning
@@ -133,6 +137,9 @@ class FileSync:
                 if not (plan.entries or state.unconfirmed or state.absent_changes != {}):
                     break
                 self.exchange(plan)
+            if self.link.metadata() != self._metadata:
+                self.exchange(Plan(), project=self.link.view())
+                self._metadata = self.link.metadata()
             if self._is_first_cell:
                 self._is_first_cell = False
                 self.link.remember_digests()
@@ -174,6 +181,9 @@ class FileSync:
             if isinstance(message, rpc.ExplainModule):
                 hint = explain_own_module(self.state, message.name) or explain_missing(message.name)
                 answer(rpc.Done(warnings=[hint]))
+                return
+            if isinstance(message, rpc.GetSkeletons):
+                answer(self._repositories.answer(message))
                 return
             assert isinstance(message, rpc.CopyFiles)
             requested = self._requested

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from kcoral_jupyter import home
+from kcoral_jupyter import home, packages
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import project
 from kcoral_jupyter.files.folder import Folder, Stamp, escaped
@@ -52,7 +52,11 @@ class ProjectLink:
         imports = [*project.import_roots(folder), *project.installed_roots(folder)]
         cwd = folder.resolve(".") or ""
         imports = [path for path in dict.fromkeys(imports) if path != cwd]
-        return ProjectView(self._project, cwd, imports, self._local.aliases)
+        return ProjectView(self._project, cwd, imports, self._local.aliases, self.metadata())
+
+    def metadata(self) -> dict[str, str]:
+        """The files that describe the project's own packages."""
+        return packages.own_metadata(tuple(self.folder.roots.values()))
 
     def aliased_paths(self) -> list[str]:
         """The project's own folders that the worker has elsewhere, and so are not sent."""

@@ -20,6 +20,7 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.paths import is_hidden, is_transient, join, parents
 from kcoral_jupyter.wire.chunks import CHUNK
 from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, nothing
+from kcoral_jupyter.wire.project import SKELETON
 
 
 class Stamp(NamedTuple):
@@ -233,6 +234,8 @@ class Folder:
             is_link = stat.S_ISLNK(mode)
             if is_link and os.readlink(place) == NOT_SENT:
                 self.placeholders.add(path)
+                return None, 0
+            if is_link and os.readlink(place).endswith(f"/{SKELETON}"):
                 return None, 0
         except (OSError, ValueError):
             self.linked.pop(path, None)

@@ -32,7 +32,7 @@ class Git:
         # The prefix keeps git from reading a leading colon as magic.
         asked = b"".join(os.fsencode(f"./{unescaped(path)}\0") for path in paths)
         words = "check-ignore", "--no-index", "--stdin", "-z"
-        found = self._run(*words, stdin=asked) if self._index else self._run_outside(words, asked)
+        found = self.run(*words, stdin=asked) if self._index else self._run_outside(words, asked)
         if found is None:
             return set(paths)
         ignored = (path.removeprefix("./") for path in _split(found))
@@ -45,14 +45,14 @@ class Git:
         stamp = Folder(self._index.parent).stamp(self._index.name)
         if stamp != self._tracked_as_of:
             self._tracked_as_of = stamp
-            files = _split(self._run("ls-files", "-z") or b"")
+            files = _split(self.run("ls-files", "-z") or b"")
             self._tracked = {each for file in files for each in (file, *parents(file))}
         return path in self._tracked
 
     @functools.cached_property
     def _index(self) -> Path | None:
         """Where the repository lists its files, or None if there is no repository."""
-        found = self._run("rev-parse", "--git-path", "index")
+        found = self.run("rev-parse", "--git-path", "index")
         return self._root / os.fsdecode(found.rstrip(b"\r\n")) if found else None
 
     def _run_outside(self, words: tuple[str, ...], stdin: bytes) -> bytes | None:
@@ -68,9 +68,9 @@ class Git:
                 Path(empty, name).mkdir()
             with contextlib.suppress(OSError):
                 shutil.copy(top / ".git/info/exclude", Path(empty, "info"))
-            return self._run(f"--git-dir={empty}", f"--work-tree={top}", *words, stdin=stdin)
+            return self.run(f"--git-dir={empty}", f"--work-tree={top}", *words, stdin=stdin)
 
-    def _run(self, *words: str, stdin: bytes = b"") -> bytes | None:
+    def run(self, *words: str, stdin: bytes = b"", env: Mapping[str, str] = {}) -> bytes | None:
         """Git's output, or None if it fails. The status 1 only means that nothing matched."""
         try:
             ran = subprocess.run(
@@ -78,7 +78,7 @@ class Git:
                 input=stdin,
                 capture_output=True,
                 cwd=self._root,
-                env=os.environ | {"GIT_FLUSH": "0"},
+                env={**os.environ, "GIT_FLUSH": "0", **env},
                 start_new_session=True,  # Jupyter interrupts the kernel's whole process group.
             )
         except OSError:

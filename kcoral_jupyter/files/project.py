@@ -67,7 +67,16 @@ class LocalProject:
             for here, there in self.aliases.items()
             if Path(here).is_relative_to(self.root)
         }
-        return Project(short_hash(f"{folders[0]} {self.root.stat().st_ino}"), folders, aliases)
+        key = short_hash(f"{folders[0]} {self.root.stat().st_ino}")
+        top = repository_of(self.root)
+        above = escaped(top.as_posix()) if top and top != self.root else None
+        return Project(key, folders, aliases, above)
+
+
+def repository_of(folder: Path) -> Path | None:
+    """The top of the git repository that holds a folder. One that holds the home does not count."""
+    top = next((each for each in (folder, *folder.parents) if os.path.exists(each / ".git")), None)
+    return None if top is None or Path.home().resolve().is_relative_to(top) else top
 
 
 def import_roots(folder: Folder) -> list[str]:

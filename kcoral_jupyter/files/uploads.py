@@ -279,7 +279,7 @@ def _worth_telling(withheld: dict[str, Reason], spelled_out: set[str]) -> dict[s
     """Leave out what the user would not miss: hidden names that only a pattern has matched."""
     found: dict[str, Reason] = {}
     for path, reason in withheld.items():
-        is_probed = path.rpartition("/")[2] == ".git"  # Many libraries look for it.
+        is_probed = ".git" in path.split("/")  # The worker has a skeleton of it.
         is_missed = (path in spelled_out and not is_probed) or not is_hidden(path)
         if is_missed and reason is not Reason.ALIASED and parent(path) not in withheld:
             found[path] = reason

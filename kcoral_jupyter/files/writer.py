@@ -21,6 +21,7 @@ from kcoral_jupyter.files.folder import FOLDER, NOT_SENT, Folder, unescaped
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, of_file
 from kcoral_jupyter.wire.files import FileEntry, Writing
 from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.wire.project import SKELETON
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _LITTER = (paths.BYTECODE, ".DS_Store", ".ipynb_checkpoints", ".cache")
@@ -294,7 +295,7 @@ def _new_mode(entry: FileEntry) -> int:
 
 def _is_litter(place: Path) -> bool:
     """Whether something is made by tools for themselves, and may go with its folder."""
-    is_placeholder = place.is_symlink() and os.readlink(place) == NOT_SENT
+    is_placeholder = place.is_symlink() and os.readlink(place).endswith((NOT_SENT, f"/{SKELETON}"))
     return is_placeholder or place.name in _LITTER
 
 

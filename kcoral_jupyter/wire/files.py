@@ -115,3 +115,5 @@ class Need(Struct, frozen=True, omit_defaults=True):
     """Paths and patterns that it is using now."""
     changes: list[tuple[str, str, str]] = []
     """From a forked process to its worker: each sign that it gives, its path, and any new place."""
+    git: bool | None = None
+    """Likewise: that it may use git, and whether that is sure."""

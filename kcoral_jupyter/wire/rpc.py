@@ -2,9 +2,9 @@
 
 Every exchange is one RPC and one answer. The notebook opens with `RunCell`, `Sync`, `LaptopFiles`,
 `GetCheckpoint`, `ListVariables`, `Save`, `Recover`, `Install`, `Peek` or `Join`. While it serves
-one, the worker may open exchanges of its own with `Sync`, `CopyFiles`, `ExplainModule`,
-`InstallProgress`, `RunMagic`, `Detach` or `Listen`. An RPC's payload may be files or a delta of
-values.
+one, the worker may open exchanges of its own with `Sync`, `CopyFiles`, `GetSkeletons`,
+`ExplainModule`, `InstallProgress`, `RunMagic`, `Detach` or `Listen`. An RPC's payload may be files
+or a delta of values.
 
 A job's session has one exchange, which opens with `RunProgram` or `RunTool`.
 """
@@ -41,6 +41,8 @@ class ProjectView(Struct, frozen=True):
     import_paths: list[str] = []
     aliases: dict[str, str] = {}
     """Folders that the worker has already, and its paths for them."""
+    metadata: dict[str, str] = {}
+    """The `.dist-info` files of the packages that were installed from the project."""
 
 
 class Join(_RpcRequest, frozen=True, tag="Join"):
@@ -173,6 +175,8 @@ class LaptopFiles(_RpcRequest, frozen=True, tag="LaptopFiles"):
     """Whether a folder that is in the way may go, with all that is in it."""
     everything: bool = False
     """Whether the worker's next report is to be complete."""
+    project: ProjectView | None = None
+    """As in `Join`, when a package has been installed from the project or removed."""
 
 
 class CopyFiles(_RpcRequest, frozen=True, tag="CopyFiles"):
@@ -182,6 +186,24 @@ class CopyFiles(_RpcRequest, frozen=True, tag="CopyFiles"):
     need: Need | None = None
     is_before_cell: bool = False
     """Whether a cell is about to begin, so that the copy must be brought up to date."""
+
+
+class GetSkeletons(_RpcRequest, frozen=True, tag="GetSkeletons"):
+    """Asks for the skeleton of each of the project's repositories. Answered by `Skeletons`."""
+
+    version: str
+    """That of the last answer which the worker has had."""
+    named: list[str]
+    """The files that the cell names, and so may change before it asks git for a diff."""
+    names_git: bool
+    """Whether the cell is known to use git, and has not merely started a program."""
+
+
+class Skeletons(_Rpc, frozen=True, tag="Skeletons"):
+    """By each repository's folder, its skeleton's files. None is for one that has not changed."""
+
+    version: str
+    files: dict[str, dict[str, bytes | None]]
 
 
 class Install(_RpcRequest, frozen=True, tag="Install"):
@@ -373,6 +395,8 @@ Rpc: TypeAlias = (
     | Sync
     | LaptopFiles
     | CopyFiles
+    | GetSkeletons
+    | Skeletons
     | ExplainModule
     | Install
     | PackageList

@@ -62,7 +62,8 @@ class FileRecord:
         self._folder = folder
         self._rows: defaultdict[str, dict[str, Row]] = defaultdict(dict)
         self._unsaved: set[tuple[str, str]] = set()
-        self._serial = 0
+        self.serial = 0
+        """The number of the last row that was read or written."""
         self._database: sqlite3.Connection | None = None
         self._lock_file: BinaryIO | None = None
         self._identity: os.stat_result | None = None
@@ -121,7 +122,7 @@ class FileRecord:
             with self._database as database:
                 database.executemany("REPLACE INTO versions VALUES (NULL, ?, ?, ?, ?)", values)
                 (serial,) = database.execute("SELECT MAX(serial) FROM versions").fetchone()
-            self._serial = serial
+            self.serial = serial
             self._unsaved.clear()
 
     def _lock(self) -> None:
@@ -144,14 +145,14 @@ class FileRecord:
         database = sqlite3.connect(self.place / "copy.sqlite", check_same_thread=False)
         try:
             database.executescript(_SCHEMA)
-            self._serial = 0
+            self.serial = 0
             changed = self._read_rows(database)
         except BaseException:
             database.close()
             raise
         self._database = database
         self._identity = os.stat(self.place / "copy.sqlite")
-        if not self._serial:
+        if not self.serial:
             self._unsaved = {(scope, path) for scope, rows in self._rows.items() for path in rows}
             self.update(COPY, {})
         self._migrate()
@@ -160,9 +161,9 @@ class FileRecord:
     def _read_rows(self, database: sqlite3.Connection) -> set[tuple[str, str]]:
         query = "SELECT serial, scope, path, row FROM versions WHERE serial > ? ORDER BY serial"
         changed = set()
-        for serial, scope, path, encoded in database.execute(query, (self._serial,)).fetchall():
+        for serial, scope, path, encoded in database.execute(query, (self.serial,)).fetchall():
             self._rows[scope][path] = _DECODER.decode(encoded)
-            self._serial = serial
+            self.serial = serial
             changed.add((scope, path))
         self._unsaved -= changed
         return changed

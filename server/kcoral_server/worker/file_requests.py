@@ -15,6 +15,7 @@ from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.file_signs import Sign
 from kcoral_server.worker.file_sync import WorkerFileSync
 from kcoral_server.worker.file_thread import FileThread
+from kcoral_server.worker.git_skeletons import GitSkeletons, names_git
 from kcoral_server.worker.project_copy import ProjectCopy
 from kcoral_server.worker.unsynced_paths import UnsyncedPaths
 
@@ -39,6 +40,7 @@ class FileRequests(access_hook.AccessListener):
         self._keeps_intact = False
         self._pid = os.getpid()
         self._thread = thread
+        self._git = GitSkeletons(copy, files, channel)
         access_hook.add(self)
 
     def close(self) -> None:
@@ -50,6 +52,7 @@ class FileRequests(access_hook.AccessListener):
         self._followed.clear()
         self._misses.clear()
         self.unsynced.begin_cell()
+        self._git.begin_cell()
 
     @contextlib.contextmanager
     def keeping_intact(self) -> Iterator[None]:
@@ -83,6 +86,8 @@ class FileRequests(access_hook.AccessListener):
 
     def before_access(self, place: str, is_open: bool) -> None:
         path = self._folder.path_of(place)
+        if self._shows_git(place, path):
+            self.request(Need(git=False))
         if path is None:
             self.unsynced.note_used(place)
         if path is None or not self._has_absent:
@@ -98,6 +103,7 @@ class FileRequests(access_hook.AccessListener):
             self._guess(path_literals.follow(self._folder, paths, self._followed))
 
     def before_change(self, place: str) -> None:
+        self._git.refuse_change(place)
         for path in self._paths_of(place):
             held = self._copy.held(path)
             # A fork has to wait for the worker, so it tells only of what is the user's.
@@ -115,6 +121,7 @@ class FileRequests(access_hook.AccessListener):
             self._copy.before_stray_write()
             self._copy.activity.note(Sign.RAN_COMMAND)
         self.name(path_literals.in_command(words), cwd)
+        self.request(Need(git=names_git(words)))
 
     def before_mapping(self, place: str) -> None:
         if path := self._folder.resolve(place):
@@ -127,6 +134,9 @@ class FileRequests(access_hook.AccessListener):
         """
         if os.getpid() != self._pid:
             self._thread.request_from_fork(need)
+            return True
+        if need.git is not None:
+            self._git.refresh(need.git)
             return True
         if need.changes:
             self._copy.before_stray_write()
@@ -149,11 +159,21 @@ class FileRequests(access_hook.AccessListener):
             with self._channel.borrowed() as can_ask:
                 if can_ask:
                     self._files.exchange()
+                    self._git.refresh_if_late()
 
     @property
     def _has_absent(self) -> bool:
         """Whether the notebook has anything that we lack."""
         return bool(self._files.absent.paths)
+
+    def _shows_git(self, place: str, path: str | None) -> bool:
+        """Whether a place is in a `.git`, or is a listing that would lack one."""
+        if "/.git/" in f"/{place}/":
+            return True
+        if not (path and path.endswith("*")):
+            return False
+        git = join(parent(path), ".git")
+        return git in self._files.absent.paths and not os.path.exists(self._folder.place(git))
 
     def _paths_of(self, place: str) -> set[str]:
         """The path for a place, and the one that any links lead to."""

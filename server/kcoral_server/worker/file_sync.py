@@ -13,6 +13,7 @@ from kcoral_jupyter.files.payload import FilePayload
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Need, Origin, Report
+from kcoral_server.worker import project_packages
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.copy_writer import CopyWriter
 from kcoral_server.worker.file_record import COPY, Row
@@ -24,12 +25,13 @@ _MOST_ROUNDS = 5
 class WorkerFileSync:
     """The exchanges with one notebook about the copy. The notebook decides, and this obeys."""
 
-    def __init__(self, copy: ProjectCopy, channel: Channel) -> None:
+    def __init__(self, copy: ProjectCopy, view: rpc.ProjectView, channel: Channel) -> None:
         self.absent = PathSet()
         """What a cell must ask the notebook for, each with all that is below it."""
         self.must_report_all = True
         """Whether the notebook may have lost track of the copy."""
         self.is_cell_running = False
+        self.view = view
         self._copy = copy
         self._channel = channel
         self._unwritten: dict[str, str] = {}
@@ -134,6 +136,9 @@ class WorkerFileSync:
     def _take(self, message: rpc.LaptopFiles, payload: Reader) -> CopyWriter:
         copy = self._copy
         self._confirm(message.confirmed)
+        if message.project:
+            self.view = message.project
+            project_packages.provide(self.view, copy)
         self.must_report_all |= message.everything
         if message.is_complete:
             self.absent = PathSet()

@@ -5,7 +5,6 @@ import contextlib
 import errno
 import os
 import socket
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.files import Report
 from kcoral_server.ipc.launch import WorkerArgs
+from kcoral_server.worker import project_packages
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.file_requests import FileRequests
 from kcoral_server.worker.file_sync import WorkerFileSync
@@ -46,7 +46,7 @@ class ProjectFiles:
         copy.notebook = view.project.key
         self.copy = copy
         self.folder = copy.folder
-        self.sync = WorkerFileSync(copy, channel)
+        self.sync = WorkerFileSync(copy, view, channel)
         self.requests = FileRequests(copy, self.sync, channel, thread)
         self._view = view
 
@@ -72,6 +72,7 @@ class ProjectFiles:
             if self.sync.may_be_outdated():
                 values = Reader(list(map(bytes, values.rest())))
                 self.sync.exchange(is_before_cell=True)
+                project_packages.provide_metadata(self.sync.view, self.copy)  # For a purge.
             return values, self._link_aliases()
 
     def report(self) -> tuple[Report, list[str]]:
@@ -103,10 +104,7 @@ class ProjectFiles:
         """Take the notebook's import path, and in a new worker its directory. Returns warnings."""
         view = self._view
         with access_hook.suspended():
-            for path in reversed(view.import_paths):
-                with contextlib.suppress(KCoralError):
-                    if (place := os.path.normpath(self.folder.place(path))) not in sys.path:
-                        sys.path.insert(sys.path.index("") + 1 if "" in sys.path else 0, place)
+            project_packages.provide(view, self.copy)
             if is_first:
                 (cwd := self.folder.locate(view.cwd)).mkdir(parents=True, exist_ok=True)
                 os.chdir(cwd)
