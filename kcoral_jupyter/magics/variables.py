@@ -292,10 +292,11 @@ class NamespaceSync(VariableSync):
             return None
 
     def after_cell(self, session: NotebookSession) -> None:
-        """Tell the worker at once of what it can free, rather than with the next cell."""
+        """Tell the worker now of what it can free or is waiting for, and not with the next cell."""
         replica = self.sync.replica
         is_worthwhile = self.sync.after_cell() >= BUDGET or replica.table.frees_peer
-        is_worthwhile |= self.threads.end_cell() and not session.background
+        is_awaited = self.threads.end_cell() or self.sync.process_state.has_urgent_change()
+        is_worthwhile |= is_awaited and not session.background
         if (
             is_worthwhile
             and session.replication is Replication.IN_STEP

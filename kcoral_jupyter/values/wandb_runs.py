@@ -69,8 +69,10 @@ class RunElsewhere:
                 f'`wandb.init(id="{facts["id"]}", resume="allow")`.'
             )
         # A worker's end is not the end of the run.
-        settings = {"x_primary": False, "x_update_finish_state": not notebook_machine.is_worker()}
+        settings: dict[str, Any] = {"x_primary": False}
+        settings["x_update_finish_state"] = not notebook_machine.is_worker()
         settings |= {"silent": True, "base_url": facts["base_url"]}
+        settings["x_file_stream_transmit_interval"] = 1  # A worker that ends loses what is unsent.
         arguments = {key: facts[key] for key in ("id", "name", "project", "entity", "mode")}
         run = sys.modules["wandb"].init(**arguments, settings=settings)
         _update(run, self.current.facts if self.current else facts)

@@ -44,6 +44,8 @@ class Accessors(NamedTuple):
     """Whether libraries change it as they are imported, which a notebook does only once."""
     starts_from_environment: bool = False
     """Whether the notebook sends even what a fresh import gives."""
+    is_removal_urgent: bool = False
+    """Whether the worker must hear of that at once, and not with the next remote cell."""
     after_cell: Callable[[Any], None] | None = None
     """Is called at the end of each cell, on either side, before its files move."""
     prepare_worker: Callable[[Any, Context], None] | None = None
@@ -205,7 +207,9 @@ ACCESSORS = {
     ),
     "pandas": Accessors(_read_pandas, _write_pandas),
     "matplotlib": Accessors(_read_matplotlib, _write_matplotlib),
-    "wandb": Accessors(wandb_runs.read, wandb_runs.write, has_removals=True),
+    "wandb": Accessors(
+        wandb_runs.read, wandb_runs.write, has_removals=True, is_removal_urgent=True
+    ),
     "mlflow": Accessors(
         mlflow_state.read,
         mlflow_state.write,

@@ -134,6 +134,12 @@ class ProcessState:
         if features.SETTINGS in self._context.peer.features:
             self.assignments.publish()
 
+    def has_urgent_change(self) -> bool:
+        """Whether a cell has ended something that the other side must end too, as a tracked run."""
+        rows = (name for name, row in ACCESSORS.items() if row.is_removal_urgent)
+        agreed = {name: self._agreed[name] for name in rows if self._agreed.get(name)}
+        return any(values.keys() - self._read(name).keys() for name, values in agreed.items())
+
     def dismiss_notices(self) -> None:
         """Never warn of what stays on this side as things are now, since both have set it up."""
         self._told.update(self._read(name).get(NOTICE, "") for name in self._loaded())
