@@ -72,6 +72,8 @@ class FileRequests(access_hook.AccessListener):
             self.unsynced.note_named(texts, cwd)
             self._copy.activity.note_command(texts, cwd)
             self._guess(path_literals.inside(self._folder, texts, cwd))
+            if any(text.partition(" ")[0] == "git" for text in texts):
+                self.request(Need(git=False))  # A thread may run it once the cell has ended.
 
     def before_import(self, module: str) -> None:
         """Fetch a module that is about to be imported, if the project has it."""

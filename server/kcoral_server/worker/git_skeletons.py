@@ -36,8 +36,6 @@ _GIT = re.compile(r"(?<![\w.-])git\b")
 _EARLY = 2.0
 """For this many seconds of a cell, the notebook that has sent it can be counted on to answer."""
 _SHIM = Path(__file__).with_name("git_shim.py")
-_LOCKS = dict.fromkeys(["index.lock", "HEAD.lock", "config.lock"], b"The laptop's repository.\n")
-"""These stop a git that is not started through the shim from committing, or changing files."""
 
 
 def names_git(words: list[str]) -> bool:
@@ -151,7 +149,14 @@ class GitSkeletons:
     def _write(self, place: Path, path: str) -> None:
         """Write the skeleton of the repository that holds a folder of the copy."""
         root = top = Path(self._copy.folder.place(path))
-        files = self._skeletons[path] | _LOCKS
+        files = dict(self._skeletons[path])
+        branches = [name for name in files if name.startswith("refs/")]
+        if not all((place / unescaped(name)).is_file() for name in branches):
+            shutil.rmtree(place / "refs/heads", ignore_errors=True)  # `a/b` is in the way of `a`.
+        # Locks stop a library, or a git that the shim has not started, from making a commit.
+        # They are folders, as GitPython would take a file for a branch.
+        for name in ("index", "HEAD", "config", *branches):
+            (place / f"{unescaped(name)}.lock").mkdir(parents=True, exist_ok=True)
         if "worktree.json" in files:  # A laptop with no git sends only HEAD and the branches.
             laptop = json.loads(files["worktree.json"])
             for folder in ("objects", "refs"):

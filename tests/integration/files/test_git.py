@@ -78,6 +78,7 @@ def test_the_answers_follow_each_step_at_home(any_server, repository):
         "git add a.py link; echo 3 >> a.py; git mv pkg/c.py pkg/moved.py; git add -N new",
         "git commit -qam four; git switch -qc other; git tag light",
         "git remote add o /x; git update-ref refs/remotes/o/m HEAD~2; git branch -u o/m",
+        "git branch -m other/x",
         "git checkout -q --detach v1",
         "git checkout -q --orphan fresh; git rm -q --cached .env",
     ):
@@ -118,10 +119,12 @@ def look():
     with git.Repo(search_parent_directories=True) as r:
         print(r.head.commit.hexsha, r.head.commit.message, r.active_branch, r.is_dirty())
         print(r.untracked_files, r.git.diff("HEAD"), [d.a_path for d in r.index.diff(None)])
-        print(r.ignored(r.working_dir + "/x.log") != [], len(r.index.entries), r.tags)
+        print(r.ignored(r.working_dir + "/x.log") != [], len(r.index.entries), r.tags, r.heads)
 look()"""
     assert_same(notebook, code)
     notebook.fails("%%kcoral\ngit.Repo('..').index.commit('x')", "CannotMove")
+    child = """!python -c "import git; git.Repo('..').index.commit('x')" || echo failed"""
+    assert "failed" in notebook.remote(child).stdout
 
 
 @pytest.mark.system
@@ -239,6 +242,16 @@ def test_a_long_cell_needs_no_laptop_to_use_git(server, repository, gate, tmp_pa
     finally:
         os.kill(notebook.pid, signal.SIGCONT)
     assert notebook.finish(cell).status == "ok"
+
+
+def test_a_thread_runs_git_after_its_cell(server, repository, gate, tmp_path):
+    notebook = repository(server, "echo 2 >> a.py")
+    status = tmp_path / "status"
+    code = f"{gate.code}os.system(command + ' > {status}')"
+    start = f"threading.Thread(target=exec, args=({code!r}, dict(command='git status -s'))).start()"
+    notebook.remote(f"import threading\n{start}")
+    gate.open()
+    notebook.wait_until(lambda: status.exists() and status.read_text() == " M a.py\n")
 
 
 def test_a_laptop_with_no_git(server, repository):
