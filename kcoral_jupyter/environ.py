@@ -53,6 +53,8 @@ _NAMED = re.compile(r"""["'](\w+)["']|\$\{?(\w+)|(?:%env|printenv)[ \t]+(\w+)"""
 
 assigned: set[str] = set()
 """The variables that the user's code has set, even if to the value that they had."""
+_set_by_cells: set[str] = set()
+"""The same, but never emptied."""
 _set_by_libraries: set[str] = set()
 
 
@@ -72,7 +74,7 @@ def describes_machine(name: str, value: str) -> bool:
 def is_of_process(name: str) -> bool:
     """Whether a library has set a variable for this process, as wandb does its helper's socket."""
     is_private = name.startswith("_") and name in _set_by_libraries
-    return is_private or bool(_OF_PROCESS.fullmatch(name))
+    return name not in _set_by_cells and bool(is_private or _OF_PROCESS.fullmatch(name))
 
 
 def is_always_sent(name: str) -> bool:
@@ -95,7 +97,8 @@ def watch_assignments() -> None:
         is_library = package in sys.stdlib_module_names or "-packages" in frame.f_code.co_filename
         if not package.startswith("kcoral_"):
             is_users = package in _SETS_FOR_CELLS or not is_library
-            (assigned if is_users else _set_by_libraries).add(os.fsdecode(name))
+            for names in (assigned, _set_by_cells) if is_users else [_set_by_libraries]:
+                names.add(os.fsdecode(name))
 
     os.putenv = putenv
 

@@ -5,16 +5,19 @@ have waited for a background one. A notice would not stop the next cell from wri
 over a good file. An error does, and running the cell again says that the user accepts the value.
 """
 
+import sys
 from collections.abc import Collection, Set
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.namespace import reach
+from kcoral_jupyter.namespace import reach, results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.wire.background import Reach
 
 _DEFINITIONS = ModuleType, FunctionType, type
 
@@ -39,15 +42,34 @@ class Doubts:
     def __bool__(self) -> bool:
         return bool(self._doubts)
 
-    def lose_worker(self, outdated: list[str], unchecked: set[str], offer: str) -> None:
-        """Doubt the older copies that are left here. `offer` says how to get a save back."""
-        self._last_outdated = outdated
+    def lose_worker(self, threads: Reach, offer: str) -> None:
+        """Doubt the older copies that are left here, and what the worker's threads were changing.
+
+        `offer` says how to get a save back.
+        """
+        sync = self._sync
+        table = sync.replica.table
         advice = f"{offer} To go on with the notebook's older copy, run this cell again.".strip()
         worker = object()  # The next worker's objects have the same numbers.
-        for name in outdated:
-            was = "may have been" if name in unchecked else "was"
-            causes = {(worker, key) for key in self._sync.stale_in(name)}
-            self._add(name, causes, f"A change to `{name}` {was} lost with the worker. {advice}")
+        self._last_outdated = []
+        for name in list(table.bindings):
+            walk = Walk(sync.context, table, follow_reach=True).from_names([name])
+            stale = walk.stale
+            in_threads = {tracked.key for tracked in walk.known}.intersection(threads.objects)
+            if not (stale or in_threads or (name in threads.names and results.is_users(name))):
+                continue
+            was = "may have been" if all(item.unchecked for item in table.get_all(stale)) else "was"
+            text = f"A change to `{results.spelling(name)}` {was} lost with the worker. {advice}"
+            for holder in self._holders(name):
+                self._last_outdated.append(holder)
+                self._add(holder, {(worker, key) for key in stale | in_threads or [name]}, text)
+
+    def _holders(self, name: str) -> list[str]:
+        """The names by which a cell reads a value. For `config.lr`, those of the module."""
+        if not results.is_mirror(name):
+            return [name]
+        module = sys.modules.get(name.partition(" ")[2].partition(":")[0], self)
+        return [key for key, value in self._sync.context.namespace.items() if value is module]
 
     def accept_losses(self) -> None:
         self.dismiss(self._last_outdated)
@@ -84,6 +106,7 @@ class Doubts:
         if not self._doubts:
             return
         sync.replica.names.refresh()
+        sync.results.require(cell)
         read = reach.walk_all(sync.context, sync.replica.table, cell).names & self._doubts.keys()
         if not read:
             return

@@ -33,6 +33,7 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import windows_paths
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire import rpc
+from kcoral_jupyter.wire.background import Reach
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.rpc import VariableInfo
@@ -195,7 +196,7 @@ class NamespaceSync(VariableSync):
         absent, outdated = self.sync.absent_and_outdated()
         in_doubt = self.sync.only_unchecked(outdated)
         plain = set(self.sync.holding_stand_ins()).difference(absent)
-        self.doubts.lose_worker(outdated, in_doubt, offer)
+        self.doubts.lose_worker(self.threads.reach or Reach(), offer)
         self.threads.reach = None
         self._backups.lose_worker(self._session, self._epoch, absent, outdated)
         self._workers_names.clear()

@@ -138,7 +138,9 @@ class Walk:
         if self.usage.everything:
             return set(bindings)
         classes = filter(self._is_class, bindings if self.usage.finds_classes else ())
-        return self.usage.names.union(classes)
+        beginnings = tuple(self.usage.beginnings)
+        completed = [name for name in bindings if name.startswith(beginnings)] if beginnings else []
+        return self.usage.names.union(classes, completed)
 
     def _is_class(self, name: str) -> bool:
         if name in self.context.namespace:

@@ -95,6 +95,8 @@ def _hashable_forms(value: Any) -> list[Any]:
             forms = [*dict.fromkeys([value, value.lower()])]
         else:
             forms = [value.tobytes() if type(value).__name__ == "ndarray" else value]
+        if isinstance(value, list | tuple | dict):
+            forms.append(str(value))
         hash(tuple(forms))
     except TypeError:
         return []

@@ -59,3 +59,20 @@ def test_an_assignment_or_a_choice_ends_the_doubt(notebook, server):
     change(notebook)
     notebook.run("%kcoral_restart --discard")
     assert notebook.run("first()").result == "0"
+
+
+@pytest.mark.parametrize(
+    ("before", "remote", "reader"),
+    [
+        ("w", "w += 5", "_[0]"),
+        ("open('cfg.py', 'w').close(); import cfg; cfg.w = w; del w", "cfg.w += 5", "cfg.w[0]"),
+        ("import threading; log = []", "threading.Timer(99, log.append, [1]).start()", "len(log)"),
+    ],
+)
+def test_other_ways_to_a_lost_change(notebook, server, before, remote, reader):
+    notebook.run(f"{SET_UP}\n{before}")
+    pid = int(notebook.remote(f"{remote}; print(os.getpid())").stdout)
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: "The worker" in notebook.run("intact;").notices)
+    notebook.fails(reader, "CannotMove")
+    assert notebook.run(f"int({reader})").result == "0"

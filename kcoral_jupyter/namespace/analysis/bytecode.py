@@ -40,6 +40,8 @@ class CodeUsage:
     """Strings that might be paths. What an f-string fills in is a `*`."""
     mentions: set[str] = field(default_factory=set)
     """The words in its strings, which a library might take for names."""
+    beginnings: set[str] = field(default_factory=set)
+    """It may read any name that begins with one of these."""
     modules: set[str] = field(default_factory=set)
     """The modules that it imports, and those that define the importable things in reach."""
     targets: set[Target] = field(default_factory=set)
@@ -55,15 +57,19 @@ class CodeUsage:
         self.words |= other.words
         self.texts |= other.texts
         self.mentions |= other.mentions
+        self.beginnings |= other.beginnings
         self.modules |= other.modules
         self.targets |= other.targets
         self.everything |= other.everything
 
-    def note_string(self, text: str) -> frozenset[str]:
-        """Add the names in a string, and return those that it reads."""
+    def note_string(self, text: str, given_to: str = "") -> frozenset[str]:
+        """Add the names in a string, which may be `given_to` a function. Returns those it reads."""
         found = strings.names_in(text)
-        self.names |= found.read
         self.mentions |= found.mentioned
+        if strings.SHOWS_TEXT.fullmatch(given_to):
+            return frozenset()
+        self.names |= found.read
+        self.beginnings.update(strings.beginnings(text))
         return found.read
 
     def conclude(self) -> None:
@@ -120,9 +126,14 @@ def _targets(steps: list[dis.Instruction]) -> Iterator[Target]:
 def _scan(code: CodeType, steps: list[dis.Instruction], usage: CodeUsage) -> None:
     chain: tuple[str, ...] = ()
     pieces: list[str] = []
+    callee = ""  # The last name that was loaded, which is the function's for a first argument.
     for step in steps:
         op = step.opname
         argument = step.argval
+        if op in (*_LOADS_GLOBAL, "LOAD_ATTR", "LOAD_METHOD"):
+            callee = argument
+        elif op.startswith("CALL"):
+            callee = ""
         if op in _LOADS_GLOBAL:
             usage.names.add(argument)
             chain = (argument,)
@@ -141,13 +152,14 @@ def _scan(code: CodeType, steps: list[dis.Instruction], usage: CodeUsage) -> Non
             usage.modules.add(argument)
         elif op == "LOAD_CONST" and isinstance(argument, str):
             pieces.append(argument)
-            usage.note_string(argument)
+            usage.note_string(argument, callee)
         elif op.startswith("FORMAT_"):
             if op == "FORMAT_WITH_SPEC" or (op == "FORMAT_VALUE" and (step.arg or 0) & 4):
                 del pieces[-1:]
             pieces.append("*")
         elif op == "BUILD_STRING":
-            usage.texts.add("".join(pieces[-argument:]))
+            usage.texts.add(template := "".join(pieces[-argument:]))
+            usage.beginnings.update(strings.beginnings(template))
     for constant in code.co_consts:
         for text in constant if isinstance(constant, tuple) else [constant]:
             if isinstance(text, str) and len(text) <= LONGEST_PATH:

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from kcoral_jupyter.files import path_literals
-from kcoral_jupyter.namespace.analysis import bytecode, forms
+from kcoral_jupyter.namespace.analysis import bytecode, forms, strings
 from kcoral_jupyter.namespace.analysis.bytecode import LONGEST_PATH, CodeUsage
 from kcoral_jupyter.namespace.analysis.strings import IDENTIFIER
 
@@ -83,7 +83,8 @@ class _UsageVisitor(ast.NodeVisitor):
         self._transform = transform
         self._bound: set[str] = set()
         self._in_class = False
-        self._in_print = False
+        self._callee = ""
+        """The name of the function, or of the keyword, whose argument is being visited."""
 
     def _visit(self, *nodes: ast.AST | Iterable[ast.AST | None] | None) -> None:
         for node in nodes:
@@ -187,13 +188,14 @@ class _UsageVisitor(ast.NodeVisitor):
             return
         if len(node.value) <= LONGEST_PATH:
             self.usage.texts.add(node.value)
-        if not self._in_print:
-            code = CodeUsage()
-            code.note_string(node.value)
-            self._run(code)
+        code = CodeUsage()
+        code.note_string(node.value, self._callee)
+        self._run(code)
 
     def visit_JoinedStr(self, node: ast.JoinedStr | ast.BinOp) -> None:
-        self.usage.texts.add(forms.pattern(node)[:LONGEST_PATH])
+        self.usage.texts.add(template := forms.pattern(node)[:LONGEST_PATH])
+        if not strings.SHOWS_TEXT.fullmatch(self._callee):
+            self.usage.beginnings.update(strings.beginnings(template))
         self.generic_visit(node)
 
     visit_BinOp = visit_JoinedStr
@@ -327,10 +329,13 @@ class _UsageVisitor(ast.NodeVisitor):
         if isinstance(node.func, ast.Name) and not node.args:
             self.usage.everything |= node.func.id in ("locals", "vars")
             self.usage.lists_names |= node.func.id == "dir"
-        outer = self._in_print
-        self._in_print = isinstance(node.func, ast.Name) and node.func.id == "print"
-        self.generic_visit(node)
-        self._in_print = outer
+        self.visit(node.func)
+        outer = self._callee
+        function = getattr(node.func, "id", "") or getattr(node.func, "attr", "")
+        for argument in (*node.args, *node.keywords):
+            self._callee = getattr(argument, "arg", None) or function
+            self.visit(argument)
+        self._callee = outer
 
     def _visit_magic(self, name: str, line: str, body: str) -> None:
         if name in ("kcoral", "kcoral_peek"):

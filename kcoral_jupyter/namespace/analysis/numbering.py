@@ -32,7 +32,7 @@ class Numbering(NamedTuple):
     is_certain: bool
     """False if the positions may not matter, as in `[len(word) for word in words]`."""
     result: Any
-    """What the name holds that the items are assigned to, if that is known."""
+    """What the name holds that the statement assigns to, if that is known."""
 
 
 def find(tree: ast.AST, context: Context, has_run: bool) -> list[Numbering]:
@@ -61,10 +61,13 @@ class _Finder(ast.NodeVisitor):
             self.generic_visit(node)
 
     def visit_Assign(self, node: ast.Assign | ast.Return) -> None:
-        self.generic_visit(node)
         target = getattr(node, "targets", [None])[0]
+        start = len(self.found)
+        self.generic_visit(node)
         if node.value and _listed(node.value) is not node.value and not self._is_sorted(target):
-            self._note(node.value, not isinstance(node.value, ast.ListComp), self._value(target))
+            self._note(node.value, not isinstance(node.value, ast.ListComp))
+        result = self._value(target)
+        self.found[start:] = [each._replace(result=result) for each in self.found[start:]]
         if target and not self.has_run:
             self.scope[ast.unparse(target)] = self._value(node.value)
 
@@ -96,9 +99,9 @@ class _Finder(ast.NodeVisitor):
                 self._follow(node)
         self.generic_visit(node)
 
-    def _note(self, node: ast.expr, is_certain: bool = True, result: Any = None) -> None:
+    def _note(self, node: ast.expr, is_certain: bool = True) -> None:
         source = _listed(node)
-        self.found.append(Numbering(source, self._value(source), is_certain, result))
+        self.found.append(Numbering(source, self._value(source), is_certain, None))
 
     def _is_sorted(self, target: ast.AST | None) -> bool:
         """Whether a list is sorted in the same code, as after `chars = list(set(text))`."""
@@ -152,6 +155,11 @@ class _Finder(ast.NodeVisitor):
                 items = self._value(argument)
                 if type(items) in _COLLECTIONS and ATOMS.issuperset(map(type, items)):
                     return set(items)
+            case ast.BinOp(left, _, right) | ast.Call(ast.Attribute(left, "union"), [right]):
+                # Another operator gives other items, but the sides disagree on these just as much.
+                operands = self._value(left), self._value(right)
+                if all(type(each) in (set, frozenset) for each in operands):
+                    return operands[0] | operands[1]
         return None
 
 

@@ -14,11 +14,18 @@ import re
 from typing import NamedTuple
 
 IDENTIFIER = re.compile(r"(?<!\w)[^\W\d]\w*")
-_OPERATOR = re.compile(r"~(?![/\\])|(?<!\w)@\w|\w[(\[]|[+<>&|]|[=!]=|[\w)] ?\*\*? ?[\w(]")
+SHOWS_TEXT = re.compile(
+    r"print|\w*(title|label|Error)|legend|text|annotate|desc|info|debug|warn(ing)?|write"
+)
+"""The functions and keywords whose strings are for people, however they look: `"log(loss)"`."""
+_OPERATOR = re.compile(r"~(?!/)|(?<!\w)@\w|\w[(\[][^%]|[\w)\]] ?([+<>&|*]|[=!<>]=|\*\*) ?[\w(]")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`""")
 _KEYWORD = re.compile(r"\b(and|or|not|in|is|if|else|for|lambda)\b")
-_PROSE = re.compile(r"\w +\w")
+_NOT_CODE = re.compile(r"\w +\w|[\\$]")
+"""Prose, a regular expression, or TeX."""
+_QUERY = re.compile(r"\bselect\b", re.IGNORECASE)
 _TABLE = re.compile(r"\b(?:from|join)\s+(\w+)", re.IGNORECASE)
+_BEGINNING = re.compile(r"(\w+)(?:\*(?![\w(])|\{|%[ds])")
 
 
 class Names(NamedTuple):
@@ -31,9 +38,15 @@ class Names(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def names_in(text: str) -> Names:
     words = frozenset(IDENTIFIER.findall(text))
-    if "select" in text.lower() and _TABLE.search(text):
+    if _QUERY.search(text):
         return Names(frozenset(_TABLE.findall(text)), words)
     bare = _KEYWORD.sub(",", _QUOTED.sub(",", text))
-    if _OPERATOR.search(bare) and not _PROSE.search(bare):
+    if _OPERATOR.search(bare) and not _NOT_CODE.search(bare):
         return Names(words, words)
     return Names(frozenset(), words)
+
+
+def beginnings(template: str) -> list[str]:
+    """How the names begin that are completed as code is formatted: `w` for `f"y ~ w{k}"`."""
+    found = _BEGINNING.findall(template)
+    return found if found and names_in(template).read else []

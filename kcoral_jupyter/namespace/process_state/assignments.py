@@ -10,6 +10,7 @@ import contextlib
 import functools
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ _NOT_SENT = re.compile(
     r"|wandb:\.(config|summary|run)\b"
 )
 """What is each process's own, or is carried in another way."""
+_HAVE_HOOK_TABLES = "torch.nn.modules.module", "torch.optim.optimizer"
 _UNKNOWN = object()
 
 
@@ -104,7 +106,8 @@ class Assignments:
     def publish(self) -> None:
         """After a cell, mirror what it assigned, and whatever has changed that has a mirror."""
         known = self._before | self._mirrored
-        for place in {*filter(None, map(self._locate, self._targets)), *self._mirrored}:
+        assigned = filter(None, map(self._locate, self._targets))
+        for place in {*assigned, *_filled_hook_tables(), *self._mirrored}:
             value = place.read()
             old = known.get(place, Deleted if value is Deleted else _UNKNOWN)
             if not _is_same(value, old):
@@ -153,6 +156,17 @@ class Assignments:
         if place is None or context.is_own(sys.modules[place.module]):
             return None
         return None if _NOT_SENT.match(place.mirror.removeprefix(PREFIX)) else place
+
+
+def _filled_hook_tables() -> list[Place]:
+    """torch's tables of the hooks for all modules or optimisers, which a call fills."""
+    modules = filter(None, map(sys.modules.get, _HAVE_HOOK_TABLES))
+    return [
+        Place(module.__name__, (f".{name}",))
+        for module in modules
+        for name, table in vars(module).items()
+        if name.startswith("_global_") and type(table) is OrderedDict and table
+    ]
 
 
 def _place_of(obj: Any, context: Context, is_first: bool) -> Place | None:

@@ -12,7 +12,7 @@ import secrets
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from kcoral_jupyter.errors import CannotMove
@@ -83,7 +83,8 @@ def _orders(trees: list[ast.AST], context: Context, has_run: bool) -> Iterator[_
             key = f"set {len(items)} {sum(map(_digest, items))}"
             yield _Use(key, _digest(items[:1000]), is_certain, _ORDER.format(text))
         # Where the items are unknown until the cell has run, the expression stands for them.
-        has_strings = type(result) in (list, tuple) and str in map(type, result[:9])
+        listed = chain(*result.items()) if type(result) is dict else result
+        has_strings = type(result) in (list, tuple, dict) and str in map(type, islice(listed, 9))
         if _makes_set(source) and (has_strings if has_run else value is None):
             yield _Use(f"code {_digest(text)}", hash("seed"), is_certain, _ORDER.format(text))
 
