@@ -190,6 +190,8 @@ class SessionManager:
 
     def close(self, how: CloseMode = "leave") -> None:
         if (session := self.session) and os.getpid() == self._pid:
+            if how != "keep":
+                session.finish_libraries()
             self._state.fire("closed")
             self._session = None
             session.close("keep" if session.running and how == "leave" else how)
@@ -275,6 +277,7 @@ class SessionManager:
         if discard and session.background:
             session.background.abandon()
             session.background = None
+        session.finish_libraries()
         if session.replication is not Replication.UNJOINED and not discard:
             try:
                 self._variables.rescue(session)

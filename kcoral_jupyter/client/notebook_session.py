@@ -23,7 +23,7 @@ from kcoral_jupyter.client.states import REPLICATIONS, Machine, Phase, Replicati
 from kcoral_jupyter.client.variable_sync import VariableSync
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.display import notices
-from kcoral_jupyter.errors import WorkerDied, describe
+from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.syntax.options import index_options
 from kcoral_jupyter.wire import features, rpc
@@ -77,7 +77,7 @@ class NotebookSession:
         self._environment = environment
         self._run_magic = run_magic
         self._previous = previous
-        self._may_detach = False
+        self._may_detach = self._must_finish = False
         self._reach: Reach | None = None
         self.cut_off: BackgroundCell | None = previous.cut_off if previous else None
         """A background cell whose end was missed, as the session was saved."""
@@ -241,6 +241,13 @@ class NotebookSession:
             self._apply_results(self.exchange(message, *payloads), is_late=False)
             self.ensure_worker()
 
+    def finish_libraries(self) -> None:
+        """Before an idle worker is ended, let it do what a kernel does as it exits, if need be."""
+        is_idle = self.replication is Replication.IN_STEP and self.client.is_alive
+        if self._must_finish and is_idle and not self.client.is_quiet:
+            with contextlib.suppress(KCoralError):
+                self.hand_over(message=rpc.Sync(turn=True, empty=True, is_last=True))
+
     def exchange(self, message: rpc.Rpc, *payloads: Payload) -> Received:
         """As `call`, for a worker that is known to be ready, and from within `waiting`."""
         return self.client.call(message, payloads, self.variables.receipt(), self._serve)
@@ -387,6 +394,7 @@ class NotebookSession:
         assert isinstance(done, rpc.Done)
         if self.files and done.files:
             self.files.apply(done.files)
+        self._must_finish = done.must_finish
         self._environment.apply_worker_secrets(done.secrets)
         for warning in done.warnings:
             self.warn(warning)

@@ -21,6 +21,8 @@ _FILE_NAME = re.compile(r"/|[\w*]\.[A-Za-z]\w{0,10}$")
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".conf", ".sh", ".sql", "Makefile")
 _TABLES = (".csv", ".tsv", ".jsonl", ".lst")
+_OPENED_BY_DEFAULT = {"mlflow": ["mlflow.db"]}
+"""By library, the files that a script uses without naming them, and would otherwise make anew."""
 LISTING = "?*"
 """The end of a pattern that asks for the names in a folder, and for nothing below them."""
 _LISTERS = dict.fromkeys(["ls", "ll", "dir"], LISTING)
@@ -110,7 +112,7 @@ def mentioned_in(folder: Folder, path: str) -> set[str]:
     texts = literals(_KEY.sub("", source))
     if path.endswith(".py"):
         for module in _imported_modules(source):
-            texts |= {f"{module}.py", f"{module}/**/*.py"}
+            texts |= {f"{module}.py", f"{module}/**/*.py", *_OPENED_BY_DEFAULT.get(module, ())}
     elif path.endswith(_TABLES):
         texts = set(filter(looks_like_file, [*texts, *re.split(r"[,;\t\n]", source)]))
     else:

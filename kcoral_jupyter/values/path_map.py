@@ -53,6 +53,14 @@ class PathMap:
         """What turns our paths into the other side's."""
         return PathMap({ours: theirs for theirs, ours in self._changes.items()})
 
+    def nested(self, value: Any) -> Any:
+        """A value with the paths in its strings translated, through plain containers."""
+        if type(value) in (list, tuple):
+            return type(value)(map(self.nested, value))
+        if type(value) is dict:
+            return {self.nested(key): self.nested(each) for key, each in value.items()}
+        return self.text(value) if type(value) is str else value
+
     def text(self, text: str) -> str:
         if not self._hint:
             return text

@@ -176,9 +176,13 @@ class OptimizerCodec(Codec):
 
 
 def _fill_optimizer(optimizer: Any, named: dict[str, Any]) -> None:
+    if "param_groups" not in named:
+        # A wrapper, as accelerate has. torch's `__setstate__` would break its class's `step`.
+        optimizer.__dict__ = named
+        return
     _fill_attributes(optimizer, named)
     # State that a local cell made is on the CPU. It goes where `load_state_dict` would put it.
-    for group in named.get("param_groups", ()):
+    for group in named["param_groups"]:
         counts_on_device = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})

@@ -182,6 +182,14 @@ def write(wandb: Any, values: dict[str, Facts | None]) -> None:
             vars(wandb).pop(name, None)
 
 
+def finish(wandb: Any) -> None:
+    """End this process's own run, whose helper has steps that it has not written yet."""
+    current = read(wandb)
+    wandb.run.finish()
+    if current["run"]["mode"] in _JOINABLE:  # It goes on for the other side, and the next worker.
+        write(wandb, dict(current))
+
+
 @functools.cache
 def _redirect(wandb: Any) -> None:
     """Have the module ask the current `RunElsewhere` for the attributes that `write` removes."""

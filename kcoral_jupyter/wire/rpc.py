@@ -138,6 +138,8 @@ class Done(_Rpc, frozen=True, tag="Done"):
     """In answer to `Join`, from a worker that has just restored: the last cell that began."""
     backup_age: float | None = None
     """In answer to `Join`: if values are missing, the age in seconds of a backup to try."""
+    must_finish: bool = False
+    """At the end of a turn: whether the worker needs a `Sync` that `is_last` before it is ended."""
     threads: Reach | None = None
     """At the end of a turn: what the threads that cells have left running may use."""
 
@@ -150,6 +152,8 @@ class Sync(_RpcRequest, frozen=True, tag="Sync"):
 
     turn: bool = False
     empty: bool = False
+    is_last: bool = False
+    """Whether the worker is about to be ended, so that libraries must finish their work."""
 
 
 class LaptopFiles(_RpcRequest, frozen=True, tag="LaptopFiles"):

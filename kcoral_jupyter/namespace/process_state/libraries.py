@@ -9,6 +9,7 @@ from kcoral_jupyter import environ, notebook_machine
 from kcoral_jupyter.namespace.process_state import (
     cleared_caches,
     hash_uses,
+    lightning_paths,
     loggers,
     mlflow_state,
     registrations,
@@ -48,12 +49,19 @@ class Accessors(NamedTuple):
     """Whether the worker must hear of that at once, and not with the next remote cell."""
     after_cell: Callable[[Any], None] | None = None
     """Is called at the end of each cell, on either side, before its files move."""
-    prepare_worker: Callable[[Any, Context], None] | None = None
-    """Is called when a worker has imported the module."""
+    prepare: Callable[[Any, Context], None] | None = None
+    """Is called once on each side, when that has the module."""
+    finish: Callable[[Any], None] | None = None
+    """Is called on a worker that is about to be ended, if `is_unfinished` says so."""
+    is_unfinished: Callable[[Any], bool] = lambda module: False
 
 
-def _no_state(prepare_worker: Callable[[Any, Context], None]) -> Accessors:
-    return Accessors(lambda _: {}, lambda *_: None, prepare_worker=prepare_worker)
+def _on_worker(prepare: Callable[[Any, Context], None]) -> Callable[[Any, Context], None]:
+    return lambda module, context: prepare(module, context) if context.keep_devices else None
+
+
+def _no_state(prepare: Callable[[Any, Context], None]) -> Accessors:
+    return Accessors(lambda _: {}, lambda *_: None, prepare=prepare)
 
 
 def add_plugins() -> None:
@@ -208,14 +216,20 @@ ACCESSORS = {
     "pandas": Accessors(_read_pandas, _write_pandas),
     "matplotlib": Accessors(_read_matplotlib, _write_matplotlib),
     "wandb": Accessors(
-        wandb_runs.read, wandb_runs.write, has_removals=True, is_removal_urgent=True
+        wandb_runs.read,
+        wandb_runs.write,
+        has_removals=True,
+        is_removal_urgent=True,
+        finish=wandb_runs.finish,
+        is_unfinished=lambda m: bool(vars(m).get("run")),
     ),
     "mlflow": Accessors(
         mlflow_state.read,
         mlflow_state.write,
         after_cell=mlflow_state.after_cell,
-        prepare_worker=mlflow_state.prepare_worker,
+        prepare=_on_worker(mlflow_state.prepare_worker),
     ),
-    mlflow_state.DATABASES: _no_state(mlflow_state.translate_databases),
-    **dict.fromkeys(mlflow_state.FILE_STORES, _no_state(mlflow_state.translate_files)),
+    **dict.fromkeys(lightning_paths.MODULES, _no_state(lightning_paths.translate_checkpoints)),
+    mlflow_state.DATABASES: _no_state(_on_worker(mlflow_state.translate_databases)),
+    **dict.fromkeys(mlflow_state.FILE_STORES, _no_state(_on_worker(mlflow_state.translate_files))),
 }

@@ -18,7 +18,6 @@ from urllib.parse import urlsplit
 from kcoral_jupyter import environ, notebook_machine
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.values.path_map import PathMap
 
 FILE_STORES = "mlflow.store.tracking.file_store", "mlflow.store.model_registry.file_store"
 DATABASES = "mlflow.store.db.utils"
@@ -125,12 +124,12 @@ def translate_files(store: Any, context: Context) -> None:
     """Translate the paths in the files that a file store's module reads and writes."""
 
     def reading(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: _translated(function(*args, **kwargs), context.path_map)
+        return lambda *args, **kwargs: context.path_map.nested(function(*args, **kwargs))
 
     def writing(function: Callable[..., Any]) -> Callable[..., Any]:
         def write_translated(*args: Any, **kwargs: Any) -> None:
             call = inspect.signature(function).bind(*args, **kwargs).arguments
-            function(**call | {"data": _translated(call["data"], context.path_map.inverse)})
+            function(**call | {"data": context.path_map.inverse.nested(call["data"])})
 
         return write_translated
 
@@ -149,7 +148,7 @@ def translate_databases(module: Any, context: Context) -> None:
         connection.text_factory = lambda data: context.path_map.text(data.decode())
 
     def on_execute(_: Any, cursor: Any, statement: str, parameters: Any, *rest: Any) -> Any:
-        return _translated((statement, parameters), context.path_map.inverse)
+        return context.path_map.inverse.nested((statement, parameters))
 
     def create_translating(*args: Any, **kwargs: Any) -> Any:
         engine = create(*args, **kwargs)
@@ -159,12 +158,3 @@ def translate_databases(module: Any, context: Context) -> None:
         return engine
 
     module.create_sqlalchemy_engine = create_translating
-
-
-def _translated(value: Any, path_map: PathMap) -> Any:
-    """A value with the paths in its strings translated, at any depth."""
-    if type(value) in (list, tuple):
-        return type(value)(_translated(each, path_map) for each in value)
-    if type(value) is dict:
-        return {key: _translated(each, path_map) for key, each in value.items()}
-    return path_map.text(value) if type(value) is str else value

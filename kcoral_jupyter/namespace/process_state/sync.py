@@ -23,6 +23,7 @@ from kcoral_jupyter.namespace.process_state import shell as process_state_shell
 from kcoral_jupyter.namespace.process_state.assignments import Assignments
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
 from kcoral_jupyter.namespace.process_state.libraries import ACCESSORS, ENVIRONMENT, Values
+from kcoral_jupyter.namespace.process_state.library_hooks import LibraryHooks
 from kcoral_jupyter.namespace.process_state.loggers import NOTICE
 from kcoral_jupyter.values import pickling
 from kcoral_jupyter.values.context import Context
@@ -69,6 +70,7 @@ class ProcessState:
         self._modified: dict[str, float] = {}
         self.attributes = OwnAttributes(context.namespace)
         self.assignments = Assignments(context)
+        self.hooks = LibraryHooks(context)
         self._told: set[str] = set()
         self._given: dict[str, str] = {}
         self._imports = import_record.ImportRecord()
@@ -124,12 +126,7 @@ class ProcessState:
 
     def publish(self) -> None:
         """Mirror in the namespace what cells have assigned in modules, and let libraries settle."""
-        for name, row in ACCESSORS.items():
-            if row.after_cell and name in sys.modules:
-                try:
-                    row.after_cell(sys.modules[name])
-                except Exception as error:
-                    self._context.warnings.append(f"{name} was not flushed: {describe(error)}")
+        self.hooks.after_cell()
         self.attributes.publish()
         if features.SETTINGS in self._context.peer.features:
             self.assignments.publish()
@@ -343,9 +340,11 @@ class ProcessState:
         with self._catching_up() if is_outermost else contextlib.nullcontext():
             yield
             if name in sys.modules and (name in ACCESSORS or self._context.is_own(module)):
+                warning_count = len(self._context.warnings)
                 self._after_import(module)
-            if name in ACCESSORS and self._before_repeat is not None:
-                self._before_repeat[name] = self._read(name)
+                # If the other side's state has not arrived, the import's own effect must stay.
+                if self._before_repeat is not None and warning_count == len(self._context.warnings):
+                    self._before_repeat[name] = self._read(name)
         self._imports.only_there.discard(name)
         self.assignments.apply(sorted(self.assignments.awaited.pop(name, ())))
 
@@ -359,8 +358,7 @@ class ProcessState:
         before: dict[str, Values] = {}
         for name in self._loaded():
             with contextlib.suppress(Exception):  # Its own import may be under way.
-                if name not in self._runs:
-                    before[name] = self._read(name)
+                before[name] = self._read(name)
         self._before_repeat = before
         try:
             with import_record.without_printing():
@@ -368,8 +366,9 @@ class ProcessState:
         finally:
             self._before_repeat = None
         for name, old in before.items():
-            changed = _changed(name, self._read(name), old)
-            keys = {"cwd"} if name == _SHELL else old.keys()
+            now = self._read(name)
+            changed = _changed(name, now, old)
+            keys = {"cwd"} if name == _SHELL else old.keys() & now.keys() - {user_modules.RUNS}
             self._put_back(name, {key: changed[key] for key in changed.keys() & keys})
 
     def _put_back(self, name: str, values: Values) -> None:
@@ -381,8 +380,7 @@ class ProcessState:
     def _after_import(self, module: ModuleType) -> None:
         name = module.__name__
         if name in ACCESSORS:
-            if self._context.keep_devices and (prepare := ACCESSORS[name].prepare_worker):
-                prepare(module, self._context)
+            self.hooks.prepare(name)
             # Its defaults need not travel. Its random state is new, and either side's will do.
             is_sent = ACCESSORS[name].starts_from_environment and not self._context.keep_devices
             self._agreed[name] = {} if is_sent else self._read(name)

@@ -9,8 +9,10 @@ import sys
 import tempfile
 import traceback
 import uuid
+from pathlib import Path
 from typing import Any
 
+import ipykernel
 from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
@@ -67,6 +69,8 @@ def _outlast_sigterm() -> None:
 def run(args: WorkerArgs) -> None:
     """Be a worker, until the process ends."""
     prepare_imports()
+    # Trackers take this for the user's script, and would record the commit of our own source.
+    sys.argv[:] = [str(Path(ipykernel.__file__).parent.with_name("ipykernel_launcher.py"))]
     if "SLURM_JOB_ID" in os.environ:
         _outlast_sigterm()
     for handle in (args.stack, *args.listeners.values()):

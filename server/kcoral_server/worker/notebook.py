@@ -242,6 +242,7 @@ class NotebookService:
         warnings = self.sync.take_warnings()
         done = replace(done, warnings=warnings, names=self._changed_names(), **about_join)
         done = replace(done, secrets=self.environment.new_secrets(), threads=threads)
+        done = replace(done, must_finish=bool(self.sync.process_state.hooks.unfinished()))
         self._channel.reply(done, *deltas)
 
     def _changed_names(self) -> list[str] | None:
@@ -295,7 +296,9 @@ class NotebookService:
                 self._receive(payload)
                 self.background.check_request()
                 reply(rpc.Sync(), self.sync.replica.answer())
-            case rpc.Sync(empty=empty):
+            case rpc.Sync(empty=empty, is_last=is_last):
+                if is_last:
+                    self.sync.process_state.hooks.finish()
                 if not empty:
                     self._receive(payload)
                 elif self._files:
@@ -337,6 +340,8 @@ class NotebookService:
         self._with_values = self.set_up.with_values = join.with_values
         self._packages.follow(join.catalog)
         self._join_project(join)
+        if not self._epoch:  # Hydra, for one, takes this for the notebook's folder.
+            self._shell.user_ns["_dh"][:] = [Path.cwd()]
         found = checkpoint.Restored(
             [], is_resumed=bool(join.resumes) and join.resumes == self._epoch
         )
@@ -392,6 +397,7 @@ class NotebookService:
                 return Saved()
             if is_final:
                 with self.running():  # Open files are flushed.
+                    self.sync.process_state.hooks.finish()
                     saved = self._saves.save_final(is_backup_current)
                 copy = self._files and self._files.copy
                 return replace(

@@ -84,7 +84,8 @@ def test_a_shared_wandb_run_goes_on_on_the_worker(server, open_notebook, cleanup
     notebook.run("import wandb\nrun = wandb.init(id='one', mode='shared', config={'lr': 2})")
     notebook.run("run.log({'loss': 1})")
     notebook.remote("if run: wandb.log({'loss': wandb.config.lr})")
-    assert notebook.run("run.summary['loss']").result == "2"
+    notebook.run("%kcoral_restart")
+    assert notebook.run("run.summary['loss'], wandb.run is run").result == "(2, True)"
     notebook.run("run.finish()")
     assert notebook.remote("wandb.run is None").result == "True"
     assert sorted((run, row["loss"]) for run, row in service.rows) == [("one", 1), ("one", 2)]
@@ -106,3 +107,11 @@ def test_a_fine_tuning_with_random_cells_moved(
     losses = [[row.get("train/loss") for _, row in each.rows] for each in services]
     assert sorted(filter(None, losses[0])) == sorted(filter(None, losses[1])) != []
     assert len({run for run, _ in services[1].rows}) == 1
+
+
+def test_a_restart_finishes_the_workers_own_wandb_run(server, open_notebook, kernel):
+    notebook = open_notebook(server, kernel)
+    notebook.remote("import wandb\nwandb.init()\nfor n in range(50): wandb.log({'marker': n})")
+    notebook.run("%kcoral_restart")
+    (log,) = notebook.folder.glob("wandb/offline-run-*/*.wandb")
+    assert log.read_bytes().count(b"marker") >= 50
