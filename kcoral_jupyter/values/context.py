@@ -48,6 +48,8 @@ class Context:
     arrived: list[bytes] | None = None
     """If a list, the first small pickles that arrive, as an object in C may hide a path in one."""
 
+    is_restoring: bool = False
+    """Whether what arrives is from a save, and so has no original left."""
     own_device: str = ""
     """In one of a cell's ranks, the device that takes the place of all others of its type."""
 

@@ -191,7 +191,10 @@ def make(context: Context, cls: Any, constructor: Callable[..., Any], args: Any)
         obj = constructor(*args)
     is_unrelated = {*cls.__mro__} & {*type(obj).__mro__} == {object}
     if is_unrelated and not cls.__module__.startswith("kcoral_"):  # Ours do that on purpose.
-        raise Immovable(f"the pickle of a {cls.__name__} gives a {type(obj).__name__} in its place")
+        problem = f"the pickle of a {cls.__name__} gives a {type(obj).__name__} in its place"
+        if not context.is_restoring:
+            raise Immovable(problem)
+        context.warnings.append(f"Restored as something else: {problem}.")  # Or it would be lost.
     context.scratch.setdefault(make, {})[id(obj)] = obj, cls
     return obj
 

@@ -255,12 +255,14 @@ def _as_when_saved(context: Context, folder: str) -> Iterator[None]:
     top = str(context.folder)
     path_map = context.path_map
     context.path_map = PathMap({folder or top: top})
+    context.is_restoring = True
     sys.path.append(top)  # Its modules were imported before any `%cd`.
     try:
         yield
     finally:
         sys.path.remove(top)
         context.path_map = path_map
+        context.is_restoring = False
 
 
 def _names(sync: ShellSync, with_results: bool = False) -> set[str]:
