@@ -45,7 +45,8 @@ def is_another_host() -> bool:
 @functools.cache
 def _host() -> str:
     """A name for this machine's loopback, of which a container has its own."""
-    return platform.node() + os.path.basename(os.path.realpath("/proc/self/ns/net"))
+    namespace = os.path.realpath("/proc/self/ns/net") if sys.platform == "linux" else ""
+    return platform.node() + os.path.basename(namespace)
 
 
 def zone_in_effect() -> tuple[object, ...]:

@@ -47,7 +47,8 @@ def providing(modules: Iterable[str], among: Iterable[Package]) -> list[Package]
 def imported() -> list[str]:
     """The names of the imported packages, but for those that run the kernel and not its cells."""
     ours = _required_by("kcoral-jupyter", set(_KERNEL_USES_IF_PRESENT)) - {"numpy"}
-    public = [name for name in list(sys.modules) if not name.startswith("_")]  # Not `.pth` hooks.
+    # Neither `.pth` hooks, nor the plug-ins that the debugger loads from any package.
+    public = [name for name in list(sys.modules) if not name.startswith(("_", "pydevd_plugins"))]
     return [each.name for each in providing(public, everything()) if each.name not in ours]
 
 

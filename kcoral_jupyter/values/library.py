@@ -19,7 +19,8 @@ def resolve(module: str, path: str, kind: str = "") -> Any:
     `kind` is the name of the type that it must have, as a module's variable may hold anything here.
     """
     found = functools.reduce(getattr, path.split("."), importlib.import_module(module))
-    if kind not in ("", type(found).__name__):
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names  # Its types vary by release.
+    if not is_standard and kind not in ("", type(found).__name__):
         raise CannotMove(f"it is the {kind} in `{module}.{path}`, which this side does not have")
     return found
 
