@@ -83,10 +83,13 @@ class AgentConnection:
 
         With no connection, it goes nowhere, and `on_lost` has been or will be called.
         """
-        if self._socket.closed or not zmq_io.can_send(self._socket):
+        if self._socket.closed:
             return
         frames = [msgspec.msgpack.encode(message), *payload]
-        zmq_io.send(self._socket, frames)
+        try:
+            zmq_io.send(self._socket, frames)
+        except zmq.Again:  # Asking first would not do, as the connection may break in between.
+            return
         self._sent += (weight := packets.weight(frames))
         self.unacked += weight
 
