@@ -24,12 +24,14 @@ def find(context: Context) -> CellUsage | None:
     Its `objects` are lists, one for each frame or pending call.
     """
     usage = CellUsage(objects=list(_pending_calls()))
+    folder = str(context.folder)
     for frame in _other_frames():
         module = frame.f_globals.get("__name__", "")
         is_notebooks = frame.f_globals is context.namespace
         if is_notebooks:
             usage.absorb(bytecode.of_code(frame.f_code))
-        if is_notebooks or context.is_own(sys.modules.get(module)):
+        is_in_project = frame.f_code.co_filename.startswith(folder)  # Quicker than `is_own`.
+        if is_notebooks or (is_in_project and context.is_own(sys.modules.get(module))):
             is_top_level = frame.f_locals is frame.f_globals
             usage.objects.append([] if is_top_level else list(frame.f_locals.values()))
         elif module == "concurrent.futures.thread":
