@@ -99,3 +99,22 @@ def test_an_alias_that_is_made_after_a_restore_stays_one_object():
     pair.remote("b = a; a.append(2)")
     pair.local("b")
     assert pair.local("print(a is b, a)") == "True [1, 2]\n"
+
+
+@pytest.mark.parametrize(
+    ("value", "goes"),
+    [
+        ("[1, 2.5]", True),
+        ("np.ones(3)", True),
+        ("pd.Series([1.0])", True),
+        ("['k' * 2000]", False),
+        ("[b'key']", False),
+        ("np.array([b'key'])", False),
+        ("pd.DataFrame({0: ['k' * 2000]})", False),
+    ],
+)
+def test_a_name_that_is_only_a_word_in_a_string_takes_no_text_along(value, goes):
+    pair = Pair()
+    pair.local(f"import numpy as np, pandas as pd\nkeys = {value}")
+    pair.remote("str.upper('keys')")
+    assert ("keys" in pair.worker.context.namespace) == goes
