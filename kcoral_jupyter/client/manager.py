@@ -258,8 +258,7 @@ class SessionManager:
 
     def _give_up_saved(self, saved: NotebookSession) -> None:
         self._state.fire("closed")
-        offer = f"To get its values back, run `%kcoral_connect --attach {saved.id}`."
-        lost = _with_files(saved.lose_worker(offer), saved)
+        lost = _with_files(saved.lose_worker(saves.way_back(saved)), saved)
         self.tell(f"Session {saved.id} is left on the server, for `--attach`.", lost)
 
     def _leave(self, session: NotebookSession, discard: bool, is_asked: bool = False) -> None:

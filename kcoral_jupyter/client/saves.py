@@ -46,10 +46,12 @@ def recover(session: "NotebookSession", just_joined: bool) -> None:
 
 
 def offer(session: "NotebookSession", backup_age: float) -> str:
-    return (
-        f"A save from {formatting.duration(backup_age)} ago is kept. To get its values back, "
-        f"run `%kcoral_connect --attach {session.id}`."
-    )
+    return f"A save from {formatting.duration(backup_age)} ago is kept. {way_back(session)}"
+
+
+def way_back(session: "NotebookSession") -> str:
+    """The advice for getting a session's saved values."""
+    return f"To get its values back, run `%kcoral_connect --attach {session.id}`."
 
 
 def explain_death(session: "NotebookSession", error: WorkerDied) -> str:

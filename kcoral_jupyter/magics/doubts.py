@@ -16,6 +16,7 @@ from kcoral_jupyter.namespace import reach, results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.wire.background import Reach
 
@@ -52,6 +53,9 @@ class Doubts:
         advice = f"{offer} To go on with the notebook's older copy, run this cell again.".strip()
         worker = object()  # The next worker's objects have the same numbers.
         self._last_outdated = []
+        has_stale = any(item.status is SyncStatus.STALE for item in table.all_items())
+        if not (has_stale or threads.names):  # As after a restart, which has fetched everything.
+            return
         for name in list(table.bindings):
             walk = Walk(sync.context, table, follow_reach=True).from_names([name])
             stale = walk.stale

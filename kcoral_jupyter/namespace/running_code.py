@@ -53,7 +53,8 @@ def _pool_jobs(variables: dict[str, Any]) -> Iterator[list[Any]]:
     """The jobs that a frame of a pool's thread is running or has yet to take, with callbacks."""
     queued = gc.get_referents(variables.get("work_queue"))
     queued += [job for each in queued if type(each) is list for job in each]
-    for job in (*queued, variables.get("self", variables)):
+    jobs: list[Any] = [variables.get("self"), *queued]
+    for job in jobs:
         if type(job).__name__ == "_WorkItem":
             call = (part for name, part in vars(job).items() if name != "future")
             yield [*call, *job.future._done_callbacks]
