@@ -294,9 +294,26 @@ def test_a_kill_in_mid_save_is_no_save(start_server, open_notebook, kernel):
     notebook.run("%kcoral_connect --name mine")
     notebook.remote(BIG + "import os\nvars(os).update(fsync=lambda _: os.kill(os.getpid(), 9))")
     server.save("mine")
+    notebook.hear_of_end()
     said = notebook.remote("1").notices
     assert "were not saved" in said and "SIGKILL" in said and "It was saved" not in said
     assert "`big`" in said and not [name for name in saves(server) if "kcoral" in name]
+
+
+def test_a_cell_that_is_sent_during_a_failing_save_fails(start_server, open_notebook, kernel, gate):
+    notebook = open_notebook(server := start_server(), kernel)
+    notebook.run("%kcoral_connect --name mine")
+    dies = f"lambda _: exec({gate.code!r}) or os.kill(os.getpid(), 9)"
+    notebook.remote(BIG + f"import os\nvars(os).update(fsync={dies})")
+    server.ask("release", "mine", token=server.token)
+    eventually(lambda: "saving" in server.console)
+    cell = notebook.start(notebook.magic + "print('ran')")
+    notebook.wait_until(lambda: "is being saved" in cell.notices)
+    gate.open()
+    said = notebook.finish(cell).traceback
+    assert (cell.error, cell.stdout) == ("SessionEnded", "")
+    assert "were not saved" in said and "SIGKILL" in said and "`big`" in said
+    assert notebook.remote("1").result == "1"
 
 
 def test_a_session_that_ended_on_a_full_disk_can_be_attached(start_server, open_notebook):

@@ -122,6 +122,10 @@ class Notebook:
             else:
                 self.track(message["parent_header"].get("msg_id")).record(message)
 
+    def hear_of_end(self):
+        """Wait until the banner says that the session is over. A cell sent sooner fails with it."""
+        self.wait_until(lambda: any("Ended at" in each.notices for each in self.cells.values()))
+
     def finish(self, cell):
         self.wait_until(lambda: cell.is_idle)
         while not cell.reply:
