@@ -220,5 +220,8 @@ class ImmovableCodec(Codec):
     def parts(self, obj: Any, context: Context) -> list[Any]:
         return []
 
+    def size(self, obj: Any) -> int:
+        return type(obj).__basicsize__  # A mock would record a call of its `__sizeof__`.
+
     def reduce(self, obj: Any, context: Context) -> Reduction:
         raise Immovable(self._what)

@@ -49,6 +49,7 @@ _TYPES: dict[Codec | str, str] = {
     ImmovableCodec("a socket"): "_socket.socket zmq.Socket zmq.Context",
     ImmovableCodec("an event loop"): "asyncio.AbstractEventLoop",
     ImmovableCodec("a widget's link to the browser"): "comm.BaseComm",
+    ImmovableCodec("a MagicMock"): "unittest.MagicMixin",
     ImmovableCodec("a part of a wandb run"): "wandb.sdk.wandb_config.Config wandb.Summary",
     _INSTANCE_CODEC: "_io.BytesIO _io.StringIO",
     _IMMUTABLE_CODEC: """builtins.method builtins.method-wrapper builtins.property
