@@ -33,6 +33,8 @@ class DefinitionCodec(Codec):
     identity = Identity.ALWAYS
 
     def reference(self, obj: Any, context: Context) -> Reduction | None:
+        if id(obj) in context.set_up_keys and not isinstance(obj, type):
+            return super().reference(obj, context)  # Each side has made its own.
         found = library.locate_in_os_path(obj, context) or library.locate_definition(obj)
         is_same_there = found and found not in context.reassigned
         return Reduction(library.resolve, found) if found and is_same_there else None
