@@ -11,7 +11,7 @@ import functools
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -75,6 +75,10 @@ class Place(NamedTuple):
         return functools.reduce(_follow, self.steps[:-1], sys.modules[self.module])
 
 
+_PATCHES = Place("unittest.mock", ("._patch", "._active_patches"))
+"""Mock's list of started patches. It travels too, since `stop` undoes only what is on it."""
+
+
 def is_setting(name: object) -> bool:
     """Whether a name in the namespace mirrors an assignment into an installed module."""
     return isinstance(name, str) and name.startswith(PREFIX)
@@ -93,11 +97,14 @@ class Assignments:
         self._before: dict[Place, Any] = {}
         self._mirrored: dict[Place, Any] = {}
         """Each place that has a mirror, with what it held when it was last read or written."""
+        self._earlier_patches: list[Any] | None = None
+        """While a cell runs, the mock patches that it did not start."""
         self.awaited: dict[str, set[str]] = {}
         """By module, the mirrors that have arrived before it was imported."""
 
     def watch(self, targets: Iterable[Target], has_run: bool = False) -> None:
         """Look at what some code may assign, which is about to run unless it `has_run`."""
+        self._earlier_patches = [] if has_run else _started_patches()
         new = set(targets) - self._targets
         self._targets |= new
         for place in () if has_run else filter(None, map(self._locate, new)):
@@ -107,7 +114,7 @@ class Assignments:
         """After a cell, mirror what it assigned, and whatever has changed that has a mirror."""
         known = self._before | self._mirrored
         assigned = filter(None, map(self._locate, self._targets))
-        for place in {*assigned, *_filled_hook_tables(), *self._mirrored}:
+        for place in {*assigned, *_filled_hook_tables(), *self._patched(), *self._mirrored}:
             value = place.read()
             old = known.get(place, Deleted if value is Deleted else _UNKNOWN)
             if not _is_same(value, old):
@@ -115,6 +122,7 @@ class Assignments:
                 self._context.namespace[place.mirror] = value
         self._targets.clear()
         self._before.clear()
+        self._earlier_patches = None
 
     def publish_all(self) -> None:
         """For a new peer, bind again the mirrors that `%reset` or a lost worker took away."""
@@ -139,6 +147,17 @@ class Assignments:
     def _note(self, place: Place, value: Any) -> None:
         self._mirrored[place] = value
         self._context.reassigned.add((place.module, "".join(place.steps)[1:]))
+
+    def _patched(self) -> Iterator[Place]:
+        """The places that the cell has assigned through `mock.patch(…).start()`."""
+        if self._earlier_patches is None:
+            return
+        for started in set(_started_patches()).difference(self._earlier_patches):
+            yield _PATCHES
+            for patch in started, *getattr(started, "additional_patchers", ()):
+                owner = _place_of(getattr(patch, "target", None), self._context, is_first=True)
+                if owner and not self._context.is_own(sys.modules[owner.module]):
+                    yield Place(owner.module, (*owner.steps, f".{patch.attribute}"))
 
     def _locate(self, target: Target) -> Place | None:
         """Where a target is, from the last module or class on the way. None if it is the user's."""
@@ -167,6 +186,12 @@ def _filled_hook_tables() -> list[Place]:
         for name, table in vars(module).items()
         if name.startswith("_global_") and type(table) is OrderedDict and table
     ]
+
+
+def _started_patches() -> list[Any]:
+    """The patches of `unittest.mock` that have been started and not stopped."""
+    patches = _PATCHES.read() if _PATCHES.module in sys.modules else None
+    return list(patches) if isinstance(patches, list) else []
 
 
 def _place_of(obj: Any, context: Context, is_first: bool) -> Place | None:
