@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter import environ, formatting, ipython_internals
+from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.namespace import own_attributes, results, set_up, tracebacks
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
@@ -188,12 +189,7 @@ class ShellSync:
             usage = self._prepare_own_code(cell, ask, usage)
         self.process_state.assignments.apply(sorted(settings))
         for name in sorted(filter(results.is_mirror, self.replica.unavailable)):
-            spelled = results.spelling(name)
-            problem = self.replica.unavailable[name].problem
-            self.context.warnings.append(
-                f"Each side keeps its own `{spelled}`: {spelled}{problem}. To set it on both, use "
-                "`%%kcoral --both`."
-            )
+            self._report_own_assignment(name, usage)
         unseen = set(filter(results.is_users, self.replica.unavailable)) - self._warned_of_names
         if usage.everything and unseen:
             self._warned_of_names |= unseen
@@ -240,6 +236,21 @@ class ShellSync:
         """The names that mirror assignments into libraries, which any cell may depend on."""
         names = filter(assignments.is_setting, self.replica.table.bindings)
         return {n for n in names if not only_imported or assignments.package(n) in sys.modules}
+
+    def _report_own_assignment(self, mirror: str, usage: CodeUsage) -> None:
+        """Tell of an assignment into a module that cannot come. Refuse a cell that reads it."""
+        spelled = results.spelling(mirror)
+        problem = self.replica.unavailable[mirror].problem
+        told = (
+            f"Each side keeps its own `{spelled}`: {spelled}{problem}. To set it on both, use "
+            "`%%kcoral --both`."
+        )
+        package, *_, attribute = spelled.partition("[")[0].split(".")
+        is_assigned = any(target[-1] == f".{attribute}" for target in usage.targets)
+        is_in_use = any(module.partition(".")[0] == package for module in usage.modules)
+        if is_in_use and attribute in usage.words and not is_assigned:
+            raise CannotMove(told)
+        self.context.warnings.append(told)
 
     def _prepare_own_code(
         self, cell: CellUsage, ask: Callable[[Delta], object], usage: CodeUsage

@@ -60,6 +60,32 @@ def test_an_assignment_that_cannot_travel_is_named(notebook):
     assert "Each side keeps its own `string.guard`" in told and "--both" in told
 
 
+def test_a_cell_that_reads_an_assignment_that_cannot_travel_fails(notebook):
+    notebook.run(
+        "import textwrap, threading\n"
+        "def locked():\n    lock = threading.Lock()\n    return lambda text: lock and word\n"
+        "word, textwrap.fill = 'mine', locked()"
+    )
+    for code in "textwrap.fill('a')", "from textwrap import fill":
+        said = notebook.fails(notebook.magic + code, "CannotMove").traceback
+        assert "`textwrap.fill`" in said and "thread lock" in said and "--both" in said
+    assert notebook.remote("textwrap.dedent(' a')").result == "'a'"
+    notebook.run("%%kcoral --both\ntextwrap.fill, own = locked(), locked()")
+    notebook.run("word = 'ours'")
+    assert notebook.remote("textwrap.fill('a'), own('a')").result == "('ours', 'ours')"
+
+
+def test_a_magic_mock_stays_on_its_side_untouched(notebook):
+    notebook.remote(
+        "import string\nfrom unittest import mock\n"
+        "fake = mock.patch('string.capwords', return_value='fake').start()"
+    )
+    assert "is a MagicMock" in notebook.fails("string.capwords('a')", "CannotMove").traceback
+    assert "fake" in notebook.run("%kcoral_status").notices
+    assert notebook.remote("mock.patch.stopall()\nfake.mock_calls").result == "[]"
+    assert notebook.run("string.capwords('a')").result == "'A'"
+
+
 def test_a_part_that_stays_behind_is_named_once_and_kept(notebook):
     notebook.run(
         "import threading\nclass Job:\n"
