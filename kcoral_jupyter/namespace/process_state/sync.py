@@ -4,6 +4,7 @@ Nothing is imported for this. What arrives for a module that is not loaded waits
 """
 
 import contextlib
+import importlib
 import sys
 import threading
 from collections import Counter
@@ -18,7 +19,7 @@ from kcoral_jupyter.errors import describe
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.formatting import listed
 from kcoral_jupyter.namespace.own_attributes import OwnAttributes
-from kcoral_jupyter.namespace.process_state import import_record, libraries, user_modules
+from kcoral_jupyter.namespace.process_state import import_record, libraries, one_offs, user_modules
 from kcoral_jupyter.namespace.process_state import shell as process_state_shell
 from kcoral_jupyter.namespace.process_state.assignments import Assignments
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
@@ -53,6 +54,7 @@ class ProcessState:
         self._shell = shell
         self._context = context
         self._as_imported: dict[str, Values] = {}
+        self._one_offs: dict[str, dict[str, bytes]] = {}
         self._agreed: dict[str, Values] = {}
         self._in_flight: dict[str, Values] = {}
         self.waiting: dict[str, list[bytes]] = {}
@@ -252,15 +254,27 @@ class ProcessState:
         if name in ACCESSORS:
             return ACCESSORS[name].read(sys.modules[name])
         data = user_modules.read(sys.modules[name], self._context)
+        if pickles := self._one_offs.get(name):
+            data[one_offs.KEY] = pickles
         return data | {user_modules.RUNS: self._runs[name]}
 
     def _write(self, name: str, values: Values) -> None:
         if name == _SHELL:
             process_state_shell.write(self._shell, self._context, values)
         elif name not in ACCESSORS:
-            user_modules.write(sys.modules[name], self._context, values)
+            self._write_own_module(sys.modules[name], values)
         elif values:
             ACCESSORS[name].write(sys.modules[name], values)
+
+    def _write_own_module(self, module: ModuleType, values: Values) -> None:
+        if user_modules.RUNS in values:
+            importlib.reload(module)
+        pickles = values.get(one_offs.KEY)
+        if pickles and pickles != self._one_offs.get(module.__name__):
+            self._one_offs[module.__name__] = pickles
+            one_offs.write(module, pickles, self._context)
+            self.attributes.module_ran(module, again=False)  # No cell has assigned these.
+        user_modules.write(module, self._context, values)
 
     def _apply_waiting(self, name: str, *, just_imported: bool = False) -> None:
         was_applying = self._applying
@@ -392,6 +406,7 @@ class ProcessState:
                 self._modified[name] = file.stat().st_mtime
                 source = file.read_text("utf-8-sig", "replace") if file.suffix == ".py" else ""
                 self.texts[name] = path_literals.literals(source)
+                self._one_offs[name] = one_offs.read(module, source, self._context)
             self._as_imported[name] = user_modules.read(module, self._context)
             self._agreed[name] = self._baseline(name)
             if self._runs[name] > 1:

@@ -4,7 +4,6 @@ Only small data is watched, since it is pickled at every turn. See also `own_att
 """
 
 import contextlib
-import importlib
 from types import ModuleType
 
 from kcoral_jupyter.namespace import own_attributes
@@ -26,6 +25,11 @@ class _DataOnly:
             raise pickling.TooLarge
 
 
+def dumps(value: object, context: Context) -> bytes:
+    """The pickle of some data. Raises `TooLarge` unless it is small, and only data."""
+    return pickling.ObjectPickler(context, _DataOnly()).dumps(value, limit=_LIMIT)
+
+
 def read(module: ModuleType, context: Context) -> Values:
     """Each attribute that is mutable data, pickled."""
     pickler = pickling.ObjectPickler(context, _DataOnly())
@@ -41,13 +45,11 @@ def read(module: ModuleType, context: Context) -> Values:
 
 
 def write(module: ModuleType, context: Context, values: Values) -> None:
-    """Reload the module if the other side has, and update its data in place."""
-    if RUNS in values:
-        importlib.reload(module)
+    """Update a module's data in place."""
     current = dict(own_attributes.attributes(module))
     for name, data in values.items():
-        if name != RUNS:
-            old = current.get(name)
+        if name in current:
+            old = current[name]
             new = pickling.Unpickler(data, (), context).load()
             if type(old) is type(new) and old is not new:
                 instances.update_in_place(old, new)
