@@ -211,6 +211,12 @@ class ScalarCodec(ImmutableCodec):
         return []
 
 
+class RealStateCodec(Codec):
+    """Codec for a library's objects that are right as their attributes, and not by their pickle."""
+
+    skips_library_hooks = True
+
+
 class ImmovableCodec(Codec):
     """Codec for objects that are tied to their process. A walk does not look inside them."""
 

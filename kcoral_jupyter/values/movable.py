@@ -46,6 +46,8 @@ def _parts(obj: Any, codecs: Codecs, context: Context) -> Any:
     if cls is FunctionType:
         return codec.parts(obj, context)
     if codec.is_ordinary(obj):
+        if codec.skips_library_hooks:
+            return codec.parts(obj, context)
         is_left_to_hooks = hooks.facts(cls, context).author is hooks.Author.USER
         if is_left_to_hooks or codec.optional_attributes:
             return ()

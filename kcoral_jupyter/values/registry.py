@@ -4,7 +4,13 @@ import functools
 import pkgutil
 
 from kcoral_jupyter.values import annotations, classes, functions, plugins, standard, type_objects
-from kcoral_jupyter.values.codec import Codec, ImmovableCodec, ImmutableCodec, ScalarCodec
+from kcoral_jupyter.values.codec import (
+    Codec,
+    ImmovableCodec,
+    ImmutableCodec,
+    RealStateCodec,
+    ScalarCodec,
+)
 
 CONTAINERS = frozenset({list, dict, set, bytearray})
 _IMMUTABLE = (tuple, frozenset, str, bytes, int, float, complex)
@@ -51,6 +57,8 @@ _TYPES: dict[Codec | str, str] = {
     ImmovableCodec("a widget's link to the browser"): "comm.BaseComm",
     ImmovableCodec("a MagicMock"): "unittest.MagicMixin",
     ImmovableCodec("a part of a wandb run"): "wandb.sdk.wandb_config.Config wandb.Summary",
+    # Their own pickles drop callbacks, evaluate a formula again, and refuse, in that order.
+    RealStateCodec(): "traitlets.HasTraits statsmodels.ModelData patsy.*",
     _INSTANCE_CODEC: "_io.BytesIO _io.StringIO",
     _IMMUTABLE_CODEC: """builtins.method builtins.method-wrapper builtins.property
         builtins.classmethod builtins.staticmethod builtins.slice
@@ -83,7 +91,6 @@ _TYPES: dict[Codec | str, str] = {
     "tensors:TorchGeneratorCodec": "torch.Generator",
     "tensors:OptimizerCodec": "torch.Optimizer",
     "storages:StorageCodec": "torch.UntypedStorage kcoral_jupyter.OpaqueStorage",
-    "traits:HasTraitsCodec": "traitlets.HasTraits",
     "triton_kernels:KernelCodec": "triton.Autotuner triton.Heuristics",
     "triton_kernels:JitFunctionCodec": """triton.JITFunction triton.InterpretedFunction
         triton.ConstexprFunction""",
@@ -94,6 +101,7 @@ _TYPES: dict[Codec | str, str] = {
 
 A type goes by its top-level package and class name, which outlast a library's reorganisations.
 Where a package has several classes of one name, it goes by its module.
+A `*` stands for all the classes of a package.
 A codec that is given as text is imported on first use.
 """
 _CODECS = {name: codec for codec, names in _TYPES.items() for name in names.split()}
@@ -115,8 +123,9 @@ def _find(cls: type) -> Codec:
         return standard.ContainerCodec()
     for base in cls.__mro__:
         module = str(base.__module__)
-        name = f"{module.partition('.')[0]}.{base.__name__}"
-        codec = _CODECS.get(name) or _CODECS.get(f"{module}.{base.__name__}") or plugins.codec(name)
+        package = module.partition(".")[0]
+        names = f"{package}.{base.__name__}", f"{module}.{base.__name__}", f"{package}.*"
+        codec = next(filter(None, map(_CODECS.get, names)), None) or plugins.codec(names[0])
         if isinstance(codec, str):
             return _load(codec)
         if codec is _SCALAR_CODEC and cls.__module__ == "__main__":

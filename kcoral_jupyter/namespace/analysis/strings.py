@@ -23,6 +23,8 @@ _QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`""")
 _KEYWORD = re.compile(r"\b(and|or|not|in|is|if|else|for|lambda)\b")
 _NOT_CODE = re.compile(r"\w +\w|[\\$]")
 """Prose, a regular expression, or TeX."""
+_QUALIFIED = re.compile(r"__main__[.:](\w+)[\w.]*")
+"""A name of the notebook's, as in Hydra's `_target_`."""
 _QUERY = re.compile(r"\bselect\b", re.IGNORECASE)
 _TABLE = re.compile(r"\b(?:from|join)\s+(\w+)", re.IGNORECASE)
 _BEGINNING = re.compile(r"(\w+)(?:\*(?![\w(])|\{|%[ds])")
@@ -38,6 +40,8 @@ class Names(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def names_in(text: str) -> Names:
     words = frozenset(IDENTIFIER.findall(text))
+    if found := _QUALIFIED.fullmatch(text):
+        return Names(frozenset([found[1]]), words)
     if _QUERY.search(text):
         return Names(frozenset(_TABLE.findall(text)), words)
     bare = _KEYWORD.sub(",", _QUOTED.sub(",", text))
