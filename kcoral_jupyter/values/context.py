@@ -50,6 +50,8 @@ class Context:
 
     is_restoring: bool = False
     """Whether what arrives is from a save, and so has no original left."""
+    runs_every_cell: bool = False
+    """Whether this is the proxy kernel's worker, which takes turns with no one."""
     own_device: str = ""
     """In one of a cell's ranks, the device that takes the place of all others of its type."""
 

@@ -47,7 +47,7 @@ class Accessors(NamedTuple):
     """Whether the notebook sends even what a fresh import gives."""
     is_removal_urgent: bool = False
     """Whether the worker must hear of that at once, and not with the next remote cell."""
-    after_cell: Callable[[Any], None] | None = None
+    after_cell: Callable[[Any, Context], None] | None = None
     """Is called at the end of each cell, on either side, before its files move."""
     prepare: Callable[[Any, Context], None] | None = None
     """Is called once on each side, when that has the module."""

@@ -24,7 +24,7 @@ class LibraryHooks:
     def after_cell(self) -> None:
         for name in ACCESSORS.keys() & sys.modules.keys():
             self.prepare(name)  # It may have been imported before we were.
-            self._call(name, ACCESSORS[name].after_cell)
+            self._call(name, ACCESSORS[name].after_cell, self._context)
 
     def unfinished(self) -> list[str]:
         """The libraries that would lose something if this process were killed."""

@@ -24,6 +24,7 @@ DATABASES = "mlflow.store.db.utils"
 _SQL_STORES = [name.replace("file_", "sqlalchemy_") for name in FILE_STORES]
 _ADDRESSES = "tracking", "registry"
 _THREAD_LOCALS = "_last_active_run_id", "_last_logged_model_id"
+_TRACE_THREADS = "MLflowTraceLogging", "MlflowTraceLogging", "OtelBatchSpan"
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1")
 
 
@@ -77,16 +78,32 @@ def _address_module(mlflow: Any, kind: str) -> Any:
     return (tracking._tracking_service if kind == "tracking" else tracking._model_registry).utils
 
 
-def after_cell(mlflow: Any) -> None:
+def after_cell(mlflow: Any, context: Context) -> None:
     """Leave the stores as the other side needs them: complete, and not held open."""
     for thread in threading.enumerate():
         if thread.name == "MLflowAsyncLoggingLoop" and (loop := vars(thread).get("_target")):
             loop.__self__.shut_down_async_logging()
+    if any(thread.name.startswith(_TRACE_THREADS) for thread in threading.enumerate()):
+        mlflow.flush_trace_async_logging()
+    if not context.runs_every_cell:
+        _stop_monitors(mlflow.tracking.fluent, context)
     # Only a new connection makes file sync fetch a database, or sees one that it has replaced.
     for module in filter(None, map(sys.modules.get, _SQL_STORES)):
         for engine in getattr(module.SqlAlchemyStore, "_engine_map", {}).values():
             if engine.name == "sqlite" and engine.url.database not in (None, "", ":memory:"):
                 engine.dispose()
+
+
+def _stop_monitors(fluent: Any, context: Context) -> None:
+    """End the threads that would write system metrics to SQLite during the other side's cells."""
+    monitors = fluent.run_id_to_system_metrics_monitor
+    for run_id, monitor in list(monitors.items()):
+        if getattr(monitor, "_tracking_uri", "").startswith("sqlite"):
+            monitors.pop(run_id).finish()
+            context.warnings.append(
+                "MLflow's system metrics stop with the cell that started the run, since only one "
+                "side at a time can write a SQLite store. For more, use a tracking server."
+            )
 
 
 def prepare_worker(mlflow: Any, context: Context) -> None:

@@ -13,6 +13,7 @@ from kcoral_server.worker import peek
 def install(sync: ShellSync, command: Callable[[str, str], None]) -> registry.KCoral:
     """Add the magics, and return their settings. `command` has the proxy carry one out."""
     shell = sync.shell
+    sync.context.runs_every_cell = True
 
     def run_peek(line: str) -> Any:
         return peek.copied(peek.evaluate(sync, magics.read_expression(line), {}), sync.context)

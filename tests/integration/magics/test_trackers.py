@@ -10,6 +10,13 @@ from tests.support.notebook import Notebook
 
 pytestmark = pytest.mark.system
 
+MONITORED = """
+import mlflow, threading
+mlflow.set_tracking_uri("sqlite:///runs.db")
+run_id = mlflow.start_run(log_system_metrics=True).info.run_id
+"""
+IS_MONITORED = "any(each.name == 'SystemMetricsMonitor' for each in threading.enumerate())"
+
 
 @pytest.fixture(autouse=True)
 def no_telemetry(monkeypatch):
@@ -45,6 +52,23 @@ def test_a_writer_and_an_mlflow_run_outlast_their_worker(start_server, open_note
         "[each.step for each in events + metrics], mlflow.get_run(run_id).info.status"
     )
     assert cell.result == "([1, 2, 3, 1, 2, 3], 'RUNNING')"
+
+
+@pytest.mark.parametrize("starts_remote", [False, True])
+def test_system_metrics_never_split_a_sqlite_store(notebook, starts_remote):
+    one, other = notebook.magic * starts_remote, notebook.magic * (not starts_remote)
+    started = notebook.run(one + MONITORED)
+    logged = notebook.run(other + "mlflow.log_metric('loss', 1)")
+    assert "system metrics stop" in started.notices + logged.notices
+    assert notebook.run(one + IS_MONITORED).result == "False"
+    history = "len(mlflow.MlflowClient().get_metric_history(run_id, 'loss'))"
+    assert notebook.run(f"mlflow.end_run()\n{history}").result == "1"
+
+
+def test_system_metrics_go_on_where_every_cell_is_remote(server, open_notebook):
+    notebook = open_notebook(server, "kcoral")
+    notebook.run(MONITORED)
+    assert notebook.run(IS_MONITORED).result == "True"
 
 
 def test_mlflow_refuses_an_address_that_the_worker_lacks(notebook):
