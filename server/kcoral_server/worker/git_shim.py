@@ -14,6 +14,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,14 +24,19 @@ from typing import Any, NoReturn
 
 _PLAIN = (
     "apply", "cat-file", "check-ref-format", "clone", "credential", "for-each-ref", "hash-object",
-    "help", "init", "ls-remote", "rev-parse", "show-ref", "var", "version",
+    "help", "init", "ls-remote", "rev-parse", "var", "version",
 )  # fmt: skip
 """The commands that git can run on a skeleton as it is."""
-_READS_HISTORY = "log", "ls-tree", "merge-base", "name-rev", "rev-list", "shortlog", "show"
+_READS_HISTORY = (
+    "log", "ls-tree", "merge-base", "name-rev", "rev-list", "shortlog", "show", "show-ref",
+)  # fmt: skip
 _DIFFS = "diff", "diff-files", "diff-index"
 _READS_WORKTREE = *_DIFFS, "status", "describe", "ls-files", "check-ignore", "check-attr"
 _READS_OR_WRITES = "branch", "config", "remote", "symbolic-ref", "tag"
 _SHOWS_NO_CONTENT = {"--name-only", "--name-status", "--raw", "--quiet", "--no-patch", "-s"}
+_READS_EACH_TIP = re.compile(r"-[ar]*v+[ar]*|--(verbose|(no-)?(merged|contains))(=.*)?")
+"""The options with which git leaves out, in silence, a branch whose commit it lacks."""
+_NO_HISTORY = "The worker has no history, and no content but that of changed files."
 _WHERE = {"--is-inside-work-tree", "--show-prefix", "--show-cdup"}
 _FILE = "100644"
 _LINK = "120000"
@@ -52,6 +58,13 @@ def main(git: str, words: list[str]) -> NoReturn:
     is_ours = found.returncode == 0 and os.path.exists(skeleton / "copy.json")
     if is_ours:  # The graph names commits that are not here, which later gits would check.
         os.environ["GIT_COMMIT_GRAPH_PARANOIA"] = "0"
+    lists_branches = is_ours and command in ("branch", "for-each-ref")
+    if lists_branches and any(map(_READS_EACH_TIP.fullmatch, arguments)):
+        lacks_a_tip = (
+            subprocess.run([git, *options, "show-ref"], capture_output=True).returncode > 1
+        )
+        if lacks_a_tip:
+            _fail(_NO_HISTORY)
     asks_where = command == "rev-parse" and _WHERE.issuperset(arguments)
     is_plain = command in _PLAIN and not asks_where
     if not is_ours or is_plain or "--no-index" in words or words[at : at + 2] == ["lfs", "install"]:
@@ -70,7 +83,7 @@ def main(git: str, words: list[str]) -> NoReturn:
         _refuse(command)
     has_commits = (skeleton / "objects/info/commit-graph").exists()
     if status == 128 and has_commits and command in (*_DIFFS, *_READS_HISTORY):
-        _fail("The worker has no history, and no content but that of changed files.")
+        _fail(_NO_HISTORY)
     sys.exit(status)
 
 

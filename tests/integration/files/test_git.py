@@ -170,6 +170,15 @@ def test_the_laptops_own_settings_count(server, repository, tmp_path):
     assert_same_answers(repository(server, script, XDG_CONFIG_HOME=str(tmp_path / "config")))
 
 
+def test_no_listing_leaves_out_a_branch_whose_commit_stays(server, repository):
+    notebook = repository(server, "git branch same")
+    assert_same_answers(notebook, ["branch -v", "branch --merged", "show-ref"])
+    shell(notebook.root, "git branch older HEAD~1")
+    assert_same_answers(notebook, ["branch", "branch -a"])
+    for line in ("branch -avv", "branch --merged", "for-each-ref --contains=HEAD", "show-ref"):
+        assert "has no history" in notebook.remote(f"!git {line}").stdout
+
+
 def test_nothing_private_or_past_travels(server, repository):
     script = """
     echo KEY=SECOND-SECRET > .env && git add .env && echo KEY=THIRD-SECRET > .env
