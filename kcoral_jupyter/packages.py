@@ -33,9 +33,10 @@ def everything() -> list[Package]:
 def own_metadata(folders: tuple[Path, ...]) -> dict[str, str]:
     """The files that describe each package which was installed from within these folders.
 
-    They are named as in `site-packages`. It is the same dict until something is installed.
+    They are named as in `site-packages`. It is the same dict until something is installed, or the
+    import path changes.
     """
-    return _scan_own(folders, _state())
+    return _scan_own(folders, (_state(), tuple(map(str, sys.path))))
 
 
 def providing(modules: Iterable[str], among: Iterable[Package]) -> list[Package]:

@@ -58,3 +58,11 @@ def test_an_editable_install(backend, layout, sandboxed_server, notebook_in, tmp
         assert version in here and notebook.remote(LOOK).stdout == here
     notebook.run("%kcoral_restart")
     assert notebook.remote(LOOK).stdout == here
+
+
+def test_metadata_in_a_folder_that_a_cell_adds_to_the_path(notebook_in, server):
+    files = {"src/birds.egg-info/PKG-INFO": "Name: birds\nVersion: 1.2", ".gitignore": "*.egg-info"}
+    notebook = notebook_in(files, server)
+    notebook.remote("import importlib.metadata, os, sys")
+    notebook.run("sys.path.insert(0, os.path.abspath('src'))")
+    assert notebook.remote("importlib.metadata.version('birds')").result == "'1.2'"
