@@ -10,6 +10,7 @@ import contextlib
 import functools
 import inspect
 import linecache
+import re
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 from types import CodeType, FunctionType, MethodType
@@ -20,6 +21,7 @@ from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 
 _MOST_CALLS = 30
+_KEEPS_POSITIONS = re.compile(r"sample|choices?|permutation|\w+_split|extend")
 _COLLECTIONS = (str, list, tuple, dict, set, frozenset)
 
 
@@ -86,6 +88,18 @@ class _Finder(ast.NodeVisitor):
     def visit_Subscript(self, node: ast.Subscript) -> None:
         if _listed(node.value) is not node.value and not isinstance(node.slice, ast.Slice):
             self._note(node.value)
+        if _listed(node.slice) is not node.slice:  # df[list(columns)]
+            self._note(node.slice)
+        self.generic_visit(node)
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        if isinstance(node.op, ast.Add) and not self._is_sorted(node.target):
+            self._note(node.value)
+        self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> None:
+        if is_bucket(node) and "hash" not in self.scope:
+            self.found.append(Numbering(node, None, True, None))
         self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> None:
@@ -95,6 +109,12 @@ class _Finder(ast.NodeVisitor):
                     self._note(argument)
             case ast.Attribute(owner, "index"):
                 self._note(owner)
+            case ast.Attribute(owner, "extend") if self._is_sorted(owner):
+                pass
+            case ast.Name(name) | ast.Attribute(_, name) if _KEEPS_POSITIONS.fullmatch(name):
+                for argument in node.args[:1]:
+                    self._note(argument)
+                self._follow(node)
             case _:
                 self._follow(node)
         self.generic_visit(node)
@@ -163,6 +183,14 @@ class _Finder(ast.NodeVisitor):
         return None
 
 
+def is_bucket(node: ast.AST) -> bool:
+    """Whether an expression makes a position from a hash, as `hash(word) % size` does."""
+    match node:
+        case ast.BinOp(left, ast.Mod()):
+            return ast.unparse(left).startswith(("hash(", "abs(hash("))
+    return False
+
+
 def _listed(node: ast.expr) -> ast.expr:
     """What an expression lists in order, as `list(chars)` does `chars`. If nothing, itself."""
     match node:
@@ -172,6 +200,8 @@ def _listed(node: ast.expr) -> ast.expr:
             | ast.ListComp(_, [ast.comprehension(_, inner, [])])
         ):
             return _listed(inner)
+        case ast.Subscript(whole, ast.Slice()) if _listed(whole) is not whole:
+            return _listed(whole)
     return node
 
 

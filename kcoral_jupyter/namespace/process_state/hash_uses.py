@@ -34,6 +34,10 @@ _TABLE = (
     "`{0}` holds results of `{1}()` from the other side, or from an earlier worker, which differ "
     "from this cell's. Make `{0}` in this cell, or key it by the values themselves."
 )
+_BUCKET = (
+    "`{0}` gives other numbers here than a cell has had on the other side, or on an earlier "
+    "worker. Use a hash that every process agrees on, such as `zlib.crc32`, in both cells."
+)
 
 records: dict[str, Any] = {}
 """By `_Use.key`, the process that made the use, and the use's `numbers` and `is_certain`."""
@@ -74,10 +78,13 @@ def check(trees: list[ast.AST], usage: CodeUsage, context: Context) -> None:
 
 
 def _orders(trees: list[ast.AST], context: Context, has_run: bool) -> Iterator[_Use]:
-    """The sets that some code numbers."""
+    """The sets that some code numbers, and the hashes that it takes for positions."""
     found = (each for tree in trees for each in numbering.find(tree, context, has_run))
     for source, value, is_certain, result in found:
         text = ast.unparse(source)
+        if numbering.is_bucket(source):
+            yield _Use("buckets", hash("seed"), True, _BUCKET.format(text))
+            continue
         items = list(value) if type(value) in (set, frozenset) else []
         if items and _PLAIN.issuperset(map(type, items)):
             key = f"set {len(items)} {sum(map(_digest, items))}"
@@ -85,6 +92,7 @@ def _orders(trees: list[ast.AST], context: Context, has_run: bool) -> Iterator[_
         # Where the items are unknown until the cell has run, the expression stands for them.
         listed = chain(*result.items()) if type(result) is dict else result
         has_strings = type(result) in (list, tuple, dict) and str in map(type, islice(listed, 9))
+        has_strings |= ".columns" in text
         if _makes_set(source) and (has_strings if has_run else value is None):
             yield _Use(f"code {_digest(text)}", hash("seed"), is_certain, _ORDER.format(text))
 

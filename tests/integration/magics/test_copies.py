@@ -12,8 +12,10 @@ def test_same_answers(steps, stock, sandboxed_server, open_notebook):
 
 
 SETS = """
+import pandas, random
 text = "the quick brown fox jumps over a lazy dog and runs to far hills with no rest at all"
 words = text.split(); chars = set(text); frozen = frozenset(words); held = {"chars": set(text)}
+df = pandas.DataFrame(columns=words[:9])
 def number(items): return {item: n for n, item in enumerate(items)}
 class Vocab:
     def __init__(self, words): self.tokens = set(words); self.numbers = number(self.tokens)
@@ -26,6 +28,10 @@ NUMBERINGS = [
     ("a = list({w[:3] for w in words})", "b = list({w[:3] for w in words})", "for w in words"),
     ("vocab = Vocab(words)", "b = vocab.decode(0)", "self.tokens"),
     ("a = [*held['chars']]", "b = {}\nfor c in chars: b[c] = len(b)", "chars"),
+    ("train = list(frozen)[:9]", "test = list(frozen)[9:]", "frozen"),
+    ("a = random.sample(list(chars), 3)", "b = ['<pad>']; b += chars", "chars"),
+    ("a = df[list(set(df.columns))].values", "b = df[list(set(df.columns))].values", "df.columns"),
+    ("a = [hash(w) % 64 for w in words]", "b = abs(hash('fox')) % 64", "zlib.crc32"),
     ("seen = {hash(w) for w in words}", "b = hash('fox') in seen", "`seen`"),
     ("ids = list(map(id, [held, words]))", "b = id(held) in ids", "`ids`"),
 ]
