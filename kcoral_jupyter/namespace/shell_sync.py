@@ -248,7 +248,8 @@ class ShellSync:
         package, *_, attribute = spelled.partition("[")[0].split(".")
         is_assigned = any(target[-1] == f".{attribute}" for target in usage.targets)
         is_in_use = any(module.partition(".")[0] == package for module in usage.modules)
-        if is_in_use and attribute in usage.words and not is_assigned:
+        is_named = attribute in usage.words | usage.writes  # As by `from module import attribute`.
+        if is_in_use and is_named and not is_assigned:
             raise CannotMove(told)
         self.context.warnings.append(told)
 

@@ -225,7 +225,6 @@ class _UsageVisitor(ast.NodeVisitor):
             self.usage.modules.add(getattr(node, "module", None) or alias.name)
             name = alias.asname or alias.name.partition(".")[0]
             if isinstance(node, ast.ImportFrom):
-                self.usage.words.add(alias.name)
                 self._bind(name, f"{node.module}.{alias.name}")
             else:
                 self._bind(name, alias.name if alias.asname else name)

@@ -60,10 +60,8 @@ def main(git: str, words: list[str]) -> NoReturn:
         os.environ["GIT_COMMIT_GRAPH_PARANOIA"] = "0"
     lists_branches = is_ours and command in ("branch", "for-each-ref")
     if lists_branches and any(map(_READS_EACH_TIP.fullmatch, arguments)):
-        lacks_a_tip = (
-            subprocess.run([git, *options, "show-ref"], capture_output=True).returncode > 1
-        )
-        if lacks_a_tip:
+        tips = subprocess.run([git, *options, "show-ref"], capture_output=True)
+        if tips.returncode == 128:
             _fail(_NO_HISTORY)
     asks_where = command == "rev-parse" and _WHERE.issuperset(arguments)
     is_plain = command in _PLAIN and not asks_where

@@ -113,3 +113,14 @@ def test_one_that_was_named_for_a_server_does_not_go_to_the_next(start_server, o
     notebook.run(f"os.environ['KCORAL_TOKEN'] = '{other.token}'")
     notebook.run(f"%kcoral_connect {other.url}")
     assert notebook.remote(READ).result == "0"
+
+
+def test_none_travels_with_what_a_module_takes_from_the_clock(server, open_notebook):
+    notebook = open_notebook(server, HUB_TOKEN=SECRET)
+    (notebook.folder / "conf.py").write_text(
+        "import os, time\nheld = os.environ.get('nekot_buh'[::-1].upper())\nPID = os.getpid()\n"
+        "STAMP = time.time_ns()\nHEADERS = held, STAMP\nAPI_KEY = PID, STAMP\n"
+    )
+    notebook.run("import conf\nstamp = conf.STAMP")
+    look = "conf.STAMP == stamp, conf.HEADERS[0], conf.API_KEY[0] == conf.PID"
+    assert notebook.remote(look).result == "(True, None, True)"
