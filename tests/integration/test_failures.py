@@ -51,7 +51,8 @@ def test_a_transfer_resumes_where_it_stopped(linked):
         eventually(lambda counter=counter: getattr(link, counter) > 30 << 20)
         link.cut()
         link.mend()
-        assert notebook.finish(cell).status == "ok" and getattr(link, counter) < 72 << 20
+        # A 12 MiB window may go twice, with its headers. Starting over would take 90 MiB.
+        assert notebook.finish(cell).status == "ok" and getattr(link, counter) < 76 << 20
         notebook.remote("import shutil; shutil.copy('up.bin', 'down.bin')")
     assert (notebook.folder / "down.bin").read_bytes() == content
 
