@@ -22,6 +22,8 @@ from kcoral_jupyter.values.context import Context
 
 _MOST_CALLS = 30
 _KEEPS_POSITIONS = re.compile(r"sample|choices?|permutation|\w+_split|extend")
+_NUMBERS = (int, float, bool)
+"""Their hashes are the same in every process."""
 _COLLECTIONS = (str, list, tuple, dict, set, frozenset)
 
 
@@ -98,7 +100,8 @@ class _Finder(ast.NodeVisitor):
         self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> None:
-        if is_bucket(node) and "hash" not in self.scope:
+        item = hashed_for_position(node)
+        if item and "hash" not in self.scope and type(self._value(item)) not in _NUMBERS:
             self.found.append(Numbering(node, None, True, None))
         self.generic_visit(node)
 
@@ -180,15 +183,21 @@ class _Finder(ast.NodeVisitor):
                 operands = self._value(left), self._value(right)
                 if all(type(each) in (set, frozenset) for each in operands):
                     return operands[0] | operands[1]
+                if all(type(each) in _NUMBERS for each in operands):
+                    return operands[0]  # Only its being a number matters.
         return None
 
 
-def is_bucket(node: ast.AST) -> bool:
-    """Whether an expression makes a position from a hash, as `hash(word) % size` does."""
+def hashed_for_position(node: ast.AST) -> ast.expr | None:
+    """What an expression makes a position from, as `hash(word) % size` does from `word`."""
     match node:
-        case ast.BinOp(left, ast.Mod()):
-            return ast.unparse(left).startswith(("hash(", "abs(hash("))
-    return False
+        case ast.BinOp(
+            ast.Call(ast.Name("hash"), [item])
+            | ast.Call(ast.Name("abs"), [ast.Call(ast.Name("hash"), [item])]),
+            ast.Mod(),
+        ):
+            return item
+    return None
 
 
 def _listed(node: ast.expr) -> ast.expr:

@@ -82,7 +82,7 @@ def _orders(trees: list[ast.AST], context: Context, has_run: bool) -> Iterator[_
     found = (each for tree in trees for each in numbering.find(tree, context, has_run))
     for source, value, is_certain, result in found:
         text = ast.unparse(source)
-        if numbering.is_bucket(source):
+        if numbering.hashed_for_position(source):
             yield _Use("buckets", hash("seed"), True, _BUCKET.format(text))
             continue
         items = list(value) if type(value) in (set, frozenset) else []
