@@ -28,6 +28,8 @@ class Debugger:
         self._set_up: dict[tuple[str, str], dict[str, Any]] = {}
         self._front_ends_folder = self._workers_folder = ""
         self._is_behind = False
+        self._info: dict[str, Any] = {}
+        """A worker's last answer to `debugInfo`."""
         self._replies: dict[str, queue.SimpleQueue[dict[str, Any] | None]] = {}
 
     def for_worker(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -49,6 +51,8 @@ class Debugger:
             if cell_file := body.get("tmpFilePrefix") or body.get("sourcePath"):
                 self._workers_folder = cell_file.rpartition("/")[0] + "/"
                 self._front_ends_folder = self._front_ends_folder or self._workers_folder
+            if message.content.get("command") == "debugInfo":
+                self._info = body
             if replies := self._replies.get(message.parent_id):
                 replies.put(body)
                 return True
@@ -56,6 +60,22 @@ class Debugger:
             folders = self._workers_folder, self._front_ends_folder
             message.content = _translated(message.content, *folders)
         return False
+
+    def info(self) -> dict[str, Any]:
+        """The answer to `debugInfo` that the next worker will give, if any worker has given one."""
+        if not self._info:
+            return {}
+        breakpoints = [
+            {"source": path, "breakpoints": request["arguments"]["breakpoints"]}
+            for (command, path), request in self._set_up.items()
+            if command == "setBreakpoints"
+        ]
+        return self._info | {
+            "isStarted": ("initialize", "") in self._set_up,
+            "tmpFilePrefix": self._front_ends_folder,
+            "breakpoints": breakpoints,
+            "stoppedThreads": [],
+        }
 
     def worker_lost(self) -> None:
         self._is_behind = True

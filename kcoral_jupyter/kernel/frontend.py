@@ -117,6 +117,22 @@ class KernelFrontend:
             "supported_features": ["kernel subshells"] * subshells + ["debugger"],
         }
 
+    def unanswerable(self, request: Message) -> dict[str, Any]:
+        """The content of the reply to a request that has no worker to go to."""
+        if request.kind in _EMPTY_REPLIES:
+            return {"status": "ok"} | _EMPTY_REPLIES[request.kind]
+        why = "There is no worker. Run a cell to see why."
+        if request.kind == "debug_request":
+            asked = {
+                "request_seq": request.content.get("seq"),
+                "command": request.content.get("command"),
+            }
+            # JupyterLab takes a failed `debugInfo` to mean that the debugger is off.
+            body = self.debugger.info() if asked["command"] == "debugInfo" else {}
+            outcome = {"success": True} if body else {"success": False, "message": why}
+            return {"type": "response", "seq": 0, "body": body} | outcome | asked
+        return {"status": "error", "ename": "WorkerDied", "evalue": why, "traceback": [why]}
+
     # Requests that pass through
 
     def expect(self, request: FrontendRequest) -> None:
@@ -150,7 +166,7 @@ class KernelFrontend:
         with self._lock:
             for request, awaited in self._in_flight.values():
                 if "reply" in awaited:
-                    self.reply(request, unanswerable(request.message))
+                    self.reply(request, self.unanswerable(request.message))
                 if "idle" in awaited:
                     self.status("idle", request)
             for update in self._widgets.orphan_all():
@@ -218,17 +234,3 @@ class KernelFrontend:
             return typed
         finally:
             self.is_asking = False
-
-
-def unanswerable(request: Message) -> dict[str, Any]:
-    """The content of the reply to a request that has no worker to go to."""
-    if request.kind in _EMPTY_REPLIES:
-        return {"status": "ok"} | _EMPTY_REPLIES[request.kind]
-    why = "There is no worker. Run a cell to see why."
-    if request.kind == "debug_request":
-        asked = {
-            "request_seq": request.content.get("seq"),
-            "command": request.content.get("command"),
-        }
-        return {"type": "response", "seq": 0, "success": False, "message": why, "body": {}} | asked
-    return {"status": "error", "ename": "WorkerDied", "evalue": why, "traceback": [why]}

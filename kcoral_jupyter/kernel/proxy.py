@@ -16,7 +16,7 @@ from typing import Any
 from kcoral_jupyter import formatting, interrupts
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.kernel.executor import Executor
-from kcoral_jupyter.kernel.frontend import KernelFrontend, unanswerable
+from kcoral_jupyter.kernel.frontend import KernelFrontend
 from kcoral_jupyter.kernel.parent import Parent
 from kcoral_jupyter.kernel.sockets import FrontendRequest, Sockets
 from kcoral_jupyter.wire import packets
@@ -73,7 +73,7 @@ class Proxy:
         elif message.kind in COMMS and frontend.answer_for_orphans(request):
             pass
         elif self._would_wait_for_background(request):
-            frontend.answer(request, unanswerable(message))
+            frontend.answer(request, frontend.unanswerable(message))
         elif not (self._may_overtake(request) and self._forward(request)):
             with self._lock:
                 self._unfinished += 1
@@ -112,7 +112,7 @@ class Proxy:
         if (size := max(map(len, message.frames()))) > packets.MAX_FRAME:
             text = f"A message of {formatting.size(size)} is too large to send to the worker.\n"
             self._frontend.publish("stream", {"name": "stderr", "text": text}, request)
-            self._frontend.answer(request, unanswerable(message))
+            self._frontend.answer(request, self._frontend.unanswerable(message))
             return True
         if request.channel != "stdin":
             self._frontend.expect(request)
@@ -160,7 +160,7 @@ class Proxy:
             except (KCoralError, KeyboardInterrupt):
                 self._is_unreachable = True
         if not self._forward(request):
-            self._frontend.answer(request, unanswerable(request.message))
+            self._frontend.answer(request, self._frontend.unanswerable(request.message))
 
     def _execute(self, request: FrontendRequest) -> None:
         frontend = self._frontend

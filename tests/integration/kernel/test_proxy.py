@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 
 import jupyter_kernel_test
@@ -231,3 +233,30 @@ def test_an_entry_for_one_machine(server, tmp_path, monkeypatch):
     console.expect("really want to exit")
     console.sendline("y")
     console.expect(pexpect.EOF)
+
+
+def test_the_debugger_stays_on_if_the_worker_dies_as_it_is_asked(notebook):
+    def request(name, **arguments):
+        return {"type": "request", "seq": 1, "command": name, "arguments": arguments}
+
+    def debug(name, **arguments):
+        return control(notebook, "debug_request", **request(name, **arguments)).get("body")
+
+    pid = int(notebook.run("import os; os.getpid()").result)
+    debug("debugInfo")
+    debug("initialize", clientID="test", adapterID="", pathFormat="path", linesStartAt1=True)
+    debug("attach")
+    path = debug("dumpCell", code="1")["sourcePath"]
+    debug("setBreakpoints", source={"path": path}, breakpoints=[{"line": 1}], sourceModified=False)
+    right = debug("debugInfo")
+    debug("setBreakpoints", source={"path": path}, breakpoints=[{"line": 2}], sourceModified=False)
+    os.kill(pid, signal.SIGSTOP)
+    client = notebook.client
+    client.control_channel.send(client.session.msg("debug_request", request("debugInfo")))
+    control(notebook, "kernel_info_request")  # The proxy has now passed the earlier one on.
+    os.kill(pid, signal.SIGKILL)
+    reply = client.get_control_msg(timeout=60)["content"]
+    assert reply["success"] and right["isStarted"]
+    assert reply["body"] == right | {
+        "breakpoints": [{"source": path, "breakpoints": [{"line": 2}]}]
+    }
