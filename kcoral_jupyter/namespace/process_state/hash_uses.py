@@ -92,7 +92,7 @@ def _orders(trees: list[ast.AST], context: Context, has_run: bool) -> Iterator[_
         # Where the items are unknown until the cell has run, the expression stands for them.
         listed = chain(*result.items()) if type(result) is dict else result
         has_strings = type(result) in (list, tuple, dict) and str in map(type, islice(listed, 9))
-        has_strings |= ".columns" in text
+        has_strings |= ".columns" in text  # `df[list(set(df.columns))]` leaves no list to look at.
         if _makes_set(source) and (has_strings if has_run else value is None):
             yield _Use(f"code {_digest(text)}", hash("seed"), is_certain, _ORDER.format(text))
 
