@@ -124,3 +124,15 @@ def test_none_travels_with_what_a_module_takes_from_the_clock(server, open_noteb
     notebook.run("import conf\nstamp = conf.STAMP")
     look = "conf.STAMP == stamp, conf.HEADERS[0], conf.API_KEY[0] == conf.PID"
     assert notebook.remote(look).result == "(True, None, True)"
+
+
+def test_no_data_travels_with_what_a_module_takes_from_chance(notebook):
+    (notebook.folder / "cases.py").write_text(
+        "import os, random, time\ndef load(day=0): return [os.getpid()]\nALL = load()\n"
+        "STAMP = time.time_ns()\nTODAY = load(STAMP)\nDRAWN = random.sample(load(), 1)\n"
+        "FIRST = ALL[STAMP % 1 :]\nLATER = time.time()\nLATER = load()\n"
+    )
+    notebook.run("import cases\nstamp = cases.STAMP")
+    look = "cases.STAMP == stamp, cases.TODAY + cases.DRAWN + cases.FIRST + cases.LATER"
+    pid = notebook.remote("__import__('os').getpid()").result
+    assert notebook.remote(look).result == f"(True, [{pid}, {pid}, {pid}, {pid}])"
