@@ -1,6 +1,5 @@
 """Hints for a cell that did not find a file or a module of the project."""
 
-import importlib.metadata
 import os
 import site
 import socket
@@ -32,8 +31,6 @@ def explain_own_module(state: SyncState, name: str) -> str:
         return f"The project has {found}, but its folder is not on `sys.path`." if found else ""
     installed = (*site.getsitepackages(), site.getusersitepackages(), f"{sys.base_prefix}/lib")
     if place.startswith(installed) or not os.path.isabs(place):
-        if _is_from_a_folder(top):
-            return f"`{top}` was installed here from your own files. Use `pip install -e` for that."
         return ""
     if state.folder.resolve(place) is not None:
         return f"`{top}` is yours, at {place}, but the worker found no `{name}` in its copy."
@@ -42,10 +39,3 @@ def explain_own_module(state: SyncState, name: str) -> str:
         f"`{top}` is yours, at {place}, which is outside the project. To add it, connect with "
         f"`--mount {quoted(folder)}`."
     )
-
-
-def _is_from_a_folder(module: str) -> bool:
-    """Whether a module was installed from a path or a repository, and not from an index."""
-    names = importlib.metadata.packages_distributions().get(module, ())
-    origins = (importlib.metadata.distribution(name).read_text("direct_url.json") for name in names)
-    return any(origin and "archive_info" not in origin for origin in origins)

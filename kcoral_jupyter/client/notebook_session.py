@@ -16,7 +16,7 @@ from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.frontend import NotebookFrontend, SplitFrontend
 from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.named_environment import NamedEnvironment
-from kcoral_jupyter.client.package_sync import PackageSync
+from kcoral_jupyter.client.package_sync import PackageSync, files_for_worker
 from kcoral_jupyter.client.project_link import ProjectLink
 from kcoral_jupyter.client.resume import ResumeState
 from kcoral_jupyter.client.states import REPLICATIONS, Machine, Phase, Replication
@@ -71,7 +71,9 @@ class NotebookSession:
         self.failures = failures
         self.address = launcher.address
         self.hello = hello
-        self.packages = PackageSync(self.call, frontend, index_options(self.address))
+        self.packages = PackageSync(
+            self.call, frontend, index_options(self.address), (project.root, *project.mounts)
+        )
         self._frontend = frontend
         self.variables = variables
         self._environment = environment
@@ -421,6 +423,8 @@ class NotebookSession:
                 case rpc.InstallProgress(line):
                     self.packages.show_progress(line)
                     answer(number, rpc.Done())
+                case rpc.GetPackage():
+                    answer(number, files_for_worker(message))
                 case rpc.Failed():
                     answer(number, message)
                 case _ if self.files:

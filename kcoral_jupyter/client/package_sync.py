@@ -1,34 +1,44 @@
 """Match the worker's packages to the notebook's: unasked in our environment, else on request."""
 
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
-from kcoral_jupyter import formatting, packages
+from kcoral_jupyter import formatting
 from kcoral_jupyter.client.frontend import Console, LiveLine
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError
+from kcoral_jupyter.files import access_hook, private_names
 from kcoral_jupyter.host.indexes import normalized
+from kcoral_jupyter.packages import catalog, contents, installed
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.features import FOLLOWS_PACKAGES
-from kcoral_jupyter.wire.packages import Catalog, Package
+from kcoral_jupyter.wire.packages import Catalog, CatalogEntry
 from kcoral_jupyter.wire.transfer import Received
 
 IndexOptions = list[tuple[str, str]]
+_LARGEST_SENT = 512 << 20
 
 
 class PackageSync:
     """Tells one session's workers which packages the notebook has, and has them installed."""
 
     def __init__(
-        self, call: Callable[[rpc.Rpc], Received], console: Console, index_options: IndexOptions
+        self,
+        call: Callable[[rpc.Rpc], Received],
+        console: Console,
+        index_options: IndexOptions,
+        project: tuple[Path, ...],
     ) -> None:
         self._call = call
         self._console = console
         self._index_options = index_options
+        self._project = project
         self._progress = LiveLine(console)
         self._worker = Environment("", {})
-        self._sent: list[Package] | None = None
+        self._sent: list[CatalogEntry] = []
         self.promised: set[str] = set()
         """The main packages that the worker will install when they are first imported."""
 
@@ -36,19 +46,19 @@ class PackageSync:
         """Begin with a worker. Its `packages` are kept current, as they decide how values go."""
         self._worker = worker
         self.promised = set()
-        self._sent = None
+        self._sent = []
 
     def new_catalog(self) -> Catalog | None:
         """What a worker that installs by itself has yet to hear."""
         if FOLLOWS_PACKAGES not in self._worker.features:
             return None
-        if (found := packages.from_indexes()) is self._sent:
+        if (found := self._describe()) == self._sent:
             return None
         self._sent = found
         for each in found:
             if each.name in Environment.MAIN_PACKAGES and each.name not in self._worker.packages:
                 # Values travel as if it were there.
-                self._worker.packages[each.name] = each.version
+                self._worker.packages[each.name] = each.release
                 self.promised.add(each.name)
         return Catalog(found, self._index_options)
 
@@ -58,41 +68,48 @@ class PackageSync:
             return []
         there = self._install([], [])
         self.promised -= there.versions.keys()
-        here = {each.name: each.version for each in packages.everything()}
-        will_come = {each.name for each in self._sent or ()} - set(there.imported)
+        here = {each.name: each.release for each in installed.everything()}
+        will_come = {each.name for each in self._sent} - set(there.imported)
         rows = []
-        for name in sorted({*packages.imported(), *there.imported} - will_come):
+        for name in sorted({*installed.imported(), *there.imported} - will_come):
             if here.get(name) != there.versions.get(name):
                 rows.append([name, here.get(name, "none"), there.versions.get(name, "none")])
         return rows
 
     def install(self, names: list[str], index_options: IndexOptions) -> None:
         """Carry out `%kcoral_install`."""
-        wanted = [_find(name) for text in names for name in text.replace(",", " ").split()]
+        available = self._describe()
+        words = [word for text in names for word in text.replace(",", " ").split()]
+        wanted = [_find(word, available) for word in words]
         before = self._install([], [])
         if not wanted:
-            available = packages.from_indexes()
-            used = {*packages.imported(), *before.imported}
-            used.update(each.name for each in packages.providing(before.not_found, available))
+            used = {*installed.imported(), *before.imported}
+            used.update(each.name for each in installed.providing(before.not_found, available))
             wanted = [each for each in available if each.name in used]
-        wanted = [each for each in wanted if before.versions.get(each.name) != each.version]
-        if not wanted:
+            wanted = [each for each in wanted if not catalog.APPLE_ONLY.fullmatch(each.name)]
+        after = self._install([each.name for each in wanted], index_options)
+        self._worker.packages.update(after.environment.packages)
+        if not after.changed:
             self._console.notify(notices.quiet("The worker already has the notebook's versions."))
             return
-        after = self._install(wanted, index_options)
-        self._worker.packages.update(after.environment.packages)
-        listed = ", ".join(f"{each.name} {each.version}" for each in wanted)
-        self._console.notify(notices.quiet(f"Installed on the worker: {listed}."))
-        if stale := [n for n in before.imported if before.versions[n] != after.versions.get(n)]:
+        shown = [each for each in wanted if each.name in after.changed]
+        listed = ", ".join(f"{each.name} {each.release}" for each in shown)
+        self._console.notify(notices.quiet(f"Installed on the worker: {listed or 'dependencies'}."))
+        if stale := [name for name in before.imported if name in after.changed]:
             text = f"The worker had imported {formatting.listed(stale)}. Run `%kcoral_restart`."
             self._console.notify(notices.warning(text))
 
     def show_progress(self, line: str) -> None:
         self._progress.set(notices.quiet(line))
 
-    def _install(self, wanted: list[Package], index_options: IndexOptions) -> rpc.PackageList:
+    def _describe(self) -> list[CatalogEntry]:
+        with access_hook.suspended():
+            return catalog.describe(self._project)
+
+    def _install(self, names: list[str], index_options: IndexOptions) -> rpc.PackageList:
+        offered = Catalog(self._describe() if names else [], self._index_options + index_options)
         try:
-            answer = self._call(rpc.Install(Catalog(wanted, self._index_options + index_options)))
+            answer = self._call(rpc.Install(offered, names))
         except CannotMove as error:
             raise KCoralError(str(error)) from None
         finally:
@@ -101,19 +118,33 @@ class PackageSync:
         return answer.message
 
 
+def files_for_worker(request: rpc.GetPackage) -> rpc.PackageFiles:
+    """Answer a worker that cannot tell from its index whether it has the notebook's code."""
+    with access_hook.suspended():
+        files = catalog.contents(request.name)
+        if not request.as_wheel:
+            return rpc.PackageFiles(source_hashes=files.source_hashes())
+        places = {path: place for path, place in files.places.items() if os.path.isfile(place)}
+        if files.is_editable:  # A working folder may hold more than was meant to be published.
+            places = {k: v for k, v in places.items() if not private_names.is_credential_file(k)}
+        if sum(map(os.path.getsize, places.values())) > _LARGEST_SENT:
+            raise CannotMove(f"It is over {_LARGEST_SENT >> 20} MiB, which is too large to send.")
+        read = {path: Path(place).read_bytes() for path, place in places.items()}
+        return rpc.PackageFiles(*contents.wheel(files.package, read))
+
+
 def explain_missing(module: str) -> str:
-    """How to give the worker a module, if the notebook has it from an index."""
-    if found := packages.providing([module], packages.from_indexes()):
+    """How to give the worker a module, if the notebook has it from a package."""
+    if found := installed.providing([module], installed.everything()):
         names = " ".join(each.name for each in found)
         return f"`{module}` is not installed on the worker. Run `%kcoral_install {names}`."
     return ""
 
 
-def _find(name: str) -> Package:
+def _find(name: str, available: list[CatalogEntry]) -> CatalogEntry:
     """The notebook's package of that name, or else the one that provides a module of that name."""
-    everything = packages.everything()
-    named = [each for each in everything if each.name == normalized(name)]
-    found = named or packages.providing([name, name.lower()], everything)
+    named = [each for each in available if each.name == normalized(name)]
+    found = named or installed.providing([name, name.lower()], available)
     if re.search("[=<>~]", name):
         raise UsageError(
             "%kcoral_install takes names alone, and matches the notebook's versions. For another "
@@ -123,10 +154,5 @@ def _find(name: str) -> Package:
         raise UsageError(
             f"The notebook has no package {name!r}, so there is no version to match. To install "
             "it only on the worker, run `%kcoral %pip install NAME`."
-        )
-    if found[0] not in packages.from_indexes():
-        raise UsageError(
-            f"{found[0].name} was not installed here from an index, so a package of that name on "
-            "one may be something else. Install it with `%kcoral %pip install` and its source."
         )
     return found[0]

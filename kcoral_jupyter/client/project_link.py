@@ -2,11 +2,12 @@
 
 import contextlib
 
-from kcoral_jupyter import home, packages
+from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import project
 from kcoral_jupyter.files.folder import Folder, Stamp, escaped
 from kcoral_jupyter.files.project import LocalProject
+from kcoral_jupyter.packages import installed
 from kcoral_jupyter.wire.packets import Ready
 from kcoral_jupyter.wire.project import Project
 from kcoral_jupyter.wire.rpc import ProjectView
@@ -56,7 +57,7 @@ class ProjectLink:
 
     def metadata(self) -> dict[str, str]:
         """The files that describe the project's own packages."""
-        return packages.own_metadata(tuple(self.folder.roots.values()))
+        return installed.own_metadata(tuple(self.folder.roots.values()))
 
     def aliased_paths(self) -> list[str]:
         """The project's own folders that the worker has elsewhere, and so are not sent."""

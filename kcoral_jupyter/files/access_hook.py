@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from kcoral_jupyter.files import path_literals
-
+LISTING = "?*"
+"""The end of a pattern that asks for the names in a folder, and for nothing below them."""
 _USES = {
     "open": [""], "os.chdir": [""], "os.chmod": [""], "os.mkdir": [""], "os.remove": [""],
     "os.truncate": [""], "os.utime": [""], "os.link": [""], "ctypes.dlopen": [""],
@@ -146,6 +146,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
     elif event in _STARTS_PROGRAM:
         _announce_command(event, args)
     elif event == "sqlite3.connect":
+        from kcoral_jupyter.files import path_literals  # Too slow for each Python that starts.
+
         for place in path_literals.places([_text(args[0])]):
             _announce(f"{place}*")  # With its journal.
     elif event == "mmap.__new__" and args[0] >= 0 and args[2] not in _PRIVATE_MAPS:
@@ -164,14 +166,14 @@ def _announce_listing(event: str, path: object, caller: FrameType | None) -> Non
     """The entries that `scandir` gives tell their kind and size with no further event."""
     is_walk = caller and caller.f_globals.get("__name__") == "os"
     if not _is_searching(caller):
-        _announce(path, path_literals.LISTING if event == "os.listdir" or is_walk else "*")
+        _announce(path, LISTING if event == "os.listdir" or is_walk else "*")
 
 
 def _announce_glob(event: str, args: tuple[Any, ...]) -> None:
     folder, pattern = (args[2] or ".", args[0]) if event.startswith("glob") else args[:2]
     pattern = f"**/{_text(pattern)}" if event.endswith("rglob") else _text(pattern)
     if os.path.basename(pattern) == "*":
-        pattern = pattern.removesuffix("*") + path_literals.LISTING
+        pattern = pattern.removesuffix("*") + LISTING
     _announce(folder, pattern)
 
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from kcoral_jupyter.files import patterns
+from kcoral_jupyter.files.access_hook import LISTING
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.paths import is_transient, join, parent, parents
 
@@ -23,8 +24,6 @@ _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".conf", ".sh", 
 _TABLES = (".csv", ".tsv", ".jsonl", ".lst")
 _OPENED_BY_DEFAULT = {"mlflow": ["mlflow.db"]}
 """By library, the files that a script uses without naming them, and would otherwise make anew."""
-LISTING = "?*"
-"""The end of a pattern that asks for the names in a folder, and for nothing below them."""
 _LISTERS = dict.fromkeys(["ls", "ll", "dir"], LISTING)
 _LISTERS |= dict.fromkeys(["find", "du", "tree"], f"**/{LISTING}")
 _SEPARATORS = ("|", "||", "&", "&&", ";")

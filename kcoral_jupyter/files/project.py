@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -79,10 +79,11 @@ def repository_of(folder: Path) -> Path | None:
     return None if top is None or Path.home().resolve().is_relative_to(top) else top
 
 
-def import_roots(folder: Folder) -> list[str]:
+def import_roots(folder: Folder, search: Iterable[str] = ()) -> list[str]:
     """The entries of `sys.path` that are in the project, and are not a virtual environment's."""
     environment = sys.prefix, sys.base_prefix
-    own = (each for each in sys.path if isinstance(each, str) and not each.startswith(environment))
+    entries = search or sys.path
+    own = (each for each in entries if isinstance(each, str) and not each.startswith(environment))
     roots = dict.fromkeys(folder.resolve(each or ".") for each in own)
     return [root for root in roots if root is not None and not is_hidden(root)]
 

@@ -4,6 +4,7 @@ kcoral-jupyter/MACHINE/uv, uv-cache/, pythons/
                        envs/NAME/              one for each environment of a laptop
                        envs/NAME/release.json  which release it has; written last
                        envs/NAME/pending.txt   what an unfinished step was installing
+                       envs/NAME/ledger.json   what we have installed, and what each stands for
 """
 
 import collections
@@ -27,6 +28,10 @@ _ANY_PYTHON = ">=3.10"
 _UNREACHABLE = re.compile("Failed to fetch|error sending request")
 
 
+class IndexUnreachable(HostError):
+    """The host could not get an answer from a package index."""
+
+
 def envs_folder() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return cache / "kcoral-jupyter" / platform.machine() / "envs"
@@ -37,6 +42,11 @@ def is_private(prefix: str) -> bool:
     return Path(prefix, "release.json").exists() and Path(prefix).parent.name == "envs"
 
 
+def names_in(requirements: "list[str]") -> "list[str]":
+    """The name with which each requirement begins."""
+    return [normalized(re.split(r"[^\w.-]", each)[0]) for each in requirements]
+
+
 def run_installer(
     command: "list[str]", variables: "dict[str, str]", progress: Callable[[str], None]
 ) -> None:
@@ -44,7 +54,8 @@ def run_installer(
     last_lines: collections.deque[str] = collections.deque(maxlen=12)
     with subprocess.Popen(
         command,
-        env=variables,
+        # With ours, a Python that the installer starts would wait for the worker, which waits here.
+        env={name: value for name, value in variables.items() if not name.startswith("KCORAL_")},
         cwd="/",  # A project's own settings for uv do not apply.
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -62,7 +73,7 @@ def run_installer(
     if process.returncode:
         output = "\n    ".join(["", *last_lines])
         if _UNREACHABLE.search(output):
-            raise HostError(f"The host could not reach a package index:{output}\n{NO_INDEX}")
+            raise IndexUnreachable(f"The host could not reach a package index:{output}\n{NO_INDEX}")
         raise HostError(f"The installer failed:{output}")
 
 
@@ -77,6 +88,7 @@ class PrivateEnv:
         self._root = path.parent.parent
         self._pending = path / "pending.txt"
         self._record = path / "release.json"
+        self._ledger = path / "ledger.json"
         self._index_options = index_options
         self._progress = progress
 
@@ -104,23 +116,37 @@ class PrivateEnv:
 
     def installed(self) -> "dict[str, str]":
         """The packages that we have installed, by version. An unfinished one is left out."""
-        unfinished = ""
-        with contextlib.suppress(FileNotFoundError):
-            unfinished = self._pending.read_text("utf-8")
-        names = set(re.findall(r"^[\w-]+", unfinished, re.MULTILINE))
-        return {name: at for name, at in self._listed(by_uv=True).items() if name not in names}
+        return {name: version for name, (version, _) in self._entries().items()}
+
+    def matched(self) -> "dict[str, str]":
+        """For each of those, the digest of the notebook's package that it stands for, or ""."""
+        return {name: digest for name, (_, digest) in self._entries().items()}
 
     def chosen(self) -> "dict[str, str]":
-        """The packages that the user has installed, with `%pip`. We leave their versions alone."""
-        return self._listed(by_uv=False)
+        """The packages that the user has installed, as with `%pip`. We leave them alone."""
+        ours = {*self._entries(), *self._unfinished()}
+        return {name: version for name, version, _ in self._listed() if name not in ours}
 
-    def _listed(self, by_uv: bool) -> "dict[str, str]":
-        found = {}
+    def _entries(self) -> "dict[str, list[str]]":
+        """The ledger, less what has been replaced since. Without one, all that uv has installed."""
+        present = {name: version for name, version, is_by_uv in self._listed() if is_by_uv}
+        ledger = {name: [version, ""] for name, version in present.items()}
+        with contextlib.suppress(FileNotFoundError):
+            ledger = json.loads(self._ledger.read_text())
+        names = ledger.keys() - self._unfinished()
+        return {name: ledger[name] for name in names if ledger[name][0] == present.get(name)}
+
+    def _unfinished(self) -> "list[str]":
+        with contextlib.suppress(FileNotFoundError):
+            return names_in(self._pending.read_text("utf-8").splitlines())
+        return []
+
+    def _listed(self) -> "Iterator[tuple[str, str, bool]]":
+        """Each package's name and version, and whether uv has installed it."""
         for installer in self.path.glob("lib/*/site-packages/*.dist-info/INSTALLER"):
             name, _, version = installer.parent.stem.partition("-")
-            if (installer.read_text().strip() == "uv") == by_uv:
-                found[normalized(name)] = version.partition("+")[0]
-        return found
+            with contextlib.suppress(FileNotFoundError):  # Another notebook is replacing it.
+                yield normalized(name), version, installer.read_text().strip() == "uv"
 
     def create(self, python: str) -> None:
         """Start afresh, with that version of Python if the host has it or uv can download it."""
@@ -139,8 +165,15 @@ class PrivateEnv:
                     "on the PATH there, or set UV_PYTHON_INSTALL_MIRROR."
                 ) from None
 
-    def install(self, requirements: "list[str]", preferred: "dict[str, str]") -> None:
-        """Install these and what they need, each at its `preferred` version where that fits."""
+    def unpack(self, pins: "list[str]", folder: str, options: "list[str]") -> None:
+        """Put the index's wheels in a folder of their own, where nothing in them runs."""
+        only_wheels = "--no-deps", "--no-build", "--link-mode=symlink", "--no-compile"
+        self._pip("install", *only_wheels, "--target", folder, *options, *pins)
+
+    def resolve(
+        self, requirements: "list[str]", preferred: "dict[str, str]", options: "list[str]"
+    ) -> "list[str]":
+        """Pins for these and all that they need, each at its `preferred` version if that fits."""
         versions = {**self.installed(), **preferred, **self.chosen()}
         with tempfile.TemporaryDirectory() as folder:
             asked = Path(folder, "requirements.in")
@@ -148,26 +181,55 @@ class PrivateEnv:
             resolved = Path(folder, "requirements.txt")
             # uv keeps what it can of an earlier result.
             resolved.write_text("".join(f"{name}=={at}\n" for name, at in versions.items()))
-            self._pip("compile", "--quiet", "--no-header", str(asked), "-o", str(resolved))
-            shutil.copy(resolved, self._pending)
-        try:
-            self._install_pending()
-        except HostError:  # uv changes nothing until it has all the files.
-            self._pending.unlink()
-            raise
+            plain = "--quiet", "--no-header", "--no-annotate"
+            self._pip("compile", *plain, *options, str(asked), "-o", str(resolved))
+            return resolved.read_text("utf-8").splitlines()
+
+    def install(
+        self, pins: "list[str]", digests: "dict[str, str]", stale: "list[str]", options: "list[str]"
+    ) -> None:
+        """Install exactly these, once the `stale` packages have gone, and enter the `digests`."""
+        entries = self._entries()
+        # Another notebook may have been quicker.
+        done = [f"{n}==={at}" for n, (at, digest) in entries.items() if digests.get(n) == digest]
+        pins = [pin for pin in pins if pin not in done]
+        # uv would take a package of the same version for the same package.
+        present = {name for name, _, _ in self._listed()} & digests.keys()
+        again = [f"--reinstall-package={name}" for name in names_in(pins) if name in present]
+        if stale:
+            self._uv("pip", "uninstall", "--python", self.python, *stale)
+        if pins:
+            self._pending.write_text("\n".join(pins), "utf-8")
+            try:
+                self._install_pending(*options, *again)
+            except HostError:  # uv changes nothing until it has all the files.
+                self._pending.unlink()
+                raise
+        entries = self._entries()
+        self._write_ledger({n: [entries[n][0], digests[n]] for n in digests if n in entries})
 
     def _finish_interrupted(self) -> None:
-        """Repeat an interrupted step. One that cannot succeed changed nothing, and is dropped."""
+        """Repeat an interrupted step. If it cannot succeed, what it has left is checked later."""
         try:
             self._install_pending("--reinstall")
-        except HostError as error:
-            if _UNREACHABLE.search(str(error)):
-                raise
-            self._pending.unlink()
+        except IndexUnreachable:
+            raise
+        except HostError:
+            self._end_pending()
 
     def _install_pending(self, *options: str) -> None:
         self._pip("install", "--no-deps", "--compile-bytecode", *options, "-r", str(self._pending))
+        self._end_pending()
+
+    def _end_pending(self) -> None:
+        names = self._unfinished()
+        self._write_ledger({name: [at, ""] for name, at, _ in self._listed() if name in names})
         self._pending.unlink()
+
+    def _write_ledger(self, changes: "dict[str, list[str]]") -> None:
+        draft = self._ledger.with_suffix(".draft")
+        draft.write_text(json.dumps({**self._entries(), **changes}))
+        draft.rename(self._ledger)
 
     def _pip(self, verb: str, *arguments: str) -> None:
         no_index = [] if has_index(uv_variables(self._index_options)) else ["--no-index"]

@@ -86,7 +86,8 @@ def _update(env: PrivateEnv, laptop: "dict[str, Any]", may_wait: bool) -> None:
     if not env.record:
         env.create(laptop["python"])
     kept = [name for name in env.installed() if name in versions]
-    env.install([_receive_wheel(env.path, laptop["release"]).as_uri(), "pip", *kept], versions)
+    ours = f"kcoral-jupyter @ {_receive_wheel(env.path, laptop['release']).as_uri()}"
+    env.install(env.resolve([ours, "pip", *kept], versions, []), {}, [], [])
     env.finish(wanted())
     tell("note", f"kcoral-jupyter was installed on the host, in {env.path}.")
 

@@ -1,19 +1,61 @@
 """The packages that a notebook has, as a worker needs to know them to install the same."""
 
+import enum
+
 from msgspec import Struct
 
 
 class Package(Struct, frozen=True, array_like=True):
-    """A package from an index. `version` lacks any label of the build, such as `+cpu`."""
+    """An installed package. `version` includes any label of the build, such as `+cpu`."""
 
     name: str
     version: str
     modules: list[str]
     """What it can be imported as: `sklearn`, or in a namespace package `google.protobuf`."""
 
+    @property
+    def release(self) -> str:
+        """The version without its label."""
+        return self.version.partition("+")[0]
+
+
+class Origin(enum.Enum):
+    """Where a notebook got a package from, as far as the metadata tells."""
+
+    INDEX = "an index"
+    """Which index is not recorded, so it may be a private one."""
+    REBUILT = "another distribution"
+    """conda, the system, or PyTorch's index: another build of a project that is public."""
+    OWN = "git, a URL or a folder"
+    EDITABLE = "a folder outside the project"
+    PROJECT = "the project"
+    """Its files travel with the project's, and nothing is installed for it."""
+
+
+class Fingerprint(Struct, frozen=True, array_like=True):
+    """What tells whether two installations of a package have the same code."""
+
+    tags: list[str]
+    """Those of its wheel, such as `cp312-cp312-macosx_14_0_arm64`."""
+    is_pure: bool
+    """Whether it has no compiled code, and so runs on any machine."""
+    digest: str
+    """A hash of all its files."""
+    source_digest: str
+    """A hash of the Python files that are the same in each platform's build."""
+
+
+class CatalogEntry(Package, frozen=True, array_like=True):
+    """One of the notebook's packages."""
+
+    origin: Origin
+    fingerprint: Fingerprint
+    metadata: dict[str, str]
+    """By name, enough of its `.dist-info` files to answer for it until it is installed."""
+
 
 class Catalog(Struct, frozen=True):
     """A notebook's packages, and its options for where the worker is to look for them."""
 
-    packages: list[Package]
+    packages: list[CatalogEntry]
     index_options: list[tuple[str, str]] = []

@@ -211,9 +211,10 @@ class Skeletons(_Rpc, frozen=True, tag="Skeletons"):
 
 
 class Install(_RpcRequest, frozen=True, tag="Install"):
-    """Install all of a catalog, which may be empty. Answered by `PackageList`."""
+    """Match some of a catalog's packages, or none. Answered by `PackageList`."""
 
     catalog: Catalog
+    names: list[str]
 
 
 class PackageList(_Rpc, frozen=True, tag="PackageList"):
@@ -223,6 +224,23 @@ class PackageList(_Rpc, frozen=True, tag="PackageList"):
     imported: list[str]
     not_found: list[str]
     environment: Environment
+    changed: list[str]
+    """The packages that the `Install` has added or replaced."""
+
+
+class GetPackage(_RpcRequest, frozen=True, tag="GetPackage"):
+    """Asks the notebook about the files of one of its packages. Answered by `PackageFiles`."""
+
+    name: str
+    as_wheel: bool
+
+
+class PackageFiles(_Rpc, frozen=True, tag="PackageFiles"):
+    """A package as a wheel, or else the hashes of its Python files."""
+
+    wheel_name: str = ""
+    wheel: bytes = b""
+    source_hashes: dict[str, str] = {}
 
 
 class InstallProgress(_RpcRequest, frozen=True, tag="InstallProgress"):
@@ -404,6 +422,8 @@ Rpc: TypeAlias = (
     | ExplainModule
     | Install
     | PackageList
+    | GetPackage
+    | PackageFiles
     | InstallProgress
     | GetCheckpoint
     | Save

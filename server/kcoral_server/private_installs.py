@@ -5,7 +5,7 @@ that the login node watches, and installs by itself only if nobody takes that up
 
     ID.asked  the request, which the login node renames to ID.taken and keeps touching
     ID.log    the installer's output
-    ID.done   the error, or nothing
+    ID.done   the outcome
 """
 
 import contextlib
@@ -16,12 +16,13 @@ import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from kcoral_jupyter import atomic
 from kcoral_jupyter.host.messages import HostError
-from kcoral_jupyter.host.private_env import PrivateEnv, is_private
+from kcoral_jupyter.host.private_env import IndexUnreachable, PrivateEnv, is_private
 
 VARIABLE = "KCORAL_INSTALLS"
 """In a Slurm job, the folder for requests."""
@@ -32,17 +33,28 @@ _ABANDONED_AFTER = 30
 
 
 class Request(msgspec.Struct):
-    """The arguments of `PrivateEnv.install`, and the notebook's index options."""
+    """A call of a method of `PrivateEnv`, and the notebook's index options."""
 
-    requirements: list[str]
-    preferred: dict[str, str]
+    method: str
+    arguments: list[Any]
     index_options: list[tuple[str, str]]
 
 
-def install(request: Request, progress: Callable[[str], None]) -> None:
+class _Outcome(msgspec.Struct):
+    result: Any = None
+    error: str = ""
+    is_unreachable: bool = False
+
+
+def call(request: Request, progress: Callable[[str], None]) -> Any:
+    """Carry out a request, and return the method's result."""
     folder = os.environ.get(VARIABLE)
-    if not (folder and _delegate(request, Path(folder, uuid.uuid4().hex), progress)):
-        _install_here(request, progress)
+    outcome = _delegate(request, Path(folder, uuid.uuid4().hex), progress) if folder else None
+    if not outcome:
+        return _call_here(request, progress)
+    if outcome.error:
+        raise (IndexUnreachable if outcome.is_unreachable else HostError)(outcome.error)
+    return outcome.result
 
 
 def serve_in_background(folder: Path) -> None:
@@ -59,14 +71,14 @@ def serve_in_background(folder: Path) -> None:
         threading.Thread(target=serve, daemon=True).start()
 
 
-def _install_here(request: Request, progress: Callable[[str], None]) -> None:
+def _call_here(request: Request, progress: Callable[[str], None]) -> Any:
     env = PrivateEnv(Path(sys.prefix), request.index_options, progress)
     with env.locked():
-        env.install(request.requirements, request.preferred)
+        return getattr(env, request.method)(*request.arguments)
 
 
-def _delegate(request: Request, stem: Path, progress: Callable[[str], None]) -> bool:
-    """Have the login node install. Returns False if it is not there, or goes away."""
+def _delegate(request: Request, stem: Path, progress: Callable[[str], None]) -> _Outcome | None:
+    """Have the login node do the work. Returns None if it is not there, or goes away."""
     asked, taken, log, done = map(stem.with_suffix, (".asked", ".taken", ".log", ".done"))
     _write(asked, msgspec.json.encode(request))
     sign_of_life = 0
@@ -79,11 +91,9 @@ def _delegate(request: Request, stem: Path, progress: Callable[[str], None]) -> 
                     give_up_at = time.monotonic() + _ABANDONED_AFTER
                     progress(log.read_text("utf-8", "replace").splitlines()[-1])
             if time.monotonic() > give_up_at:
-                return False
+                return None
             time.sleep(_POLL)
-        if error := done.read_text("utf-8"):
-            raise HostError(error)
-        return True
+        return msgspec.json.decode(done.read_bytes(), type=_Outcome)
     finally:
         asked.unlink(missing_ok=True)
 
@@ -96,16 +106,15 @@ def _carry_out(taken: Path) -> None:
             taken.touch()
 
     threading.Thread(target=keep_touching, daemon=True).start()
-    failure = ""
     try:
         with open(taken.with_suffix(".log"), "w", buffering=1, encoding="utf-8") as log:
             request = msgspec.json.decode(taken.read_bytes(), type=Request)
-            _install_here(request, lambda line: print(line, file=log))
+            outcome = _Outcome(_call_here(request, lambda line: print(line, file=log)))
     except (HostError, OSError) as error:
-        failure = str(error)
+        outcome = _Outcome(None, str(error), isinstance(error, IndexUnreachable))
     finally:
         finished.set()
-    _write(taken.with_suffix(".done"), failure.encode())
+    _write(taken.with_suffix(".done"), msgspec.json.encode(outcome))
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -66,20 +66,12 @@ def test_a_value_brings_its_package(host, open_notebook):
     assert notebook.remote("import scipy\nscipy.__version__").result == repr(version("scipy"))
 
 
-def test_only_what_the_notebook_has_from_an_index_is_installed(host, open_notebook, tmp_path):
-    site = tmp_path / "site-packages"
-    (info := site / "tqdm-4.0.dist-info").mkdir(parents=True)
-    (info / "METADATA").write_text("Name: tqdm\nVersion: 4.0\n")
-    (info / "RECORD").write_text("tqdm/__init__.py,,\n")
-    (info / "INSTALLER").write_text("pip\n")
-    (info / "direct_url.json").write_text('{"url": "file:///mine", "dir_info": {}}')
-    notebook = open_notebook(PYTHONPATH=str(site), **host.env)
+def test_the_projects_module_is_not_taken_for_a_package(host, open_notebook):
+    notebook = open_notebook(**host.env)
     (notebook.folder / "bs4.py").write_text("mine = True")
     notebook.run(CONNECT)
-    assert "Install" not in notebook.fails("%%kcoral\nimport tqdm", "ModuleNotFoundError").notices
     cell = notebook.remote("import bs4\nbs4.mine")
     assert cell.result == "True" and "Install" not in cell.notices
-    assert "not installed here from an index" in notebook.attempt("%kcoral_install tqdm").traceback
     cell = notebook.fails("%%kcoral\nimport pexpect, playwright", "ModuleNotFoundError")
     assert f"playwright {version('playwright')} could not be installed" in cell.traceback
 

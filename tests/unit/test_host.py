@@ -14,14 +14,11 @@ import zipfile
 
 import pytest
 
-from kcoral_jupyter import packages
 from kcoral_jupyter.client.launchers import release
 from kcoral_jupyter.host import get_uv, indexes
 from kcoral_jupyter.host.login import login_environment
 from kcoral_jupyter.host.messages import HostError, without_credentials
 from kcoral_jupyter.host.private_env import PrivateEnv
-from kcoral_jupyter.wire.packages import Package
-from kcoral_server.worker.packages import requirement
 
 
 @pytest.fixture(autouse=True)
@@ -105,34 +102,6 @@ def test_the_wheel_is_this_release(tmp_path):
     env = os.environ | {"PYTHONPATH": str(tmp_path / name)}
     said = subprocess.check_output([sys.executable, "-c", code], env=env, cwd=tmp_path, text=True)
     assert said.count(name) == 2
-
-
-def test_modules_are_read_from_a_packages_files(tmp_path, monkeypatch):
-    def install(name, version, files, **more):
-        (info := tmp_path / "site-packages" / f"{name}-{version}.dist-info").mkdir(parents=True)
-        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n\nName: not this")
-        (info / "RECORD").write_text("".join(f"{each},,\n" for each in files.split()))
-        (info / "INSTALLER").write_text("pip\n")
-        for stem, text in more.items():
-            (info / f"{stem}.json").write_text(text)
-
-    install("Some_Lib", "2.0+cpu", "lib/__init__.py lib/a/b.py one.py _c.abi3.so ../../bin/x.py")
-    install("protobuf", "5.0", "google/protobuf/__init__.py google/protobuf/any.py")
-    install("mine", "1.0", "mine.py", direct_url="{}")
-    monkeypatch.setattr(sys, "path", [str(tmp_path / "site-packages")])
-    assert sorted(packages.from_indexes(), key=str) == [
-        Package("protobuf", "5.0", ["google.protobuf"]),
-        Package("some-lib", "2.0", ["_c", "lib", "one"]),
-    ]
-    assert [each.name for each in packages.providing(["mine"], packages.everything())] == ["mine"]
-
-
-@pytest.mark.parametrize(
-    ("name", "has_gpu", "expected"),
-    [("jax", True, "jax[cuda12]==1.0"), ("jax", False, "jax==1.0"), ("torch", True, "torch==1.0")],
-)
-def test_a_gpu_gets_its_own_build(name, has_gpu, expected):
-    assert requirement(Package(name, "1.0", []), has_gpu) == expected
 
 
 def test_a_password_is_left_out_whatever_the_users_name():

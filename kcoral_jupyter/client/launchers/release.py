@@ -4,55 +4,44 @@ import base64
 import functools
 import hashlib
 import importlib.util
-import io
 import json
 import socket
 import sys
-import zipfile
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kcoral_jupyter import packages
+from kcoral_jupyter.packages import contents, installed
 
-_WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+_START_UP = b"import kcoral_server.worker.children.start_up as s; s.in_private_environment()\n"
+"""A `.pth` file, which each Python of the private environment runs as it starts."""
 
 
 def describe_laptop() -> dict[str, object]:
     """What `host.start` needs to know to make or check the private environment."""
+    needed = installed.kernel_packages() - {"kcoral-jupyter"}
     python = "{}.{}".format(*sys.version_info)
     which = hashlib.sha256(repr((socket.gethostname(), sys.prefix)).encode()).hexdigest()
     return {
         "name": f"py{python}-{which[:10]}",
         "python": python,
         "release": hashlib.sha256(repr(_files()).encode()).hexdigest()[:16],
-        "versions": {each.name: each.version for each in packages.from_indexes()},
+        "versions": {
+            each.name: each.release for each in installed.everything() if each.name in needed
+        },
     }
 
 
 def wheel() -> tuple[str, str]:
     """A wheel's file name, and its content in base64."""
-    stem = _stem()
-    files = _files()
-    record = f"{stem}.dist-info/RECORD"
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-        archive.writestr(record, "".join(f"{name},,\n" for name in [*files, record]))
-    return f"{stem}-py3-none-any.whl", base64.b64encode(buffer.getvalue()).decode()
-
-
-def _stem() -> str:
-    return f"kcoral_jupyter-{metadata.version('kcoral-jupyter')}"
+    name, content = contents.wheel(metadata.distribution("kcoral-jupyter"), _files())
+    return name, base64.b64encode(content).decode()
 
 
 @functools.cache
 def _files() -> dict[str, bytes]:
     """A wheel's files, from wherever ours are imported. They are read once, as our modules are."""
-    installed = metadata.distribution("kcoral-jupyter")
-    info = {name: installed.read_text(name) or "" for name in ("METADATA", "entry_points.txt")}
-    info["WHEEL"] = _WHEEL
-    files = {f"{_stem()}.dist-info/{name}": text.encode() for name, text in info.items()}
+    files = {"kcoral_jupyter.pth": _START_UP}
     for package in ("kcoral_jupyter", "kcoral_server"):
         spec = importlib.util.find_spec(package)
         assert spec and spec.origin

@@ -34,7 +34,8 @@ class ImportHook:
         self.before_import(name)
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if spec.loader and self.is_watched(spec):
+                # A package that is yet to be installed gets its loader only on demand.
+                if vars(spec).get("loader") and self.is_watched(spec):
                     spec.loader = _NotifyingLoader(spec, self)  # type: ignore[assignment]
                 return spec
         return None

@@ -34,6 +34,8 @@ class WorkerArgs(Struct, frozen=True):
     """Where the worker finds each of the project's folders."""
     record: str = ""
     """The folder for the record of which of those files the notebook has."""
+    private: str = ""
+    """A folder that the server removes when the worker has ended. A sandbox does not show it."""
 
 
 class ForkRequest(Struct, frozen=True):

@@ -154,6 +154,7 @@ class WorkerProcess:
         args = WorkerArgs(
             listeners, write_ends[2], raw, self._shared, stack, str(spec.folder),
             str(spec.state_dir or ""), str(spec.cache or ""), spec.cache_bytes, spec.warm,
+            private=str(self._private),
         )  # fmt: skip
         if project_dir := spec.project_dir:
             args = msgspec.structs.replace(

@@ -17,6 +17,7 @@ from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
 from kcoral_jupyter import ipykernel_internals
+from kcoral_jupyter.host.private_env import is_private
 from kcoral_server.ipc.launch import WorkerArgs
 from kcoral_server.ipc.output_pipe import PipeWriter
 from kcoral_server.worker.kernel import WorkerKernel
@@ -81,7 +82,8 @@ def run(args: WorkerArgs) -> None:
     for inherited in (args.pipe, *args.raw_pipes):
         os.close(inherited)
 
-    if args.warm:
+    # In our own environment, torch is not run until it has been compared with the notebook's.
+    if args.warm and not is_private(sys.prefix):
         with contextlib.suppress(Exception):  # A cell that needs torch will hear why it fails.
             importlib.import_module("kcoral_jupyter.values.tensors")
 

@@ -5,6 +5,8 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import msgspec
+
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import access_hook, path_literals, project
 from kcoral_jupyter.files.folder import escaped, unescaped
@@ -12,9 +14,9 @@ from kcoral_jupyter.files.paths import is_transient, join, parent
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.wire.files import Need, Origin
 from kcoral_server.worker.channel import Channel
+from kcoral_server.worker.children import link
 from kcoral_server.worker.file_signs import Sign
 from kcoral_server.worker.file_sync import WorkerFileSync
-from kcoral_server.worker.file_thread import FileThread
 from kcoral_server.worker.git_skeletons import GitSkeletons, names_git
 from kcoral_server.worker.project_copy import ProjectCopy
 from kcoral_server.worker.unsynced_paths import UnsyncedPaths
@@ -27,7 +29,7 @@ class FileRequests(access_hook.AccessListener):
     """Fetches what is absent, and notes what the cell may write. It also guesses, from strings."""
 
     def __init__(
-        self, copy: ProjectCopy, files: WorkerFileSync, channel: Channel, thread: FileThread
+        self, copy: ProjectCopy, files: WorkerFileSync, channel: Channel, children: str
     ) -> None:
         self.unsynced = UnsyncedPaths(copy.folder)
         self._copy = copy
@@ -39,7 +41,8 @@ class FileRequests(access_hook.AccessListener):
         self._misses: Counter[str] = Counter()
         self._keeps_intact = False
         self._pid = os.getpid()
-        self._thread = thread
+        self._children = children
+        """The folder of the socket on which a fork asks the worker."""
         self._git = GitSkeletons(copy, files, channel)
         access_hook.add(self)
 
@@ -75,13 +78,16 @@ class FileRequests(access_hook.AccessListener):
             if any(text.partition(" ")[0] == "git" for text in texts):
                 self.request(Need(git=False))  # A thread may run it once the cell has ended.
 
-    def before_import(self, module: str) -> None:
-        """Fetch a module that is about to be imported, if the project has it."""
+    def before_import(self, module: str, search: Iterable[str] = ()) -> None:
+        """Fetch a module that is about to be imported, if the project has it.
+
+        `search` is the import path of a child that asks.
+        """
         if not self._has_absent:
             return
         with access_hook.suspended():
             top = module.partition(".")[0]
-            names = (join(root, top) for root in project.import_roots(self._folder))
+            names = (join(root, top) for root in project.import_roots(self._folder, search))
             if wanted := [n for n in names if self._lacks(n, True) or self._lacks(f"{n}.py", True)]:
                 self._asked.update((f"{name}{end}", True) for name in wanted for end in ("", ".py"))
                 self.request(Need(modules=wanted))
@@ -135,7 +141,7 @@ class FileRequests(access_hook.AccessListener):
         Raises at a conflict, and if a file that the cell uses, or names in full, cannot be written.
         """
         if os.getpid() != self._pid:
-            self._thread.request_from_fork(need)
+            link.ask(self._children, "need", msgspec.msgpack.encode(need))
             return True
         if need.git is not None:
             self._git.refresh(need.git)

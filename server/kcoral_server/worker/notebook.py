@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import comm
+import msgspec
 from msgspec.structs import replace
 
 from kcoral_jupyter.display.notices import Notice
@@ -27,18 +28,19 @@ from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.syntax import registry
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import Reader
+from kcoral_jupyter.wire.files import Need
 from kcoral_jupyter.wire.packets import Saved
 from kcoral_jupyter.wire.rpc import Rpc
 from kcoral_jupyter.wire.transfer import Received
 from kcoral_server import save_files
 from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.worker import checkpoint, gpu_state, peek
+from kcoral_server.worker import checkpoint, file_thread, gpu_state, peek
 from kcoral_server.worker.background import Background
 from kcoral_server.worker.channel import Channel
+from kcoral_server.worker.children.service import Children
 from kcoral_server.worker.environment import WorkerEnvironment
-from kcoral_server.worker.file_thread import FileThread
 from kcoral_server.worker.measure.cell import Measurement
-from kcoral_server.worker.packages import WorkerPackages
+from kcoral_server.worker.packages.service import WorkerPackages
 from kcoral_server.worker.project_files import PathLiterals, ProjectFiles, explain_error, open_copy
 from kcoral_server.worker.ranks.parent import Ranks
 from kcoral_server.worker.recovery import Recovery
@@ -67,7 +69,9 @@ class NotebookService:
         self._args = args
         self._files: ProjectFiles | None = None
         self._cell_run = contextlib.ExitStack()
-        self._packages = WorkerPackages(shell.display_pub.publish, self._warn)
+        self._packages = WorkerPackages(
+            channel, shell.display_pub.publish, self._warn, lambda: self._children
+        )
         self.sync = ShellSync(
             shell,
             is_worker=True,
@@ -80,7 +84,7 @@ class NotebookService:
         shell.ast_transformers.append(PathLiterals(self.sync.context))
         self.set_up = SetUpCells(self.sync, channel, self._prepare_set_up)
         self.background = Background(self.sync, channel, self._answer_safely)
-        self.ranks = Ranks(self.sync, self.set_up, self._before_import, self.background.paused)
+        self.ranks = Ranks(self.sync, self.set_up, self.background.paused)
         self._recovery = Recovery(self.sync, self.set_up, self._saves)
         shell.builtin_trap.__enter__()  # A library that a value imports looks for `get_ipython`.
         self._memory = gpu_state.MemoryWatch()
@@ -179,17 +183,25 @@ class NotebookService:
         return self._files.copy.running() if self._files else contextlib.nullcontext()
 
     @functools.cached_property
-    def _file_thread(self) -> FileThread:
-        """There is one for all notebooks that join, since a forked process may outlast each."""
-        return FileThread(
-            lambda: self._files.requests.offer_changes() if self._files else None,
-            lambda need: self._files and self._files.requests.request(need),
-        )
+    def _children(self) -> Children:
+        """There is one for all notebooks that join, since a child may outlast each."""
+        return Children(self._args.private, self._serve_child)
+
+    def _serve_child(self, *request: Any) -> None:
+        files = self._files
+        match request:
+            case "package", module:
+                self._packages.provide(module)
+            case "module", module, search if files:
+                files.requests.before_import(module, search)
+            case "access", method, *arguments:
+                access_hook.tell(method, *arguments)
+            case "need", encoded if files:
+                files.requests.request(msgspec.msgpack.decode(encoded, type=Need))
 
     def _before_import(self, module: str) -> None:
         if self._files:
             self._files.requests.before_import(module)
-        self._packages.before_import(module)
 
     def _explain_error(self, error: BaseException) -> str:
         return self._packages.explain(error) or explain_error(error, self._files, self._channel)
@@ -316,8 +328,8 @@ class NotebookService:
                 reply(rpc.Done())
             case rpc.Recover():
                 self._recover(message, payload)
-            case rpc.Install(catalog):
-                reply(self._packages.install(catalog, self._report_installing))
+            case rpc.Install():
+                reply(self._packages.install(message, self._report_installing))
             case rpc.Peek():
                 in_rank = self.ranks.evaluate if self.ranks.are_running else None
                 reply(*peek.answer(message, payload, self.sync, in_rank, self.background.bind))
@@ -382,7 +394,9 @@ class NotebookService:
             context.folder = Path(join.project.project.folders[0])
             return
         copy = earlier.copy if earlier else open_copy(self._args)
-        files = self._files = ProjectFiles(copy, join.project, self._channel, self._file_thread)
+        files = self._files = ProjectFiles(copy, join.project, self._channel, self._children)
+        if not earlier:
+            file_thread.start(lambda: self._files.requests.offer_changes() if self._files else None)
         files.sync.absent = PathSet(join.absent)
         context.folder = files.folder.root
         context.warnings += files.enter(is_first=not earlier)

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import errno
+import multiprocessing.process
 import os
 import socket
 from collections.abc import Iterator
@@ -22,9 +23,9 @@ from kcoral_jupyter.wire.files import Report
 from kcoral_server.ipc.launch import WorkerArgs
 from kcoral_server.worker import project_packages
 from kcoral_server.worker.channel import Channel
+from kcoral_server.worker.children.service import Children
 from kcoral_server.worker.file_requests import FileRequests
 from kcoral_server.worker.file_sync import WorkerFileSync
-from kcoral_server.worker.file_thread import FileThread
 from kcoral_server.worker.project_copy import ProjectCopy
 
 
@@ -41,13 +42,14 @@ class ProjectFiles:
     """All that syncs files with one notebook. There is none where the worker runs in its folder."""
 
     def __init__(
-        self, copy: ProjectCopy, view: rpc.ProjectView, channel: Channel, thread: FileThread
+        self, copy: ProjectCopy, view: rpc.ProjectView, channel: Channel, children: Children
     ) -> None:
         copy.notebook = view.project.key
         self.copy = copy
         self.folder = copy.folder
         self.sync = WorkerFileSync(copy, view, channel)
-        self.requests = FileRequests(copy, self.sync, channel, thread)
+        self.requests = FileRequests(copy, self.sync, channel, children.folder)
+        self._children = children
         self._view = view
 
     @contextlib.contextmanager
@@ -73,6 +75,8 @@ class ProjectFiles:
                 values = Reader(list(map(bytes, values.rest())))
                 self.sync.exchange(is_before_cell=True)
                 project_packages.provide_metadata(self.sync.view, self.copy)  # For a purge.
+            import_path = project_packages.import_path(self.sync.view, self.copy)
+            self._children.publish(import_path=import_path)
             return values, self._link_aliases()
 
     def report(self) -> tuple[Report, list[str]]:
@@ -108,6 +112,10 @@ class ProjectFiles:
             if is_first:
                 (cwd := self.folder.locate(view.cwd)).mkdir(parents=True, exist_ok=True)
                 os.chdir(cwd)
+                # A spawned process looks here for what the worker finds through "" in `sys.path`.
+                multiprocessing.process.ORIGINAL_DIR = str(cwd)  # type: ignore[attr-defined]
+            roots = tuple(f"{os.path.realpath(each)}/" for each in self.folder.roots.values())
+            self._children.publish(roots=roots)
             missing = (ours for ours in view.aliases.values() if not os.path.isdir(ours))
             advice = "In a sandbox, see --sandbox-path."
             return [f"--mount: the worker has no folder {ours}. {advice}" for ours in missing]

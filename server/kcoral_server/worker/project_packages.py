@@ -14,11 +14,19 @@ from kcoral_server.worker.project_copy import ProjectCopy
 
 def provide(view: ProjectView, copy: ProjectCopy) -> None:
     """Take the notebook's import path within the project, and its packages' metadata."""
-    for path in reversed(view.import_paths):
-        with contextlib.suppress(KCoralError):
-            if (place := os.path.normpath(copy.folder.place(path))) not in sys.path:
-                sys.path.insert(sys.path.index("") + 1 if "" in sys.path else 0, place)
+    for place in reversed(import_path(view, copy)):
+        if place not in sys.path:
+            sys.path.insert(sys.path.index("") + 1 if "" in sys.path else 0, place)
     provide_metadata(view, copy)
+
+
+def import_path(view: ProjectView, copy: ProjectCopy) -> list[str]:
+    """Where the copy has the folders that the notebook imports from."""
+    places = []
+    for path in view.import_paths:
+        with contextlib.suppress(KCoralError):
+            places.append(os.path.normpath(copy.folder.place(path)))
+    return places
 
 
 def provide_metadata(view: ProjectView, copy: ProjectCopy) -> None:

@@ -15,8 +15,6 @@ from kcoral_jupyter import interrupts
 INPUTS = "_kcoral_inputs"
 """The name under which rank 0 keeps its inputs, so that they come back even if they are rebound."""
 RESULT = "_kcoral_result"
-FETCHING = "fetching"
-"""A file that exists while the worker serves a rank, and so may be writing files of the project."""
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Assignment:
     ranks: int
     has_gpu: bool
     folder: Path
-    """Has the files `inputs`, `results`, `store` and `FETCHING`."""
+    """Has the files `inputs`, `results` and `store`."""
     project: Path | None
     mounts: tuple[str, ...]
     cwd: str

@@ -5,7 +5,6 @@ the changes are then those of any cell.
 """
 
 import contextlib
-import functools
 import os
 import socket
 import sys
@@ -26,7 +25,7 @@ from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire.chunks import Reader, of_file
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_server.worker import peek
-from kcoral_server.worker.ranks.messages import FETCHING, INPUTS, RESULT, Assignment, Outcome
+from kcoral_server.worker.ranks.messages import INPUTS, RESULT, Assignment, Outcome
 from kcoral_server.worker.ranks.processes import Processes
 from kcoral_server.worker.set_up import SetUpCells
 
@@ -40,12 +39,10 @@ class Ranks:
         self,
         sync: ShellSync,
         set_up: SetUpCells,
-        before_import: Callable[[str], None],
         alone: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._sync = sync
         self._set_up = set_up
-        self._before_import = before_import
         self._alone = alone
         self._running: tuple[Processes, Replica] | None = None
 
@@ -67,7 +64,7 @@ class Ranks:
                 Assignment(code, count, rank, ranks, has_gpu, folder, *shared, set_up, hidden)
                 for rank in range(ranks)
             )
-            processes = Processes(functools.partial(self._serve, folder / FETCHING))
+            processes = Processes(self._display)
             with interrupts.handled_by(processes.interrupt), contextlib.closing(processes):
                 try:
                     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -156,28 +153,8 @@ class Ranks:
             sync.shell.display_pub.publish(**notices.quiet(" ".join(notes)).content())
         return namespace.pop(RESULT, _NO_RESULT)
 
-    def _serve(self, fetching: Path, *message: Any) -> None:
-        match message:
-            case "import", module:
-                with _existing(fetching):
-                    self._before_import(module)
-            case "access", method, *rest:
-                with _existing(fetching):
-                    access_hook.tell(method, *rest)
-            case "display", method, options:
-                getattr(self._sync.shell.display_pub, method)(**options)
-
-
-@contextlib.contextmanager
-def _existing(path: Path) -> Iterator[None]:
-    """Have an empty file exist meanwhile."""
-    with access_hook.suspended():
-        path.touch()
-    try:
-        yield
-    finally:
-        with access_hook.suspended():
-            path.unlink()
+    def _display(self, method: str, options: dict[str, Any]) -> None:
+        getattr(self._sync.shell.display_pub, method)(**options)
 
 
 def _count_ranks(asked: int) -> tuple[int, bool]:

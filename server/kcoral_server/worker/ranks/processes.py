@@ -30,9 +30,9 @@ class RankDied(KCoralError):
 
 
 class Processes:
-    """The running ranks. `serve` acts on each of their messages that is not about their end."""
+    """The running ranks. `display` gets the calls of rank 0's display publisher."""
 
-    def __init__(self, serve: Callable[..., None]) -> None:
+    def __init__(self, display: Callable[..., None]) -> None:
         self.outcomes: dict[int, Outcome] = {}
         """Of the ranks that have finished. With rank 0's, its results are in their file."""
         self.failure: Outcome | None = None
@@ -40,7 +40,7 @@ class Processes:
         self.finished_first: list[int] = []
         """The ranks that had finished before that."""
         self.connections: list[Connection] = []
-        self._serve = serve
+        self._display = display
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[RankPipe] = []
         self._streams = {
@@ -155,8 +155,8 @@ class Processes:
             case "outcome", outcome:
                 self.outcomes[outcome.rank] = outcome
                 self._note_error(outcome)
-            case _:
-                self._serve(*message)
+            case "display", method, options:
+                self._display(method, options)
 
     def _note_error(self, outcome: Outcome) -> None:
         if outcome.error:

@@ -13,7 +13,6 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from traitlets.config import Config
 
 from kcoral_jupyter import accelerator, interrupts, ipython_internals
 from kcoral_jupyter.errors import CannotMove, KCoralError, as_content, describe
-from kcoral_jupyter.files import access_hook, path_literals
+from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.namespace import results, set_up
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
@@ -33,7 +32,7 @@ from kcoral_jupyter.wire.chunks import Reader, of_file
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_server.worker import peek
 from kcoral_server.worker.ranks import messages
-from kcoral_server.worker.ranks.messages import FETCHING, INPUTS, RESULT, Assignment, Outcome
+from kcoral_server.worker.ranks.messages import INPUTS, RESULT, Assignment, Outcome
 
 _LINGER = 5
 
@@ -70,11 +69,9 @@ class Rank:
         show = _print_display if assignment.rank else functools.partial(tell, "display")
         shell.display_pub.tell = show
         ipython_internals.set_traceback_display(shell, self._on_error)
-        before_import = functools.partial(tell, "import")
         self._sync = ShellSync(
-            shell, is_worker=False, before_import=before_import, explain_error=lambda _: ""
+            shell, is_worker=False, before_import=lambda _: None, explain_error=lambda _: ""
         )
-        access_hook.add(_FileUse(functools.partial(tell, "access"), assignment.folder / FETCHING))
 
     def run(self) -> Outcome:
         try:
@@ -215,26 +212,3 @@ def _print_display(method: str, options: dict[str, Any]) -> None:
     """A rank other than 0 shows only the text of a new display, among its labelled lines."""
     if method == "publish" and not options.get("update"):
         print(options["data"].get("text/plain", ""), file=sys.__stdout__)
-
-
-class _FileUse(access_hook.AccessListener):
-    """An `AccessListener` that has the worker's own listeners fetch what a rank is about to use."""
-
-    def __init__(self, tell: Callable[..., None], fetching: Path) -> None:
-        self._tell = tell
-        self._fetching = fetching
-
-    def before_access(self, place: str, is_open: bool) -> None:
-        """A file that is all there is current. Data loaders use too many to ask about each."""
-        is_whole = os.path.isfile(place) and not os.path.exists(self._fetching)  # In this order.
-        if not is_whole or (is_open and path_literals.may_name_files(place)):
-            self._tell("before_access", os.path.abspath(place), is_open)
-
-    def before_removal(self, place: str, moved_to: str) -> None:
-        self._tell("before_removal", os.path.abspath(place), moved_to and os.path.abspath(moved_to))
-
-    def before_command(self, words: list[str], cwd: str) -> None:
-        self._tell("before_command", words, os.path.abspath(cwd))
-
-    def before_mapping(self, place: str) -> None:
-        self._tell("before_mapping", os.path.abspath(place))

@@ -1,0 +1,78 @@
+"""Describe the notebook's packages for a worker, and say which have no place there."""
+
+import functools
+import re
+from pathlib import Path
+
+from kcoral_jupyter.packages import installed
+from kcoral_jupyter.packages.contents import Contents
+from kcoral_jupyter.wire.packages import CatalogEntry, Origin
+
+APPLE_ONLY = re.compile(r"mlx(-.+)?|pyobjc(-.+)?|.+-metal|appnope|applaunchservices|rubicon-objc")
+"""These have no use on Linux, though some install there. transformers then breaks on `mlx`."""
+_OF_A_MACHINE = re.compile(
+    r"nvidia-(cu(?!tlass|dnn-frontend)|nccl|nv(?!idia)).*|cuda-toolkit|jax-cuda.+"
+)
+"""CUDA's libraries. The host gets those that its own build of a framework asks for."""
+_PLATFORM_NAMES = {"tensorflow-macos": "tensorflow", "tensorflow-intel": "tensorflow"}
+_PUBLIC_LABEL = re.compile(r"\+(cpu|cu\d+|rocm|xpu)")
+
+
+def describe(project: tuple[Path, ...]) -> list[CatalogEntry]:
+    """The notebook's packages, as they are now. `project` has the folders that a worker has."""
+    fixed, editable = _scan(project, installed.state())
+    return [*fixed, *(_entry(name, Contents(each.package), project) for name, each in editable)]
+
+
+def contents(name: str) -> Contents:
+    """The files behind an entry."""
+    found = installed.distributions()
+    others = (other for other, usual in _PLATFORM_NAMES.items() if usual == name and other in found)
+    return Contents(found[next(others, name)])
+
+
+@functools.lru_cache(1)
+def _scan(
+    project: tuple[Path, ...], state: object
+) -> tuple[list[CatalogEntry], list[tuple[str, Contents]]]:
+    """The entries that last until something is installed, and the packages that may be edited."""
+    fixed: dict[str, CatalogEntry] = {}
+    editable = []
+    for name, package in installed.distributions().items():
+        if name == "kcoral-jupyter" or _OF_A_MACHINE.fullmatch(name):
+            continue
+        files = Contents(package)
+        if _origin(files, project) is Origin.EDITABLE:
+            editable.append((name, files))
+        elif name in _PLATFORM_NAMES or name not in fixed:  # There, `tensorflow` has no files.
+            name = _PLATFORM_NAMES.get(name, name)
+            fixed[name] = _entry(name, files, project)
+    return list(fixed.values()), editable
+
+
+def _entry(name: str, files: Contents, project: tuple[Path, ...]) -> CatalogEntry:
+    package = files.package
+    modules = installed.modules_in("".join(f"{path},\n" for path in files.places))
+    header = [f"Name: {name}"] if name in _PLATFORM_NAMES.values() else []
+    header += [f"{key}: {value}" for key, value in installed.fields(package)]
+    metadata = {
+        "METADATA": "\n".join(["Metadata-Version: 2.1", *header]),
+        "entry_points.txt": package.read_text("entry_points.txt") or "",
+        "top_level.txt": "\n".join(sorted({each.partition(".")[0] for each in modules})),
+    }
+    origin = _origin(files, project)
+    version = installed.version_of(package)
+    return CatalogEntry(name, version, modules, origin, files.fingerprint(), metadata)
+
+
+def _origin(files: Contents, project: tuple[Path, ...]) -> Origin:
+    package = files.package
+    if files.is_editable:
+        is_inside = any(map(installed.source_of(package).is_relative_to, project))
+        return Origin.PROJECT if is_inside else Origin.EDITABLE
+    installer = (package.read_text("INSTALLER") or "").strip()
+    version = installed.version_of(package)
+    # conda's packages name the folder that they were built in as their origin.
+    if installer in ("conda", "debian", "rpm", "brew", "") or _PUBLIC_LABEL.search(version):
+        return Origin.REBUILT
+    return Origin.OWN if package.read_text("direct_url.json") or "+" in version else Origin.INDEX

@@ -1,0 +1,46 @@
+"""Decide whether a package on the host has the notebook's code.
+
+A name and a version do not say so. A company's `core 1.0` and PyPI's are unrelated, and a fork from
+git keeps the version that it was forked at. So the files are compared:
+
+- A pure-Python package must have all the same files.
+- So must a compiled one that the notebook's user has built, or whose wheel is for this platform.
+- A wheel for another platform has other binaries. Its Python files must be the same, but for the
+  few that a build writes, such as `version.py`.
+- conda and the like patch some files of a public project. There, nearly all must be the same.
+"""
+
+from collections.abc import Callable
+
+from kcoral_jupyter import formatting
+from kcoral_jupyter.packages.contents import Contents
+from kcoral_jupyter.packages.installed import version_of
+from kcoral_jupyter.wire.packages import CatalogEntry, Origin
+
+_MOST_PATCHED = 0.1
+
+
+def difference(
+    theirs: CatalogEntry, files: Contents, ask_for_hashes: Callable[[], dict[str, str]]
+) -> str:
+    """How `files` differ from the notebook's package, or "" if they can stand for it."""
+    version = version_of(files.package)
+    if version.partition("+")[0] != theirs.release:
+        return f"is version {version}"
+    wanted = theirs.fingerprint
+    found = files.fingerprint(trusts_record=not wanted.is_pure)
+    if found.digest == wanted.digest:
+        return ""
+    is_rebuilt = theirs.origin is Origin.REBUILT or "+" in version
+    is_same_build = found.tags == wanted.tags and not is_rebuilt
+    if wanted.is_pure or is_same_build or theirs.origin in (Origin.OWN, Origin.EDITABLE):
+        return "has other files"
+    if found.source_digest == wanted.source_digest:
+        return ""
+    hashes = ask_for_hashes()
+    ours = files.source_hashes()
+    changed = [path for path in hashes if ours.get(path, hashes[path]) != hashes[path]]
+    missing = [path for path in hashes if path not in ours]  # Some are for one platform only.
+    if len(changed + missing) > _MOST_PATCHED * len(hashes) or (changed and not is_rebuilt):
+        return f"differs in {formatting.listed(changed + missing)}"
+    return ""

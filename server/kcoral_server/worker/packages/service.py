@@ -1,0 +1,286 @@
+"""Install the notebook's packages on the worker: on request, and in our own environment unasked."""
+
+import contextlib
+import importlib
+import os
+import sys
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from kcoral_jupyter import formatting
+from kcoral_jupyter.display import notices
+from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.files import access_hook
+from kcoral_jupyter.host.messages import HostError
+from kcoral_jupyter.host.private_env import PrivateEnv, is_private
+from kcoral_jupyter.packages import installed
+from kcoral_jupyter.packages.catalog import APPLE_ONLY
+from kcoral_jupyter.wire import rpc
+from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.wire.packages import Catalog, CatalogEntry, Origin
+from kcoral_server.worker import gpu_builds
+from kcoral_server.worker.channel import Channel
+from kcoral_server.worker.children import link
+from kcoral_server.worker.children.service import Children
+from kcoral_server.worker.packages import commands
+from kcoral_server.worker.packages.finder import Offer, OfferFinder, is_the_users
+from kcoral_server.worker.packages.installers import Installer, UsersInstaller
+from kcoral_server.worker.packages.plan import BuildFailed, Plan, Situation
+
+
+class WorkerPackages:
+    """Only a worker in a private environment is given a catalog to `follow`.
+
+    With the whole catalog it can install what the index has while the notebook is away, as during
+    a long cell. `children` gives the service for the processes that cells start.
+    """
+
+    def __init__(
+        self,
+        channel: Channel,
+        publish: Callable[..., None],
+        warn: Callable[[str], None],
+        children: Callable[[], Children],
+    ) -> None:
+        self.not_found: set[str] = set()
+        """The modules for lack of which a cell has failed."""
+        self._channel = channel
+        self._publish = publish
+        self._warn = warn
+        self._children = children
+        self._pid = os.getpid()
+        self._catalog = Catalog([])
+        self._offer = Offer({}, {})
+        self._offered: list[CatalogEntry] = []
+        self._has_news = False
+        """Whether the catalog is yet to be compared with what has been imported."""
+        self._outdated: dict[str, CatalogEntry] = {}
+        """The packages whose files have been replaced since this process imported them."""
+        self._failures: dict[str, str] = {}
+        self._lock = threading.RLock()
+        self._env = PrivateEnv(Path(sys.prefix), [], print)
+        if is_private(sys.prefix):
+            sys.meta_path.insert(0, OfferFinder(lambda: self._offer, self.provide))
+
+    def follow(self, catalog: Catalog | None) -> None:
+        if not catalog:
+            return
+        with self._lock, access_hook.suspended():
+            before = {each.name: each.fingerprint for each in self._catalog.packages}
+            for each in _imported(catalog.packages):
+                if before.get(each.name, each.fingerprint) != each.fingerprint:
+                    self._outdated[each.name] = each
+            self._catalog = catalog
+            self._has_news = True
+            self._renew_offer()
+            with contextlib.suppress(OSError):  # On a full disk, a command is simply not found.
+                commands.offer(self._offered)
+
+    def begin_cell(self, modules: Iterable[str]) -> None:
+        """Install, in one step, what a cell imports. What has failed before is tried again."""
+        self._failures.clear()
+        modules = {name for each in modules for name in (*_parents(each), each)}
+        if self._offered:
+            offered = [m for m in modules if self._offer.modules.get(m) and m not in sys.modules]
+            wanted = installed.providing((m for m in offered if not is_the_users(m)), self._offered)
+            if len(wanted) > 1:
+                with contextlib.suppress(HostError):  # Each is tried alone, when it is imported.
+                    self._install_unasked(wanted)
+            else:
+                self._try_to_install(wanted)
+        if self._has_news:  # The notebook may have upgraded what is running here.
+            for each in _imported(self._offered):
+                self._try_to_install([each])
+        outdated = list(self._outdated.values())
+        if outdated and (self._has_news or installed.providing(modules, outdated)):
+            self._warn(
+                f"The notebook has {_listed(outdated)} now, and the worker still runs what it had "
+                "imported before. Run `%kcoral_restart`."
+            )
+        self._has_news = False
+
+    def provide(self, module: str) -> None:
+        """Install the package of a module that is being imported, or fail the import."""
+        if os.getpid() != self._pid:
+            link.ask(self._children().folder, "package", module)
+            return
+        with self._lock:
+            wanted = installed.providing([module], self._offered)
+            if module not in self._failures:
+                self._try_to_install(wanted)
+            # The kernel must go on with what it has.
+            is_kernels = any(each.name in installed.kernel_packages() for each in wanted)
+            if module in self._failures and not is_kernels:
+                raise ModuleNotFoundError(f"No module named {module!r}", name=module)
+
+    def explain(self, error: BaseException) -> str:
+        """Why a module that was not found could not be installed, if that was tried."""
+        if not (isinstance(error, ModuleNotFoundError) and error.name):
+            return ""
+        self.not_found.add(error.name)
+        for each in installed.providing([error.name], self._catalog.packages):
+            if APPLE_ONLY.fullmatch(each.name):
+                return f"{each.name} is for Apple's machines. Use it in a local cell."
+        return self._failures.get(error.name, "")
+
+    def install(self, request: rpc.Install, progress: Callable[[str], None]) -> rpc.PackageList:
+        """Answer an `Install`."""
+        changed = []
+        if request.names:
+            try:
+                changed = self._install(request.catalog, request.names, progress)
+            except HostError as error:
+                raise KCoralError(str(error)) from None
+        versions = {each.name: each.release for each in installed.everything()}
+        missing = sorted(self.not_found)
+        return rpc.PackageList(versions, installed.imported(), missing, Environment.here(), changed)
+
+    def _try_to_install(self, wanted: list[CatalogEntry]) -> None:
+        """A failure is a warning, and is kept for the import to report."""
+        try:
+            self._install_unasked(wanted)
+        except HostError as error:
+            failure = f"{_listed(wanted)} could not be installed on the worker. {error}"
+            self._failures |= {module: failure for each in wanted for module in each.modules}
+            self._warn(failure)
+
+    def _install_unasked(self, wanted: list[CatalogEntry]) -> None:
+        with self._lock:
+            # The user may have installed one meanwhile.
+            wanted = [each for each in wanted if each.name not in self._env.chosen()]
+            if not wanted:
+                return
+            line = _ProgressLine(self._publish, f"Installing {_listed(wanted)} on the worker")
+            with contextlib.closing(line):
+                changed = self._install(self._catalog, [each.name for each in wanted], line.update)
+                if new := [each for each in wanted if each.name in changed]:
+                    others = len(changed) - len(new)
+                    needed = f", with {others} more as dependencies" if others else ""
+                    line.outcome = f"Installed {_listed(new)} on the worker{needed}."
+            if replaced := [p for p in _imported(self._catalog.packages) if p.name in changed]:
+                self._outdated |= {each.name: each for each in replaced}
+                if not self._has_news:
+                    names = formatting.listed([each.name for each in replaced])
+                    self._warn(f"The worker had imported another {names}. Run `%kcoral_restart`.")
+
+    def _install(
+        self, catalog: Catalog, names: list[str], progress: Callable[[str], None]
+    ) -> list[str]:
+        """Try each choice of the GPU's builds. Returns the packages that have changed."""
+        is_ours = is_private(sys.prefix)
+        installer = (Installer if is_ours else UsersInstaller)(catalog.index_options, progress)
+        with self._lock, access_hook.suspended(), contextlib.ExitStack() as stack:
+            stack.callback(importlib.invalidate_caches)
+            stack.callback(self._renew_offer)
+            situation = self._situation(catalog, names)
+            names = [n for n in names if situation.notebook[n].origin is not Origin.PROJECT]
+            before = situation.versions(situation.present)
+            failure = HostError()
+            for builds in _ways(situation):
+                try:
+                    # A Slurm login node sees our environment, but not this machine's /tmp.
+                    scratch = tempfile.TemporaryDirectory(dir=sys.prefix if is_ours else None)
+                    folder = Path(stack.enter_context(scratch))
+                    changed = Plan(situation, builds, installer, self._ask, folder).carry_out(names)
+                except BuildFailed as error:
+                    failure = error
+                    continue
+                except OSError as error:
+                    raise HostError(str(error)) from None
+                after = {each.name: each.version for each in installed.everything()}
+                return [
+                    n for n in changed if n in situation.notebook or before.get(n) != after.get(n)
+                ]
+            raise failure
+
+    def _situation(self, catalog: Catalog, asked_for: Collection[str] = ()) -> Situation:
+        notebook = {each.name: each for each in catalog.packages}
+        if not is_private(sys.prefix):
+            present = installed.distributions()
+            return Situation(notebook, present, {}, set(), present.keys() - set(asked_for))
+        # What the host's own PYTHONPATH has is no part of the environment.
+        present = installed.distributions(p for p in sys.path if str(p).startswith(sys.prefix))
+        # These came with kcoral-jupyter, at the notebook's versions, and most of them are running.
+        kernels = installed.kernel_packages().intersection(present) - {"numpy"}
+        kernels -= {n for n, p in notebook.items() if p.origin in (Origin.OWN, Origin.EDITABLE)}
+        chosen = self._env.chosen().keys() - set(asked_for)
+        return Situation(notebook, present, self._env.matched(), chosen, set(kernels))
+
+    def _renew_offer(self) -> None:
+        if not self._catalog.packages:
+            return
+        situation = self._situation(self._catalog)
+        builds = _ways(situation)[0]
+        self._offered = [
+            each
+            for name, each in situation.notebook.items()
+            if name not in situation.chosen | situation.content_with
+            and each.origin is not Origin.PROJECT
+            and not (APPLE_ONLY.fullmatch(name) or situation.is_current(name, builds))
+        ]
+        modules = {module: each.name for each in self._offered for module in each.modules}
+        self._offer = Offer(
+            {parent: "" for module in modules for parent in _parents(module)} | modules,
+            {each.name: each.metadata for each in self._offered},
+        )
+        self._children().publish(offer=tuple(self._offer))
+
+    def _ask(self, request: rpc.GetPackage) -> rpc.PackageFiles:
+        try:
+            with self._channel.borrowed() as can_ask:
+                if not can_ask:
+                    raise KCoralError("No cell is running. Import it in one first.")
+                answer = self._channel.ask(request).message
+        except KCoralError as error:
+            raise HostError(f"The notebook did not send {request.name}. {error}") from None
+        assert isinstance(answer, rpc.PackageFiles)
+        return answer
+
+
+def _ways(situation: Situation) -> list[gpu_builds.Builds]:
+    notebook = {name: each.version for name, each in situation.notebook.items()}
+    present = situation.versions(situation.present)
+    chosen = situation.versions(situation.chosen | situation.content_with)
+    return gpu_builds.choose(notebook, present, chosen, gpu_builds.gpus_here())
+
+
+def _imported(entries: list[CatalogEntry]) -> list[CatalogEntry]:
+    """Those of the packages that this process has imported from its environment."""
+    names = set(installed.imported())
+    found = installed.providing(list(sys.modules), entries)
+    return [each for each in found if each.name in names or each.origin is Origin.OWN]
+
+
+class _ProgressLine:
+    """A line under the cell that shows the installer's last output, and then the `outcome`."""
+
+    def __init__(self, publish: Callable[..., Any], title: str) -> None:
+        self.outcome = ""
+        self._publish = publish
+        self._title = title
+        self._id = ""
+
+    def update(self, text: str) -> None:
+        self._show(notices.quiet(f"{self._title}: {text}"))
+
+    def close(self) -> None:
+        if self._id:
+            self._show(notices.quiet(self.outcome) if self.outcome else notices.NOTHING)
+
+    def _show(self, notice: notices.Notice) -> None:
+        is_update = bool(self._id)
+        self._id = self._id or uuid.uuid4().hex
+        self._publish(**notice.content(self._id), update=is_update)
+
+
+def _parents(module: str) -> list[str]:
+    """`_parents("a.b.c") == ["a", "a.b"]`"""
+    return [module[:at] for at, letter in enumerate(module) if letter == "."]
+
+
+def _listed(wanted: Iterable[CatalogEntry]) -> str:
+    return ", ".join(f"{each.name} {each.release}" for each in wanted)
