@@ -4,11 +4,20 @@ import os
 import sys
 from typing import Any
 
+from kcoral_jupyter.errors import KCoralError
+
+
+class GpuUnusable(KCoralError):
+    """The session was given a GPU, and the worker's torch or JAX cannot use it."""
+
 
 def available() -> str:
     """The type of device that the imported torch can use, such as "cuda", or "" for none."""
     torch: Any = sys.modules.get("torch")
-    is_usable = hasattr(torch, "accelerator") and torch.accelerator.is_available()
+    try:
+        is_usable = hasattr(torch, "accelerator") and torch.accelerator.is_available()
+    except GpuUnusable:  # That is for the user's code. Values must still arrive, and be saved.
+        return ""
     return str(torch.accelerator.current_accelerator().type) if is_usable else ""
 
 

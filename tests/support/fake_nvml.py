@@ -7,6 +7,9 @@
     lost      it has a handle and a UUID, and has fallen off the bus
     garbled   its name is not UTF-8
     mig:s-x   MIG is on. Each position has a slice (s), none (-), or one that cannot be read (x)
+    used:70   a working card with 70 GiB in use
+
+`NVIDIA_FAKE_DRIVER` is the driver's version, and `NVIDIA_FAKE_CAPABILITY` that of whole cards.
 """
 
 import os
@@ -89,7 +92,8 @@ def nvmlDeviceGetMemoryInfo(handle):
         return SimpleNamespace(total=10 << 30, used=(handle.position + 1) << 20)
     if handle.kind.startswith("mig"):
         raise NVMLError("Insufficient Permissions")
-    return SimpleNamespace(total=80 << 30, used=(handle.card + 1) << 30)
+    used = int(handle.kind[5:]) if handle.kind.startswith("used:") else handle.card + 1
+    return SimpleNamespace(total=80 << 30, used=used << 30)
 
 
 def nvmlDeviceGetUtilizationRates(handle):
@@ -101,7 +105,8 @@ def nvmlDeviceGetUtilizationRates(handle):
 def nvmlDeviceGetCudaComputeCapability(handle):
     if handle.kind == "slice":
         raise NVMLError("Invalid Argument")
-    return (8, 0) if handle.kind.startswith("mig") else (9, 0)
+    whole = divmod(int(os.environ.get("NVIDIA_FAKE_CAPABILITY", "90")), 10)
+    return (8, 0) if handle.kind.startswith("mig") else whole
 
 
 def nvmlDeviceGetMigMode(handle):
@@ -128,4 +133,4 @@ def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle):
 
 
 def nvmlSystemGetDriverVersion():
-    return "580.1"
+    return os.environ.get("NVIDIA_FAKE_DRIVER", "580.1")

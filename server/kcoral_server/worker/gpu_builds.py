@@ -21,15 +21,17 @@ an index that it was told of, and many hosts have no route to that one.
         install all that is resolved but builds.left_out(resolved), with .pins and .uv_options
 """
 
+from __future__ import annotations
+
 import os
 import platform
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from kcoral_server import devices
-from kcoral_server.devices import Gpu
+if TYPE_CHECKING:
+    from kcoral_server.devices import Gpu
 
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _OPEN = 999
@@ -137,6 +139,8 @@ def gpus_here() -> list[Gpu]:
     """This session's cards, as NVML describes them. It starts no CUDA context."""
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         return []
+    from kcoral_server import devices  # NVML's module is slow to import.
+
     found = devices.discover()
     # A sandbox or a cgroup may hide the other cards, and then NVML numbers ours anew.
     return [gpu for name in found.names() for gpu in found.named(name)] or found.gpus
@@ -200,13 +204,22 @@ def choose(
     return ways
 
 
+def is_unfit(version: str, gpus: Sequence[Gpu]) -> bool:
+    """Whether a full version of torch is a build that `gpus` are known not to run."""
+    release = version.partition("+")[0]
+    is_known = version.endswith("+cpu") or version in _fitting(release, [])
+    return is_known and version not in _fitting(release, gpus)
+
+
 def described(gpus: Sequence[Gpu]) -> str:
     """Such as "Tesla V100 (sm_70) with driver 535.104"."""
     cards = dict.fromkeys(f"{gpu.name} ({gpu.arch})" for gpu in gpus)
-    return f"{' and '.join(cards)} with driver {gpus[0].driver}"
+    return f"{' and '.join(cards)} with driver {gpus[0].driver}" if gpus else "unknown to NVML"
 
 
-def torch_remedy(version: str, packages: Mapping[str, str], gpus: Sequence[Gpu]) -> str:
+def torch_remedy(
+    version: str, packages: Mapping[str, str], gpus: Sequence[Gpu], flags: str = ""
+) -> str:
     """How to get a torch that `gpus` can run: this version if possible, or else the newest.
 
     The line names torchvision and torchaudio too, if they are among `packages`.
@@ -217,7 +230,7 @@ def torch_remedy(version: str, packages: Mapping[str, str], gpus: Sequence[Gpu])
         for labelled in (each for each in _fitting(release, gpus) if "+" in each):
             pins = " ".join(map("==".join, _pins(labelled, packages, {}).items()))
             index = f"https://download.pytorch.org/whl/{labelled.partition('+')[2]}"
-            line = f"%kcoral %pip install {pins} --extra-index-url {index}"
+            line = f"%kcoral %pip install {flags}{pins} --extra-index-url {index}"
             return f"For a build that it can run, use `{line}`."
     return _NO_REMEDY
 
