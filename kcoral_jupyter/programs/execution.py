@@ -75,8 +75,6 @@ class Execution:
             self._ended = self._ended or self._blame_running_instruction(death)
         if not self._ended:
             raise RequestError("The worker did not report on the program.", request_id=self.job.id)
-        for warning in self._ended.warnings:
-            self._say(warning)
         return self._result(self._ended)
 
     def _check(self, worker: Peer) -> None:

@@ -383,7 +383,6 @@ class ProgramEnded(_Rpc, frozen=True, tag="Outcome"):
     lease_wait: float = 0
     lease_held: float = 0
     gpus: list[int] = []
-    warnings: list[str] = field(default_factory=list, name="remarks")
 
 
 class RunTool(_RpcRequest, frozen=True, tag="Invoke"):

@@ -14,6 +14,7 @@ from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.features import FIRST_VERSION, Peer, Unsupported
 from kcoral_jupyter.wire.rpc import Failed, Rpc
 from kcoral_jupyter.wire.transfer import Aborted, Payload, Received, Transfer
+from kcoral_server.worker.gpu_check import GpuCheck
 from kcoral_server.worker.server_socket import ServerSocket
 
 Handler = Callable[[Received], None]
@@ -34,6 +35,7 @@ class Channel:
         self.interrupted = False
         self.gpus = ""
         """The devices that the server has given this worker, as in `CUDA_VISIBLE_DEVICES`."""
+        self.gpu_check = GpuCheck()
         self._socket = socket
         self._cache = cache
         self._transfer = Transfer(_UNKNOWN_CLIENT, cache=cache)
@@ -185,6 +187,7 @@ class Channel:
         if gpus and not self.gpus:
             self.gpus = gpus
             os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+            self.gpu_check.start()
 
     def _pump(self, wait: bool) -> None:
         if wait:

@@ -140,7 +140,9 @@ class NotebookService:
     def _prepare(self, wanted: cells.CellUsage) -> list[str]:
         """Fetch the values, files and packages that some code needs. Returns its strings."""
         context = self.sync.context
-        texts = list(map(context.path_map.text, self.sync.before_cell(wanted, self._ask).texts))
+        is_only_magics = not wanted.modules and wanted.names <= {"get_ipython"}
+        usage = self.sync.before_cell(wanted, self._ask)
+        texts = list(map(context.path_map.text, usage.texts))
         if self._files:
             pickles = context.arrived or ()
             in_pickles = (name for data in pickles for name in path_literals.in_bytes(data))
@@ -148,6 +150,8 @@ class NotebookService:
             for module in wanted.modules:  # One of the project's is not a package's.
                 self._files.requests.before_import(module)
         self._packages.begin_cell(wanted.modules)
+        if not is_only_magics:  # Every cell reaches the settings, and `%pip` has to run.
+            self._channel.gpu_check.before_use(usage.modules)
         return texts
 
     def _prepare_set_up(self, code: str) -> None:

@@ -6,7 +6,7 @@ import pytest
 @pytest.fixture(params=["stand-in", "wrapped", pytest.param("card", marks=pytest.mark.gpu)])
 def notebook(request, start_stand_in_server, gpu_server, start_server, open_notebook):
     if request.param == "wrapped":
-        notebook = open_notebook(gpu_server("--device", "gpu"))
+        notebook = open_notebook(gpu_server("--device", "cpu"))
         notebook.remote("import torch, wrapped_device\ngpu = 'sim'")
     else:
         is_real = request.param == "card"

@@ -51,8 +51,7 @@ def perform(channel: Channel, payload: Reader, announce: Callable[[int], None]) 
     with _as_a_script():
         fault = interpreter.run(instructions, announce)
     lease.release()
-    warnings = sorted(interpreter.warnings)
-    ended = rpc.ProgramEnded(fault, *lease.times(), _gpu_numbers(channel.gpus), warnings)
+    ended = rpc.ProgramEnded(fault, *lease.times(), _gpu_numbers(channel.gpus))
     channel.reply(ended, interpreter.results.take())
 
 
@@ -106,7 +105,6 @@ class _Interpreter:
 
     def __init__(self, channel: Channel, lease: _JobLease, blobs: _Blobs) -> None:
         self.results = ResultEncoder(lease.acquire)
-        self.warnings: set[str] = set()
         self._channel = channel
         self._lease = lease
         self._blobs = blobs
@@ -198,17 +196,13 @@ class _Interpreter:
 
     def _to_device(self, tensor: Tensor) -> Any:
         try:
-            import torch
+            importlib.import_module("torch")
         except ImportError as error:
             raise InstructionError(
                 "unavailable", f"A tensor needs torch on the worker: {error}"
             ) from None
         device = accelerator.available()
-        if self._channel.gpus and not device:
-            self.warnings.add(
-                f"The worker's torch {torch.__version__} cannot use its GPU, so the program's "
-                "tensors were on the CPU."
-            )
+        self._channel.gpu_check.before_use(["torch"])
         return tensor.as_torch().to(device or "cpu", copy=True)
 
     def _write_file(self, path: str, data: bytearray) -> None:
