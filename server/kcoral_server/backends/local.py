@@ -51,7 +51,9 @@ class LocalBackend:
 
     def __init__(self, loop: Loop, settings: Settings) -> None:
         gpus, self.warning = devices.choose(settings.device, settings.gpus)
-        self.capacity = Slots(gpus, settings.workers_per_gpu, settings.num_workers)
+        self.capacity = Slots(
+            gpus, settings.workers_per_gpu, settings.num_workers, lambda gpu: gpu.gauge().used
+        )
         self._host = socket.gethostname()
         # NVML knows only NVIDIA's devices, and hiding those also hides AMD's from torch.
         hides_devices = bool(gpus) or settings.device == "cpu" or not settings.is_private

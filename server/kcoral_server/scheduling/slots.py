@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from kcoral_jupyter import formatting
 from kcoral_server.devices import Gpu
@@ -43,10 +43,18 @@ class Slots:
     """The `Capacity` of one machine.
 
     Jobs have as many slots again, so that a notebook can run a program on a full server. A job is
-    bound to no GPU here, since it is the lease that gives it one.
+    bound to no GPU here, since it is the lease that gives it one. `memory_used` reads how
+    much of a GPU's memory is in use now, by anyone.
     """
 
-    def __init__(self, gpus: list[Gpu], per_gpu: int, on_cpu: int) -> None:
+    def __init__(
+        self,
+        gpus: list[Gpu],
+        per_gpu: int,
+        on_cpu: int,
+        memory_used: Callable[[Gpu], int] = lambda gpu: 0,
+    ) -> None:
+        self._memory_used = memory_used
         self.gpus = gpus
         self.per_gpu = per_gpu
         self.on_cpu = on_cpu
@@ -73,6 +81,8 @@ class Slots:
         count = 1 if request.job else max(request.gpus, 1)
         if len(free) < count:
             return False
+        if gpus := [each for each in free if isinstance(each, Gpu)]:
+            free = [*self._best_first(gpus)]
         self.hold(request, free[:count])
         return True
 
@@ -98,18 +108,29 @@ class Slots:
     def gpus_of(self, request: SlotRequest) -> list[Gpu]:
         """The GPUs of an active request. For a job, all that its lease may choose from."""
         if request.job:
-            return self._fitting(request)
+            return self._best_first(self._fitting(request))
         return [gpu for gpu in self.gpus if gpu in self._held[request]]
 
     def _fitting(self, request: SlotRequest) -> list[Gpu]:
-        """The GPUs that a request could use, least loaded first.
+        """The GPUs that a request could use.
 
         A process that uses a MIG slice can use no other device.
         """
         usable = (gpu for gpu in self.gpus if request.gpus == 1 or not gpu.parent)
         fitting = (gpu for gpu in usable if request.gpus and matches_shape(request.shape, gpu.name))
-        large = (gpu for gpu in fitting if is_enough(gpu, request))
-        return sorted(large, key=self.taken.__getitem__)
+        return [gpu for gpu in fitting if is_enough(gpu, request)]
+
+    def _best_first(self, gpus: list[Gpu]) -> list[Gpu]:
+        """Order GPUs by the free memory that a newcomer could expect.
+
+        The sessions on a GPU may not have taken their memory yet, so each counts for a share.
+        """
+
+        def rank(gpu: Gpu) -> tuple[float, int]:
+            free = gpu.memory - self._memory_used(gpu)
+            return -free / (self.taken[gpu] + 1), self.taken[gpu]
+
+        return sorted(gpus, key=rank)
 
     def _has_memory(self, place: Hashable, request: SlotRequest) -> bool:
         return not isinstance(place, Gpu) or self._declared[place] + request.memory <= place.memory
