@@ -22,11 +22,12 @@ _LIBRARIES = _ROOT / "usr" / "lib" / f"{platform.machine()}-linux-gnu"
 class Cluster:
     """`variables` are what its commands need, and `enter` runs one in its namespace."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **settings):
         programs.require("unshare")
         if os.geteuid() or not (_ROOT / "made").exists():
             (pytest.fail if os.environ.get("CI") else pytest.skip)("needs root and build/slurm")
         self._folder = folder
+        self._settings = settings
         self.enter = []
         self.variables = {
             "PATH": f"{_ROOT}/usr/bin:{_ROOT}/usr/sbin:/usr/bin:/bin",
@@ -116,7 +117,7 @@ class Cluster:
             "GresTypes": "gpu",
             "NodeName": f"node1 NodeHostname={host} NodeAddr=127.0.0.1 CPUs=8 Gres=gpu:h100:2",
             "PartitionName": "gpu Nodes=node1 Default=YES MaxTime=INFINITE State=UP",
-        }
+        } | self._settings
         for name in ("state", "spool"):
             (folder / name).mkdir()
         (folder / "slurm.conf").write_text("".join(f"{k}={v}\n" for k, v in settings.items()))

@@ -28,6 +28,8 @@ from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.spec import StartKeeper, WorkerSpec, reap, spawn_keeper
 from kcoral_server.settings import MAX_QUEUED_FOR_WORKER
 
+MORE_MEMORY = 'Ask for more with `--mem`, as in `%kcoral_connect slurm://… --slurm "--mem 64G"`'
+
 _READ = 1 << 16
 
 
@@ -294,4 +296,6 @@ def _describe_exit(status: int) -> str:
     except ValueError:
         name = f"signal {-status}"
     hint = ", which is what happens when the machine runs out of memory"
+    if "SLURM_JOB_ID" in os.environ:
+        hint = f", which is what happens when a Slurm job runs out of memory. {MORE_MEMORY}"
     return f"was killed by {name}{hint if -status == signal.SIGKILL else ''}"

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 import shlex
 import subprocess
@@ -13,6 +14,8 @@ from kcoral_jupyter.wire.admin import Resources
 UNKNOWN = "UNKNOWN"
 """A job's state while Slurm's controller does not answer, as a busy one often does not."""
 _WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", UNKNOWN)
+# What a user exports to filter their own listings, which would hide our job or its node.
+_FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_", "SCONTROL_", "SLURM_CLUSTERS")
 
 
 class _Failed(KCoralError):
@@ -70,37 +73,62 @@ def _gpu_type(shape: str, known: list[str]) -> str:
     return matches[0]
 
 
-def gpu_types() -> list[str]:
-    return sorted(set(re.findall(r"gpu:([^:,(\s]+):\d", _run("sinfo", "-h", "-o", "%G"))))
+def gpu_types(clusters: str) -> list[str]:
+    listing = query(clusters, "sinfo", "-h", "-o", "%G")
+    return sorted(set(re.findall(r"gpu:([^:,(\s]+):\d", listing)))
+
+
+def would_accept(options: list[str]) -> bool:
+    """Whether Slurm would take a job with these options. None is submitted."""
+    try:
+        _run("sbatch", "--test-only", *options, script="#!/bin/sh\ntrue\n")
+    except _Failed:
+        return False
+    return True
 
 
 def submit(options: list[str], script: str) -> str:
-    """Submit a job, and return its id."""
+    """Submit a job, and return its id. That is `ID;CLUSTER` if the options name clusters."""
     said = _run("sbatch", "--parsable", *options, script=script)
-    if not (ids := re.findall(r"^(\d+)(?:;.*)?$", said, re.MULTILINE)):
+    if not (ids := re.findall(r"^\d+(?:;.+)?$", said, re.MULTILINE)):
         raise KCoralError(f"sbatch submitted no job: {said}")
     return str(ids[-1])
 
 
 def state_of(job: str) -> JobState:
+    number, _, cluster = job.partition(";")
     try:
-        line = _run("squeue", "-h", "-t", "all", "-j", job, "-o", "%T|%r|%S|%L")
+        line = query(cluster, "squeue", "-h", "-t", "all", "-j", number, "-o", "%T|%r|%S|%L")
     except _Failed as error:
         return JobState() if "Invalid job id" in str(error) else JobState(UNKNOWN, str(error))
     return JobState(*line.split("|"))
 
 
-def address_of(node: str) -> str:
-    return _run("sinfo", "-h", "-a", "-N", "-n", node, "-o", "%o").partition("\n")[0] or node
+def address_of(node: str, job: str) -> str:
+    """The address of a node in the cluster of `job`."""
+    listing = query(job.partition(";")[2], "sinfo", "-h", "-a", "-N", "-n", node, "-o", "%o")
+    return listing.partition("\n")[0] or node
 
 
 def cancel(job: str) -> None:
-    _run("scancel", job)
+    number, _, cluster = job.partition(";")
+    query(cluster, "scancel", number)
+
+
+def query(clusters: str, program: str, *arguments: str) -> str:
+    """Run a command for each in a list of clusters, or for this one if the list is empty."""
+    lines = []
+    for cluster in clusters.split(","):
+        lines += _run(program, *(["-M", cluster] if cluster else []), *arguments).splitlines()
+    return "\n".join(line for line in lines if not line.startswith("CLUSTER: "))
 
 
 def _run(*command: str, script: str = "") -> str:
+    env = dict(os.environ)
+    if command[0] != "sbatch":  # The job gets all of the user's variables.
+        env = {name: value for name, value in env.items() if not name.startswith(_FILTERS)}
     try:
-        done = subprocess.run(command, input=script, capture_output=True, text=True)
+        done = subprocess.run(command, input=script, capture_output=True, text=True, env=env)
     except FileNotFoundError:
         raise KCoralError(f"There is no `{command[0]}` there. Is it a Slurm login node?") from None
     if done.returncode:

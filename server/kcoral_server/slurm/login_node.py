@@ -22,9 +22,10 @@ from kcoral_jupyter.wire.admin import Resources
 from kcoral_jupyter.wire.batch import BatchRequest
 from kcoral_server import private_installs, session_store
 from kcoral_server.gateway.admission import explain_end
+from kcoral_server.runner.process import MORE_MEMORY
 from kcoral_server.session_store import SessionDir
 from kcoral_server.single_user import SSH_TIMEOUT
-from kcoral_server.slurm import commands, job_folder
+from kcoral_server.slurm import commands, job_folder, job_size
 from kcoral_server.slurm.job_folder import JobFolder, JobServer
 from kcoral_server.tokens import OPERATOR, Keyring
 
@@ -32,6 +33,8 @@ _IDLE_TIMEOUT = 1800
 _LONGEST_POLL = 10
 _LONGEST_KILL_WAIT = 300
 _OF_A_SHELL_WITH_NO_TERMINAL = re.compile("terminal process group|no job control|^exit$")
+# What Slurm writes to the log, which lasts when the controller has forgotten the job.
+_MEMORY_KILL = re.compile("oom.kill|exceeded.* memory limit", re.IGNORECASE)
 
 
 class _Left(Exception):
@@ -91,8 +94,9 @@ def _session_named(id_or_name: str) -> SessionDir:
 
 
 def _submit(request: BatchRequest, resources: Resources) -> JobFolder:
-    gpu_types = commands.gpu_types() if resources.shape else []
-    options = commands.sbatch_options(resources, request.options, gpu_types)
+    clusters = job_size.given(shlex.split(request.options))["clusters"]
+    gpu_types = commands.gpu_types(clusters) if resources.shape else []
+    options = job_size.with_size(commands.sbatch_options(resources, request.options, gpu_types))
     folder = job_folder.named(request.key)
     idle_timeout = str(request.idle_timeout or _IDLE_TIMEOUT)
     server = [sys.executable, "-m", "kcoral_server", "slurm_job", str(folder.path), idle_timeout]
@@ -133,11 +137,17 @@ def _await_server(folder: JobFolder) -> JobServer | None:
                 return server
             if select.select([0], [], [], 0.1)[0]:
                 _hear_notebook()
-    if (server := folder.server()) and server.session:
-        tell("ended", msgspec.to_builtins(explain_end(_session_after(job, server.session))))
-        return None
     said = folder.log.read_text(errors="replace").splitlines()[-10:] if folder.log.exists() else []
     said = [line for line in said if not _OF_A_SHELL_WITH_NO_TERMINAL.search(line)]
+    is_out_of_memory = found.state == "OUT_OF_MEMORY" or any(map(_MEMORY_KILL.search, said))
+    if is_out_of_memory:
+        said.append(f"Job {job} ran out of memory. {MORE_MEMORY}.")
+    if (server := folder.server()) and server.session:
+        ended = explain_end(_session_after(job, server.session))
+        if is_out_of_memory:
+            ended = msgspec.structs.replace(ended, reason=said[-1])
+        tell("ended", msgspec.to_builtins(ended))
+        return None
     hint = f"It left no output in {folder.path}, which the compute nodes must be able to see."
     raise KCoralError(
         "\n    ".join([f"Job {job} ended unused ({found.state or 'gone'}).", *(said or [hint])])
@@ -170,7 +180,7 @@ def _hear_notebook() -> None:
 
 
 async def _relay(link: str, folder: JobFolder, server: JobServer, token: str) -> None:
-    address = commands.address_of(server.node)
+    address = commands.address_of(server.node, folder.job())
     has_job = True
 
     async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
