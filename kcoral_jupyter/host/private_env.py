@@ -149,11 +149,32 @@ class PrivateEnv:
                 yield normalized(name), version, installer.read_text().strip() == "uv"
 
     def create(self, python: str) -> None:
-        """Start afresh, with that version of Python if the host has it or uv can download it."""
-        shutil.rmtree(self.path, ignore_errors=True)
+        """Start afresh, with that version of Python if the host has it or uv can download it.
+
+        Triton and `torch.compile` build against `Python.h`, which a system's Python often lacks.
+        Then another on the PATH, or one of uv's, is taken if it can be had.
+        """
+
+        def make(*options: str) -> bool:
+            """Make the environment, and return whether its Python has headers."""
+            shutil.rmtree(self.path, ignore_errors=True)
+            self._uv("venv", "--no-project", *options, str(self.path))
+            ask = "import sysconfig; print(sysconfig.get_path('include'))"
+            include = os.fsdecode(subprocess.check_output([self.python, "-Ic", ask]).strip())
+            return Path(include, "Python.h").exists()
+
         self._uv("--version")  # A failure to get uv is not one to get Python.
         try:
-            self._uv("venv", "--no-project", "--python", python, str(self.path))
+            if make("--python", python):
+                return
+            self._progress(f"The host's Python {python} has no headers. Looking for one that has")
+            on_path = (shutil.which(f"python{python}", path=each) for each in os.get_exec_path())
+            others = [["--python", each] for each in on_path if each]
+            for options in [*others, ["--python-preference=only-managed", "--python", python]]:
+                with contextlib.suppress(HostError):
+                    if make(*options):
+                        return
+            make("--python", python)
         except HostError:
             self._progress(f"Python {python} cannot be had here. Looking for another")
             only_present = "--no-python-downloads", "--no-project"
