@@ -33,7 +33,7 @@ import torch"""
 
 CONNECTION = Check("connection", "Check the URL, the token and the server's log.", [
     "%load_ext kcoral_jupyter",
-    """import glob, json, os, platform, secrets, subprocess, time, numpy as np
+    """import glob, json, os, platform, secrets, subprocess, sys, time, numpy as np
 from importlib.util import find_spec
 from unittest import SkipTest
 def run_command(*words):
@@ -44,6 +44,52 @@ device = 'cpu'
 cards = []""",
     "%kcoral_connect --name {session_name}",
     "%kcoral print(f'A worker on {platform.node()}, with Python {platform.python_version()}')",
+])  # fmt: skip
+
+# These three come before the first use of torch, which may download it.
+BUILD = Check("build", "", [
+    """from importlib.metadata import version
+own = {'torch': version('torch')} if find_spec('torch') else {}""",
+    """%%kcoral
+from importlib.metadata import distributions
+from kcoral_jupyter.host.private_env import is_private
+from kcoral_server.worker import gpu_builds
+if not (gpus := gpu_builds.gpus_here()): raise SkipTest('The session has no GPU.')
+there = {'torch': each.version for each in distributions(name='torch')}
+if not there and not (own and is_private(sys.prefix)): raise SkipTest('The worker has no torch.')
+if not there:
+    builds = gpu_builds.choose(own, {}, {}, gpus)[0]
+    assert 'torch' not in builds.refusals, builds.refusals['torch']
+build = (there or builds.pins)['torch']
+assert not gpu_builds.is_unfit(build, gpus), (f'torch {build} cannot use '
+    f'{gpu_builds.described(gpus)}. {gpu_builds.torch_remedy(build, there, gpus)}')
+print(f'Nothing is known against torch {build} on {gpu_builds.described(gpus)}')""",
+])  # fmt: skip
+
+ROOM = Check("room", "Free some, or choose another disk on an ssh host with `--home PATH`.", [
+    """%%kcoral
+from importlib.metadata import distributions
+from kcoral_jupyter.host import private_env, room
+folder, needed = os.getcwd(), 1
+if private_env.is_private(sys.prefix) and not any(distributions(name='torch')):
+    folder, needed = sys.prefix, 8  # torch with its CUDA libraries
+free = room.free_bytes(folder) / 1e9
+assert free >= needed, f'{folder} has {free:.1f} GB free for you, and needs {needed} GB.'
+print(f'{free:.0f} GB is free in {folder}')""",
+])  # fmt: skip
+
+HEADERS = Check(
+    "headers",
+    "Triton and torch.compile need both. On Debian or Ubuntu, install python3-dev and gcc there. "
+    "conda's Python and uv's have headers.", [
+    """%%kcoral
+import shutil, sysconfig
+if not os.getenv('CUDA_VISIBLE_DEVICES'): raise SkipTest('The session has no GPU.')
+header = os.path.join(sysconfig.get_path('include'), 'Python.h')
+compiler = os.getenv('CC') or shutil.which('gcc') or shutil.which('clang')
+assert os.path.exists(header), f"The worker's Python has no {header}."
+assert compiler, 'The worker has no C compiler.'
+print(f'Triton has {header} and {compiler}')""",
 ])  # fmt: skip
 
 DRIVER = Check(
@@ -65,7 +111,6 @@ version = cards[0]['driver'] if cards else 'unknown'
 listed = f"NVML lists {cards[0]['name']}" if cards else 'NVML lists no GPU'
 listed += f' with driver {version}'
 assert find_spec('torch'), f'{listed}, but the worker has no torch.'
-assert torch.backends.cuda.is_built(), f'{listed}, but torch {torch.__version__} has no CUDA.'
 try:
     total = torch.arange(5, device='cuda').sum().item()
 except RuntimeError as error:
@@ -257,5 +302,6 @@ print(f'Launched with Triton {triton.__version__}, and its 1,000 values are righ
 ])  # fmt: skip
 
 CHECKS = [
-    CONNECTION, DRIVER, SANDBOX, TENSORS, TRAINING, SEEDS, LOCAL_SEEDS, MEMORY, SAVING, CUDA, TRITON
+    CONNECTION, BUILD, ROOM, HEADERS, DRIVER, SANDBOX, TENSORS, TRAINING, SEEDS, LOCAL_SEEDS,
+    MEMORY, SAVING, CUDA, TRITON,
 ]  # fmt: skip

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kcoral_jupyter import home
+from kcoral_jupyter.accelerator import GpuUnusable
 from kcoral_jupyter.doctor import temporary_server
-from kcoral_jupyter.doctor.checks import CHECKS, CONNECTION, Check, Raises
+from kcoral_jupyter.doctor.checks import CHECKS, CONNECTION, DRIVER, Check, Raises
 from kcoral_jupyter.doctor.notebook import Notebook
 from kcoral_jupyter.doctor.report import Row, Status
 from kcoral_jupyter.errors import KCoralError
@@ -79,6 +80,8 @@ def _run_check(notebook: Notebook, check: Check, first: list[str], timeout: floa
         output = notebook.run(code, timeout)
         if output.error == "SkipTest":
             return Row(check.name, Status.SKIPPED, output.message)
+        if output.error == GpuUnusable.__name__ and check is not DRIVER:
+            return Row(check.name, Status.SKIPPED, "It needs a torch that can use the GPU.")
         if output.error != expected:
             reason = f"{output.error}: {output.message}" if output.error else f"No {expected}."
             reason = reason.removeprefix("AssertionError: ")

@@ -22,7 +22,7 @@ from tests.support.server import closed_port, eventually, is_gone
 CLI = BIN / "kcoral-jupyter"
 NAMES = [check.name for check in checks.CHECKS]
 KERNELS = ["CUDA C++ kernel", "Triton kernel"]
-GPU_ONLY = ["driver", "out of memory", *KERNELS]
+GPU_ONLY = ["build", "headers", "driver", "out of memory", *KERNELS]
 NO_GPU = "No GPU was used, so this shows nothing about one."
 
 
@@ -103,7 +103,7 @@ def test_on_a_cpu_it_passes_and_claims_no_gpu(doctor):
     assert run.finish() == 0, run.text
     assert run.named("skipped") == GPU_ONLY
     assert re.search(r"32 MiB to cpu at [\d.]+ MiB/s, and from it at [\d.]+ MiB/s", run.text)
-    assert run.text.endswith(f"7 passed, 0 failed, 4 skipped. {NO_GPU}\n")
+    assert run.text.endswith(f"8 passed, 0 failed, 6 skipped. {NO_GPU}\n")
     assert not run.left_behind()
 
 
@@ -157,9 +157,28 @@ def test_the_embedded_server_has_no_sandbox_and_saves_nothing(doctor):
 
 def test_a_gpu_that_torch_cannot_use_fails_the_driver_row(gpu_server, run_checks):
     server = gpu_server("--device", "gpu")
-    driver, memory = run_checks(server, checks.DRIVER, checks.MEMORY)
-    assert re.match(r"FAILED NVML lists Simulated .+ with driver 580.1, but torch ", driver)
+    chosen = checks.BUILD, checks.DRIVER, checks.MEMORY, checks.SEEDS
+    build, driver, memory, seeds = run_checks(server, *chosen)
+    for row in (build, driver):
+        assert re.match(r"FAILED .*cannot use .*Simulated .+ with driver 580.1.+%pip install", row)
     assert memory == "skipped It needs a GPU that torch can use."
+    assert seeds == "skipped It needs a torch that can use the GPU."
+
+
+def test_room_and_headers(gpu_server, run_checks, tmp_path):
+    (tmp_path / "bin").mkdir()
+    quota = tmp_path / "bin" / "quota"
+    quota.write_text("#!/bin/sh\necho '/dev/home 900000 0 1000000'")
+    quota.chmod(0o755)
+    server = gpu_server(PATH=str(quota.parent), CC="")
+    room, headers = run_checks(server, checks.ROOM, checks.HEADERS)
+    assert re.fullmatch("FAILED .+ has 0.1 GB free for you, and needs 1 GB.", room)
+    assert headers == "FAILED The worker has no C compiler."
+    bare = "%kcoral import sysconfig; sysconfig.get_path = lambda name: '/none'"
+    without = checks.HEADERS._replace(cells=[bare, *checks.HEADERS.cells])
+    room, headers, missing = run_checks(gpu_server(CC="cc"), checks.ROOM, checks.HEADERS, without)
+    assert room.startswith("passed") and headers.startswith("passed Triton has")
+    assert missing == "FAILED The worker's Python has no /none/Python.h."
 
 
 def test_an_allocator_that_could_fill_the_card_is_not_asked_to(start_server, run_checks):
@@ -180,7 +199,7 @@ def test_an_unreachable_server_is_one_failed_row(doctor):
     assert run.finish() == 1
     assert run.named("skipped") == NAMES[1:]
     assert "nothing is listening on that port" in run.rows["connection"]
-    assert run.text.endswith(f"0 passed, 1 failed, 10 skipped. {NO_GPU}\n")
+    assert run.text.endswith(f"0 passed, 1 failed, 13 skipped. {NO_GPU}\n")
 
 
 def test_a_temporary_server_that_cannot_start_is_one_failed_row(doctor, tmp_path):
