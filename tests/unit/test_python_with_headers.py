@@ -7,7 +7,7 @@ from kcoral_jupyter.host.private_env import PrivateEnv
 # A mock uv. The Python that it makes names its folder of headers, which is how it was chosen.
 UV = """#!/bin/sh
 case "$*" in
-    --version) exit;;
+    *--version) exit;;
     *only-managed*) kind=managed; [ -d {root}/managed ] || exit 1;;
     */conda/*) kind=conda;;
     *) kind=system;;

@@ -131,15 +131,15 @@ def run_program(monkeypatch):
 @pytest.mark.system
 def test_slices_beside_a_lost_card(gpu_server, open_notebook, run_program):
     require("bwrap")
-    server = gpu_server(NVIDIA_FAKE_CARDS="lost,mig:-ss,ok,ok", sandboxed=True)
+    server = gpu_server(NVIDIA_FAKE_CARDS="lost,mig:-ss,used:78,used:79", sandboxed=True)
     warning = unreadable(0, "GPU is lost")
     assert f"Warning: {warning}." in server.console and "on the CPU" not in server.console
     listed = json.loads(server.ask("devices", "--json").stdout)
     assert [(d["index"], d["uuid"], d["arch"], d["memory_used"]) for d in listed] == [
         (111, "MIG-11def", "sm_80", 2 << 20),
         (112, "MIG-12def", "sm_80", 3 << 20),
-        (2, "GPU-2abc", "sm_90", 3 << 30),
-        (3, "GPU-3abc", "sm_90", 4 << 30),
+        (2, "GPU-2abc", "sm_90", 78 << 30),
+        (3, "GPU-3abc", "sm_90", 79 << 30),
     ]
     assert run_program(server) == ("'MIG-11def'", (111,))
     assert run_program(server, gpu_count=2) == ("'GPU-2abc,GPU-3abc'", (2, 3))
