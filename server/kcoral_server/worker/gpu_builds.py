@@ -186,6 +186,7 @@ def choose(
             refusals[name] = f"{name} has no build for {described(gpus)}. {_NO_REMEDY}"
 
     ways = []
+    last_resort: list[Builds] = []
     for major in dict.fromkeys(filter(None, order)):
         extras = _extras(settled or major, wanted, chosen) if gpus else {}
         unpinned = Builds(extras, refusals=refusals, cuda=settled)
@@ -195,13 +196,14 @@ def choose(
         pinned = [replace(unpinned, pins=_pins(each, notebook, chosen)) for each in versions]
         ways += pinned
         label = versions[0].partition("+")[2] if versions else ""
-        if _UV_BACKEND.fullmatch(label):
+        if _UV_BACKEND.fullmatch(label) and not last_resort:
             ways.append(replace(pinned[0], uv_options=[f"--torch-backend={label}"]))
-        elif versions and not is_kept:
-            ways.append(unpinned)  # A cluster's own wheels have labels such as `+computecanada`.
+        elif release in versions and not is_kept:
+            # PyPI's build fits. A cluster's own wheels have labels such as `+computecanada`.
+            last_resort = [unpinned]
         if versions and is_kept:
             break
-    return ways
+    return ways + last_resort
 
 
 def is_unfit(version: str, gpus: Sequence[Gpu]) -> bool:

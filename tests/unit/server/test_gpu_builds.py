@@ -43,6 +43,8 @@ def test_the_build_suits_the_driver_and_the_card(version, card, driver, build):
     backend = next((way.uv_options for way in ways if way.uv_options), None)
     if label:
         assert backend == [f"--torch-backend={label}"]
+    else:  # The error that is shown, which is the last, must not be about PyTorch's index.
+        assert backend is None and not ways[-1].pins
 
 
 @pytest.mark.parametrize(
