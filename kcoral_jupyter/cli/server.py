@@ -19,10 +19,8 @@ def add_commands(commands: Any) -> None:
     _add_token(commands)
     over_ssh = commands.add_parser("serve-over-ssh")
     over_ssh.set_defaults(run=_serve_over_ssh)
-    over_ssh.add_argument("link")
     over_slurm = commands.add_parser("serve-over-slurm")
     over_slurm.set_defaults(run=_serve_over_slurm)
-    over_slurm.add_argument("link")
 
 
 def _add_server(commands: Any) -> None:
@@ -156,13 +154,13 @@ def _token(args: argparse.Namespace) -> None:
 def _serve_over_ssh(args: argparse.Namespace) -> None:
     from kcoral_server import single_user
 
-    single_user.for_ssh(args.link)
+    single_user.for_ssh()
 
 
 def _serve_over_slurm(args: argparse.Namespace) -> None:
     from kcoral_server.slurm import login_node
 
-    login_node.serve(args.link)
+    login_node.serve()
 
 
 def _gibibytes(text: str) -> int:

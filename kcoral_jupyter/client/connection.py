@@ -25,9 +25,10 @@ from kcoral_jupyter.wire.tokens import Token
 
 _log = logging.getLogger(__name__)
 _MOST_WAITING = 200
-_FIRST_HANDSHAKE = 3.0
+_FIRST_HANDSHAKE = 20.0  # It takes five round trips.
 _SILENCE = 8.0
 _ABSENCE = 5.0
+_STARVED = 2.0
 _ACK_EVERY = 256 << 10
 _FAILURES = (
     zmq.EVENT_DISCONNECTED
@@ -219,7 +220,10 @@ class Connection:
                 if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and self._hello.resume:
                     raise TokenError("The token for this session was revoked.")
                 raise HandshakeFailed("The connection was closed.")
-            self._last_listened = time.monotonic()
+            now = time.monotonic()
+            if now - (self._last_listened or now) > _STARVED:  # So was the thread that reads ssh.
+                began = now
+            self._last_listened = now
             quiet = min(self.silence, self._last_listened - began)
             if quiet > (self._timeout if self._hello.resume else _FIRST_HANDSHAKE):
                 # On a very slow link one chunk can take this long, so each time we wait longer.

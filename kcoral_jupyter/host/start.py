@@ -20,7 +20,7 @@ def main(request: "dict[str, Any]") -> None:
     os.environ.update(login_environment(request["set_up"]))
     try:
         command = _find(request, plain_path) or _server_of(_private_python(request), request)
-        os.execv(command[0], [*command, *request["arguments"]])
+        os.execv(command[0], command)
     except (HostError, OSError) as error:
         tell("error", str(error))
 

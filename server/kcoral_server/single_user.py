@@ -1,21 +1,20 @@
 """Servers for one user: inside a notebook's lifetime, or at the far end of their ssh."""
 
-import contextlib
 import fcntl
 import hashlib
 import os
-import select
 import shutil
-import signal
 import socket
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.multiplexer import Multiplexer
 from kcoral_server import logs
 from kcoral_server.runner.process import socket_root
 from kcoral_server.server import Server
@@ -23,7 +22,6 @@ from kcoral_server.settings import Settings
 from kcoral_server.tokens import Keyring
 
 _MANY_SLOTS = 64
-SSH_TIMEOUT = 30
 
 
 def embedded(path: str, folder: str) -> None:
@@ -46,33 +44,31 @@ def embedded(path: str, folder: str) -> None:
         shutil.rmtree(Path(path).parent, ignore_errors=True)
 
 
-def for_ssh(link: str) -> None:
-    """Make `link` lead to the user's detached server, print its token, and wait for ssh to end.
+def for_ssh() -> None:
+    """Relay between our standard streams and the user's detached server, until ssh ends.
 
     The server is detached so that it outlives a dropped tunnel.
     """
-    signal.signal(signal.SIGHUP, lambda *_: sys.exit())
     runtime_dir = _runtime_dir()
+
+    def connect() -> socket.socket:
+        _ensure_server(runtime_dir)
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect_ex(str(runtime_dir / "socket"))
+        return connection
+
     with open(runtime_dir / "users", "w") as users:
         fcntl.flock(users, fcntl.LOCK_SH)
         _ensure_server(runtime_dir)
-        os.symlink(runtime_dir / "socket", link)
-        try:
-            print(f"\nkcoral-ready {Keyring().operator.reveal()}", flush=True)
-            with contextlib.suppress(OSError):
-                _wait_for_hang_up(runtime_dir)
-        finally:
-            os.unlink(link)
+        for _ in relay(connect):
+            pass
 
 
-def _wait_for_hang_up(runtime_dir: Path) -> None:
-    """Return when the notebook has gone, or the server has.
-
-    On a terminal, ssh passes on no end of file, so a live notebook must keep talking.
-    """
-    while select.select([0], [], [], SSH_TIMEOUT)[0] and os.read(0, 4096):
-        if not _is_listening(runtime_dir / "socket"):
-            return
+def relay(connect: Callable[[], socket.socket]) -> Iterator[str]:
+    """Give the notebook the token, and then carry its connections. Yields its lines of text."""
+    streams = Multiplexer(sys.stdin.buffer, open(1, "wb", closefd=False))  # noqa: SIM115
+    streams.write(f"\nkcoral-ready {Keyring().operator.reveal()}\n".encode())
+    return streams.lines(connect)
 
 
 def detached() -> None:

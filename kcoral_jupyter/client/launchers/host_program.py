@@ -4,13 +4,14 @@ That begins as `kcoral_jupyter.host`, which is sent to it, and becomes `python -
 """
 
 import contextlib
+import itertools
 import json
 import os
 import queue
 import re
+import socket
 import subprocess
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import IO, Any, TypedDict
@@ -19,23 +20,23 @@ import psutil
 
 from kcoral_jupyter import host
 from kcoral_jupyter.client.launchers import release
+from kcoral_jupyter.multiplexer import Multiplexer
 from kcoral_jupyter.wire.tokens import Token
 
 LOADER = (
-    "import json, os, sys, tty; os.isatty(0) and tty.setraw(0); "
-    'print("\\nkcoral-send-program null", flush=True); exec(json.loads(sys.stdin.readline()))'
+    'import json, sys; print("\\nkcoral-send-program null", flush=True); '
+    "exec(json.loads(next(line for line in sys.stdin if line[0] == chr(34))))"
 )
-"""What the host's Python is started with. A terminal that is not raw would cut long lines."""
+"""What the host's Python is started with. It runs the first line that is a string in JSON."""
 
 _MESSAGE = re.compile(r"kcoral-([a-z-]+) (.+)")
-_FROM_SSH = ("Connection to ", "Shared connection to ")
+_LINES_KEPT = 20
 
 
 class StartRequest(TypedDict):
-    """What `host.start` is to do. `arguments` are for the server's command that it becomes."""
+    """What `host.start` is to do."""
 
     scheme: str
-    arguments: list[str]
     python: str
     set_up: list[str]
     index_options: list[tuple[str, str]]
@@ -56,17 +57,18 @@ class HostProgram:
         """Whether the host's Python is running, so that the login is over."""
         self._request = request
         self._messages: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
-        self._writing = threading.Lock()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._endpoint = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
         self._process = subprocess.Popen(
             command,
             env={**os.environ, **variables},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
+            stderr=subprocess.PIPE,
             start_new_session=True,  # An interrupt of the kernel goes to its whole group.
         )
+        assert self._process.stdout and self._process.stdin
+        self._streams = Multiplexer(self._process.stdout, self._process.stdin)
         threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
 
     @property
@@ -83,7 +85,6 @@ class HostProgram:
             case "send-program":
                 self.has_begun = True
                 self.send(_source(self._request))
-                threading.Thread(target=self._keep_talking, daemon=True).start()
             case "send-laptop":
                 self.send(release.describe_laptop())
             case "send-wheel":
@@ -91,7 +92,18 @@ class HostProgram:
         return kind, value
 
     def send(self, value: object) -> None:
-        self._write(json.dumps(value))
+        self.send_line(json.dumps(value))
+
+    def send_line(self, line: str) -> None:
+        self._streams.write(f"\n{line}\n".encode())
+
+    def open_port(self) -> str:
+        """Lead a port on loopback to the server, once that is ready. Returns the endpoint.
+
+        Anyone on this machine can connect to it, and the server admits only its own token.
+        """
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self._endpoint
 
     def end(self, patience: float = 0) -> None:
         """Wait this long for it to exit, and then kill it, with any ssh to a jump host."""
@@ -105,32 +117,41 @@ class HostProgram:
                     with contextlib.suppress(psutil.Error):
                         child.kill()
         self._process.wait()
-        with self._writing, contextlib.suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
+        with self._listener, contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # Linux needs this to end an `accept`.
+        self._streams.close()
 
-    def _write(self, line: str) -> None:
-        with self._writing, contextlib.suppress(OSError, ValueError):
-            print(line, file=self._process.stdin, flush=True)
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            for number in itertools.count():
+                self._streams.add(number, self._listener.accept()[0])
 
-    def _keep_talking(self) -> None:
-        """The far end hangs up when this stops, so that ssh does not outlive a killed notebook."""
-        while self.is_running:
-            self._write("")
-            time.sleep(2)
-
-    def _listen(self, stream: IO[str]) -> None:
+    def _listen(self, stdout: IO[bytes]) -> None:
+        errors = threading.Thread(
+            target=self._read_errors, args=[self._process.stderr], daemon=True
+        )
+        errors.start()
         try:
-            for line in filter(None, map(str.strip, stream)):
-                if found := _MESSAGE.fullmatch(line):
+            for line in self._streams.lines():
+                if found := _MESSAGE.fullmatch(line.strip()):
                     with contextlib.suppress(ValueError):
                         self._messages.put((found[1], _decode(*found.groups())))
                         continue
-                if not line.startswith(_FROM_SSH):
-                    self.output = [*self.output[-7:], line]
+                self._keep(line)
         finally:
-            stream.close()
+            stdout.close()
+            self.end(patience=5)
+            errors.join(1)  # A jump host's ControlMaster may hold that pipe open.
             self._messages.put(("exit", self._process.wait()))
+
+    def _read_errors(self, stderr: IO[bytes]) -> None:
+        with stderr:
+            for line in stderr:
+                self._keep(line.decode(errors="replace"))
+
+    def _keep(self, line: str) -> None:
+        if line.strip():
+            self.output = [*self.output, line.strip()][-_LINES_KEPT:]
 
 
 def _decode(kind: str, text: str) -> Any:

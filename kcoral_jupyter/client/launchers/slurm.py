@@ -12,7 +12,6 @@ from kcoral_jupyter.client.launchers.base import SessionOver
 from kcoral_jupyter.client.launchers.host_program import LOADER, HostProgram
 from kcoral_jupyter.client.launchers.ssh import LONGEST_PAUSE, LinkFailed, Ssh
 from kcoral_jupyter.client.launchers.url import Address
-from kcoral_jupyter.errors import ConnectError
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.wire.batch import BatchRequest
 from kcoral_jupyter.wire.packets import Ended, Hello
@@ -40,12 +39,6 @@ class Slurm(Ssh):
             raise SessionOver(self._ended)
         return super().endpoint()
 
-    def diagnose(self) -> ConnectError:
-        relayed = self._program.output if self._program else []
-        if problem := next((line for line in relayed if "cannot reach" in line), ""):
-            return ConnectError(problem)
-        return super().diagnose()
-
     def close(self) -> None:
         """The job is cancelled if it has had no session. Otherwise it ends with that."""
         self._closed = True
@@ -66,10 +59,9 @@ class Slurm(Ssh):
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-    def _command(self, link: str, can_ask: bool) -> list[str]:
+    def _command(self, can_ask: bool) -> list[str]:
         if self.address.host:
-            return super()._command(link, can_ask)
-        self._endpoint = f"ipc://{link}"
+            return super()._command(can_ask)
         return [sys.executable, "-Ic", LOADER]
 
     def _python(self) -> str:

@@ -1,13 +1,11 @@
-"""A private server at the far end of the user's own `ssh`, and a tunnel to it."""
+"""A private server at the far end of the user's own `ssh`, and a tunnel through its streams."""
 
 import contextlib
 import math
 import re
 import shlex
 import shutil
-import socket
 import time
-import uuid
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,22 +18,24 @@ from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import ConnectError
 from kcoral_jupyter.syntax import options
+from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire.tokens import Token
 
 LONGEST_PAUSE = 15.0
 _LOGIN_TIMEOUT = 90
+_SHOW_OUTPUT_AFTER = 3
 _SSH_FAILED = 255
 _LOGIN_REFUSED = re.compile(
     r"Permission denied \(|Too many authentication failures|Host key verification failed"
 )
 _OPTIONS = {
-    "ExitOnForwardFailure": "yes",
+    "ClearAllForwardings": "yes",  # The user's own ports are for their terminal.
+    "LogLevel": "INFO",  # Any less hides banners, and the cause of a failure.
     "ServerAliveInterval": "5",
     "ServerAliveCountMax": "3",
     "ConnectTimeout": "15",
     "RemoteCommand": "none",
     "ControlMaster": "no",
-    "EscapeChar": "none",
 }
 _RENEW_LOGIN = (
     "ssh was refused, and does not try again by itself. Renew your key or agent if that is the "
@@ -60,7 +60,7 @@ class LinkFailed(ConnectError):
 
 
 class Ssh(Launcher):
-    """One `ssh` both starts the server and forwards a port, so there is one login.
+    """One `ssh` both starts the server and carries the link, so there is one login.
 
     Without a `console`, nothing is asked and nothing is installed.
     """
@@ -70,7 +70,6 @@ class Ssh(Launcher):
         self._console = console
         self._program: HostProgram | None = None
         self._endpoint = ""
-        self._is_open = False
         self._closed = False
         self._token: Token | None = None
         self._pause = 0.0
@@ -84,7 +83,7 @@ class Ssh(Launcher):
             raise
 
     def endpoint(self) -> str:
-        if not (self._is_open and self._program and self._program.is_running):
+        if not (self._endpoint and self._program and self._program.is_running):
             if time.monotonic() < self._next_attempt:
                 raise ConnectError("It is too soon to try ssh again.")
             self._reopen(None)
@@ -101,10 +100,7 @@ class Ssh(Launcher):
         yield self._token
 
     def diagnose(self) -> ConnectError:
-        return ConnectError(
-            f"ssh reached {self.address.host}, but its tunnel leads nowhere. The host's sshd must "
-            "allow forwarding (AllowTcpForwarding and AllowStreamLocalForwarding)."
-        )
+        return ConnectError(f"The server at {self.address} did not answer.{self._said()}")
 
     def close(self) -> None:
         self._closed = True
@@ -133,49 +129,48 @@ class Ssh(Launcher):
         self.obstacle = ""
 
     def _open(self, console: Console | None) -> Token:
-        self._is_open = False
+        self._endpoint = ""
         if self._program:
             self._program.end()
         if self._closed:
             raise ConnectError("The tunnel was closed.")
         address = self.address
-        link = f"/tmp/kcoral-{uuid.uuid4().hex}"
         request = StartRequest(
             scheme=address.scheme,
-            arguments=[link],
             python=self._python(),
             set_up=list(address.setup),
             index_options=options.index_options(address),
             may_wait=bool(console),
             is_reconnect=self._token is not None,
         )
-        command = self._command(link, can_ask=bool(console and console.can_ask))
+        command = self._command(can_ask=bool(console and console.can_ask))
         with contextlib.closing(Askpass(lambda *asked: self._answer(console, *asked))) as askpass:
             variables = askpass.variables() if address.host else {}
             self._program = HostProgram(command, request, variables)
+            # Some hosts ignore the command and start a shell, as does a start-up file that always
+            # execs one. That shell reads this line. Otherwise `LOADER` skips it.
+            self._program.send_line(f"exec {self._remote_command()}")
             token = self._await_token(self._program, askpass, console)
-        self._is_open = True
+        self._endpoint = self._program.open_port()
         return token
 
     def _python(self) -> str:
         return self.address.python
 
-    def _command(self, link: str, can_ask: bool) -> list[str]:
-        """The command that starts the host's Python, and leads our endpoint to `link` there."""
+    def _remote_command(self) -> str:
+        return shlex.join(["sh", "-c", _SCRIPT, "sh", self.address.python, LOADER])
+
+    def _command(self, can_ask: bool) -> list[str]:
+        """The command that starts the host's Python. It needs no more than `ssh HOST true` does."""
         address = self.address
         if not (ssh := shutil.which("ssh")):
             raise ConnectError("There is no `ssh` on the PATH. Install an OpenSSH client.")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self._endpoint = f"tcp://127.0.0.1:{port}"
-        # A terminal makes ssh send small packets at once; without one, each reply stalls 40 ms.
-        command = [ssh, "-tt", "-L", f"127.0.0.1:{port}:{link}"]
+        command = [ssh, "-T"]
         command += [f"-o{name}={value}" for name, value in _OPTIONS.items()]
         command += [] if can_ask else ["-oBatchMode=yes"]
         command += ["-p", str(address.port)] if address.port else []
         command += ["-l", address.user] if address.user else []
-        remote = shlex.join(["sh", "-c", _SCRIPT, "sh", address.python, LOADER])
-        return [*command, "--", address.host, remote]
+        return [*command, "--", address.host, self._remote_command()]
 
     def _answer(self, console: Console | None, question: str, is_notice: bool) -> str:
         """Put one of ssh's questions to the user. Given no answer, ssh would try an empty one."""
@@ -199,6 +194,7 @@ class Ssh(Launcher):
     ) -> Token:
         line = LiveLine(console) if console else None
         asked_at = time.monotonic()
+        shown = None
         try:
             while True:
                 kind, value = program.receive(0.05)
@@ -210,9 +206,15 @@ class Ssh(Launcher):
                     console.notify(notices.quiet(value))
                 elif askpass.poll():
                     asked_at = time.monotonic()
-                elif not program.has_begun and time.monotonic() - asked_at > _LOGIN_TIMEOUT:
-                    program.end()
-                    raise LinkFailed(f"ssh to {self.address.host} took over {_LOGIN_TIMEOUT} s.")
+                elif not program.has_begun:
+                    waited = time.monotonic() - asked_at
+                    if waited > _LOGIN_TIMEOUT:
+                        program.end()
+                        raise LinkFailed(self._not_run(f"in {_LOGIN_TIMEOUT} s"))
+                    # A banner may have a URL to visit, before which the login does not go on.
+                    if line and waited > _SHOW_OUTPUT_AFTER and shown != self._said():
+                        shown = self._said()
+                        line.set(notices.quiet(f"Waiting for `{self._login()} true`.{shown}"))
                 self._on_message(kind, value, program)
         finally:
             if line:
@@ -221,9 +223,8 @@ class Ssh(Launcher):
     def _on_message(self, kind: str, value: Any, program: HostProgram) -> None:
         """Raise, if the message says that no server will come."""
         address = self.address
-        host = f"{address.user}@{address.host}" if address.user else address.host
-        login = f"ssh -p {address.port} {host}" if address.port else f"ssh {host}"
-        output = "\n    ".join(["", *program.output])
+        login = self._login()
+        output = self._said()
         match kind:
             case "error":
                 raise ConnectError(f"Cannot connect to {address}. {value}")
@@ -241,10 +242,33 @@ class Ssh(Launcher):
                     f"{copy if wanted.startswith('./') else 'Install it there'}:\n"
                     f"    {login} {address.python} -m pip install \"'{wanted}'\""
                 )
-            case "exit" if not (program.has_begun and 0 <= value < _SSH_FAILED):
+            case "exit" if not 0 <= value < _SSH_FAILED:
                 raise (LoginRefused if _LOGIN_REFUSED.search(output) else LinkFailed)(
                     f"ssh to {address.host} failed:{output}\n"
                     f"Check that `{login}` works in a terminal."
                 )
+            case "exit" if not program.has_begun:
+                raise LinkFailed(self._not_run("before it hung up"))
             case "exit":
-                raise ConnectError(f"kcoral-jupyter did not start for {address}:{output}")
+                raise ConnectError(
+                    f"kcoral-jupyter did not start for {address}:{output}\n"
+                    f"If you have installed it there yourself, it must be release {__version__}."
+                )
+
+    def _not_run(self, how: str) -> str:
+        return (
+            f"{self.address.host} did not run our command {how}.{self._said()}\n"
+            f"`{self._login()} echo ok` must print ok. It does not where a host gives only a "
+            "terminal, or a start-up file always runs tmux. On RunPod, use the address under "
+            '"SSH over exposed TCP", and not ssh.runpod.io.'
+        )
+
+    def _login(self) -> str:
+        """The command by which the user would log in."""
+        address = self.address
+        host = f"{address.user}@{address.host}" if address.user else address.host
+        return f"ssh -p {address.port} {host}" if address.port else f"ssh {host}"
+
+    def _said(self) -> str:
+        """The last lines from ssh and the host, each indented on a new line."""
+        return "\n    ".join(["", *self._program.output]) if self._program else ""

@@ -3,13 +3,12 @@
 The relay cannot read what it passes on: CURVE runs from the notebook to the compute node.
 """
 
-import asyncio
-import contextlib
 import os
 import re
 import select
 import shlex
 import signal
+import socket
 import sys
 import time
 
@@ -24,7 +23,7 @@ from kcoral_server import private_installs, session_store
 from kcoral_server.gateway.admission import explain_end
 from kcoral_server.runner.process import MORE_MEMORY
 from kcoral_server.session_store import SessionDir
-from kcoral_server.single_user import SSH_TIMEOUT
+from kcoral_server.single_user import relay
 from kcoral_server.slurm import commands, job_folder, job_size
 from kcoral_server.slurm.job_folder import JobFolder, JobServer
 from kcoral_server.tokens import OPERATOR, Keyring
@@ -41,25 +40,22 @@ class _Left(Exception):
     """The notebook has said that it wants no more of this job."""
 
 
-def serve(link: str) -> None:
-    """Make the socket `link` lead to the job's server, until the notebook or the job has gone."""
+def serve() -> None:
+    """Relay between our standard streams and the job's server, until either has gone."""
     signal.signal(signal.SIGHUP, lambda *_: sys.exit())
-    token = Keyring().operator  # It is made here if need be, so that the job finds the same one.
+    Keyring()  # The token is made here if need be, so that the job finds the same one.
     try:
         folder = _find_or_submit(msgspec.convert(ask("send-request"), BatchRequest))
         tell("job", folder.job())
         try:
             if server := _await_server(folder):
                 private_installs.serve_in_background(folder.installs)
-                asyncio.run(_relay(link, folder, server, token.reveal()))
+                _relay(folder, server)
         except _Left:
             if not (found := folder.server()) or not found.session:
                 commands.cancel(folder.job())
     except (KCoralError, msgspec.ValidationError) as error:
         tell("error", str(error))
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(link)
 
 
 def _find_or_submit(request: BatchRequest) -> JobFolder:
@@ -168,7 +164,7 @@ def _session_after(job: str, session_id: str) -> SessionDir | None:
 
 
 def _hear_notebook() -> None:
-    """Read what the notebook has sent: empty lines while it is there, and at last "leave"."""
+    """Read what the notebook has sent: "leave", or the end of its input."""
     try:
         said = os.read(0, 4096)
     except OSError:
@@ -179,35 +175,24 @@ def _hear_notebook() -> None:
         sys.exit()
 
 
-async def _relay(link: str, folder: JobFolder, server: JobServer, token: str) -> None:
+def _relay(folder: JobFolder, server: JobServer) -> None:
     address = commands.address_of(server.node, folder.job())
-    has_job = True
 
-    async def connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        nonlocal has_job
+    def connect() -> socket.socket:
         try:
-            far = await asyncio.wait_for(asyncio.open_connection(address, server.port), 2)
-        except (OSError, asyncio.TimeoutError) as error:
+            connection = socket.create_connection((address, server.port), 2)
+        except OSError as error:
             print(
                 f"The login node cannot reach {server.node} on port {server.port}: "
-                f"{str(error) or 'no answer'}. A firewall may be in the way.",
-                flush=True,
+                f"{error}. A firewall may be in the way.",
+                file=sys.stderr,
             )
-            await asyncio.sleep(0.5)  # The notebook tries again at once, and squeue is not free.
-            has_job = commands.state_of(folder.job()).is_alive
-            writer.close()
-        else:
-            await asyncio.gather(_copy(reader, far[1]), _copy(far[0], writer))
+            time.sleep(0.5)  # The notebook tries again at once, and squeue is not free.
+            if not commands.state_of(folder.job()).is_alive:
+                sys.exit()
+            return socket.socket()
+        connection.settimeout(None)
+        return connection
 
-    os.umask(0o077)
-    await asyncio.start_unix_server(connect, link)
-    print(f"\nkcoral-ready {token}", flush=True)
-    while has_job and (await asyncio.to_thread(select.select, [0], [], [], SSH_TIMEOUT))[0]:
-        _hear_notebook()
-
-
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    with contextlib.suppress(OSError), contextlib.closing(writer):
-        while data := await reader.read(1 << 20):
-            writer.write(data)
-            await writer.drain()
+    if any("leave" in line for line in relay(connect)):
+        raise _Left

@@ -245,7 +245,7 @@ def test_with_no_url_a_cell_says_what_to_do(laptop, kernel, tmp_path, cleanup):
 
 
 @pytest.mark.parametrize(
-    "command", ["server", "token create me", "serve-over-ssh link", "doctor", "devices"]
+    "command", ["server", "token create me", "serve-over-ssh", "doctor", "devices"]
 )
 def test_a_command_that_needs_a_server_here_says_so(laptop, tmp_path, command):
     ran = laptop.run(*COMMAND, *command.split(), cwd=tmp_path)
