@@ -49,7 +49,8 @@ def store(path: Path, fields: dict[str, Any], *, replace: bool = True) -> None:
             file.write(json.dumps({"format": FORMAT, **fields}, indent=1).encode())
     except OSError as error:
         raise KCoralError(
-            f"Cannot write {path}: {error.strerror}. Set KCORAL_HOME to a folder that you can use."
+            f"Cannot write {path}: {error.strerror}. Set KCORAL_HOME to a folder that you can use, "
+            "or on an ssh host, choose one with --home."
         ) from None
 
 

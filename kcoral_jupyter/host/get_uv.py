@@ -11,9 +11,10 @@ import urllib.request
 import zipfile
 from http.client import HTTPException
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import unquote, urljoin, urlsplit
 
-from kcoral_jupyter.host.indexes import pages_of
+from kcoral_jupyter.host.indexes import has_index, pages_of
 from kcoral_jupyter.host.messages import HostError, without_credentials
 
 _TIMEOUT = 15
@@ -43,6 +44,25 @@ def download_uv(path: Path, variables: "dict[str, str]") -> None:
         return
     listed = without_credentials("\n    ".join(["", *failures]))
     raise HostError(f"The host could not get uv from a package index:{listed}\n{NO_INDEX}")
+
+
+def dead_extra_indexes(variables: "dict[str, str]") -> "list[str]":
+    """The extra indexes that cannot be reached, or that answer with a server's error."""
+    dead = []
+    for url in variables.get("UV_EXTRA_INDEX_URL", "").split():
+        if url.startswith("http") and has_index(variables):
+            page = without_credentials(f"{url.rstrip('/')}/uv/")
+            try:
+                _opener(url, variables).open(page, timeout=_TIMEOUT).close()
+            except HTTPError as error:
+                if error.code >= 500:
+                    dead.append(url)
+            except (OSError, HTTPException) as error:
+                if not isinstance(
+                    getattr(error, "reason", error), ssl.SSLError
+                ):  # uv may do better.
+                    dead.append(url)
+    return dead
 
 
 def _newest_wheel(page: str, opener: urllib.request.OpenerDirector) -> bytes:

@@ -12,7 +12,6 @@ import contextlib
 import fcntl
 import json
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -20,21 +19,18 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Iterator
 
-from kcoral_jupyter.host.get_uv import NO_INDEX, download_uv
+from kcoral_jupyter.host.get_uv import NO_INDEX, dead_extra_indexes, download_uv
 from kcoral_jupyter.host.indexes import has_index, normalized, uv_variables
 from kcoral_jupyter.host.messages import HostError, without_credentials
+from kcoral_jupyter.host.room import OTHER_HOME
 
 _ANY_PYTHON = ">=3.10"
 _UNREACHABLE = re.compile("Failed to fetch|error sending request")
+_NO_ROOM = re.compile("No space left|quota exceeded", re.IGNORECASE)
 
 
 class IndexUnreachable(HostError):
     """The host could not get an answer from a package index."""
-
-
-def envs_folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "kcoral-jupyter" / platform.machine() / "envs"
 
 
 def is_private(prefix: str) -> bool:
@@ -72,9 +68,19 @@ def run_installer(
             raise
     if process.returncode:
         output = "\n    ".join(["", *last_lines])
+        if _NO_ROOM.search(output):
+            raise HostError(f"The host ran out of room:{output}\n{OTHER_HOME}")
         if _UNREACHABLE.search(output):
             raise IndexUnreachable(f"The host could not reach a package index:{output}\n{NO_INDEX}")
         raise HostError(f"The installer failed:{output}")
+
+
+def _has_locks(folder: Path) -> bool:
+    """Whether `flock` works in a folder. On NFS and Lustre, that is the site's choice."""
+    with tempfile.TemporaryFile(dir=folder) as file, contextlib.suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return True
+    return False
 
 
 class PrivateEnv:
@@ -91,6 +97,7 @@ class PrivateEnv:
         self._ledger = path / "ledger.json"
         self._index_options = index_options
         self._progress = progress
+        self._dead_indexes: list[str] | None = None
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -260,7 +267,12 @@ class PrivateEnv:
         variables = uv_variables(self._index_options)
         variables.setdefault("UV_CACHE_DIR", str(self._root / "uv-cache"))
         variables.setdefault("UV_PYTHON_INSTALL_DIR", str(self._root / "pythons"))
+        # uv compiles with a Python for each core, and a login node limits a user's processes.
+        variables.setdefault("UV_CONCURRENT_INSTALLS", str(min(os.cpu_count() or 1, 8)))
+        self._skip_dead_indexes(variables)
         uv = self._root / "uv"
+        if not _has_locks(self._root):  # uv's cache needs them.
+            variables.setdefault("UV_NO_CACHE", "1")
         with self._lock(self._root / "uv.lock"):
             if not (uv.exists() or shutil.which("uv")):
                 self._progress("Downloading uv")
@@ -268,9 +280,23 @@ class PrivateEnv:
         command = [str(uv) if uv.exists() else "uv", "--color=never", *arguments]
         run_installer(command, variables, self._progress)
 
+    def _skip_dead_indexes(self, variables: "dict[str, str]") -> None:
+        """Do without the host's extra indexes that are down, as pip does. uv would fail."""
+        if self._dead_indexes is None:
+            named = [value for _, value in self._index_options]
+            self._dead_indexes = [url for url in dead_extra_indexes(variables) if url not in named]
+            for url in self._dead_indexes:
+                self._progress(f"Skipping {without_credentials(url)}, which does not answer")
+        if self._dead_indexes:
+            extras = variables.get("UV_EXTRA_INDEX_URL", "").split()
+            alive = (url for url in extras if url not in self._dead_indexes)
+            variables["UV_EXTRA_INDEX_URL"] = " ".join(alive)
+
     @contextlib.contextmanager
     def _lock(self, path: Path) -> Iterator[None]:
-        with open(path, "w") as file:
+        if not _has_locks(path.parent):  # Then only this machine's installations take turns.
+            path = Path(tempfile.gettempdir(), f"kcoral-{os.getuid()}-{path.name}")
+        with open(path, "a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -41,3 +41,10 @@ def free_bytes(folder: Path) -> int:
                 if limit:
                     free = min(free, max(limit - int(used), 0) * 1024)
     return free
+
+
+def require_runnable(folder: Path) -> None:
+    """Create `folder`, and raise if its disk does not let programs run."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+        raise HostError(f"No program can run from {folder}, whose disk is noexec. {OTHER_HOME}")

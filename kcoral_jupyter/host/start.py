@@ -4,25 +4,35 @@ import base64
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter.host.login import login_environment
 from kcoral_jupyter.host.messages import HostError, ask, tell
-from kcoral_jupyter.host.private_env import PrivateEnv, envs_folder
+from kcoral_jupyter.host.places import environment_of, settle
+from kcoral_jupyter.host.private_env import PrivateEnv
+from kcoral_jupyter.host.room import OTHER_HOME, require_room, require_runnable
 
 _HAS_SERVER = "import importlib.util as u, sys; sys.exit(not u.find_spec('kcoral_server'))"
+_FIRST_SET_UP = 500_000_000
+"""The bytes of uv, a Python and our dependencies."""
 
 
 def main(request: "dict[str, Any]") -> None:
     """Carry out what `launchers.host_program.StartRequest` describes."""
     plain_path = os.environ.get("PATH")
-    os.environ.update(login_environment(request["set_up"]))
     try:
-        command = _find(request, plain_path) or _server_of(_private_python(request), request)
+        os.environ.update(login_environment(request["set_up"]))
+        if not os.access("/tmp", os.W_OK):
+            os.environ.setdefault("TMPDIR", tempfile.gettempdir())
+        envs = settle(request["home"])
+        command = _find(request, plain_path) or _server_of(_private_python(envs, request), request)
         os.execv(command[0], command)
-    except (HostError, OSError) as error:
+    except HostError as error:
         tell("error", str(error))
+    except OSError as error:
+        tell("error", f"{error}. {OTHER_HOME}")
 
 
 def _find(request: "dict[str, Any]", plain_path: "str | None") -> "list[str] | None":
@@ -53,12 +63,15 @@ def _server_of(python: str, request: "dict[str, Any]") -> "list[str]":
     return [python, "-m", "kcoral_server", f"for_{request['scheme']}"]
 
 
-def _private_python(request: "dict[str, Any]") -> str:
+def _private_python(envs: Path, request: "dict[str, Any]") -> str:
     """The Python of our own environment. A reconnect leaves that as its session has it."""
     laptop = ask("send-laptop")
-    path = envs_folder() / laptop["name"]
+    path = environment_of(envs, laptop["name"], laptop["former_name"])
     env = PrivateEnv(path, request["index_options"], lambda line: tell("progress", line))
     if not (request["is_reconnect"] and env.record):
+        if not env.record:
+            require_room(path, _FIRST_SET_UP, "an environment")
+            require_runnable(envs)
         with env.locked():
             _update(env, laptop, request["may_wait"])
     os.environ["PATH"] = f"{path / 'bin'}:{os.environ['PATH']}"

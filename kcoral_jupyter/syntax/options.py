@@ -157,6 +157,7 @@ def _time(text: str) -> str:
 
 HOST_OPTIONS: dict[str, Callable[[str], str]] = {
     "python": str,
+    "home": str,
     **dict.fromkeys(_INDEX_OPTIONS, _place_of_packages),
     "slurm": _shell_words,
     "setup": str,
@@ -185,10 +186,16 @@ def index_options(source: object) -> list[tuple[str, str]]:
     return found
 
 
+def add_home_option(parser: argparse.ArgumentParser) -> None:
+    about = "where on an ssh host to keep the environment, saves and copies of projects"
+    parser.add_argument("--home", action="append", default=[], metavar="PATH", help=about)
+
+
 def add_host_options(parser: argparse.ArgumentParser) -> None:
     """Add the options of `HOST_OPTIONS`. Each gives a list."""
     add = functools.partial(parser.add_argument, action="append", default=[])
     add("--python", metavar="PATH", help="a Python on the host that has kcoral-jupyter")
+    add_home_option(parser)
     add_index_options(parser)
     add("--slurm", metavar='"OPTIONS"', help='more options for sbatch, as "--partition gpu"')
     add("--setup", metavar='"LINE"', help='a line to run first in the job, as "module load cuda"')

@@ -1,5 +1,6 @@
 """Servers for one user: inside a notebook's lifetime, or at the far end of their ssh."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -11,6 +12,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
+
+import psutil
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
@@ -49,7 +52,7 @@ def for_ssh() -> None:
 
     The server is detached so that it outlives a dropped tunnel.
     """
-    runtime_dir = _runtime_dir()
+    runtime_dir = _running_server_dir()
 
     def connect() -> socket.socket:
         _ensure_server(runtime_dir)
@@ -72,8 +75,8 @@ def relay(connect: Callable[[], socket.socket]) -> Iterator[str]:
 
 
 def detached() -> None:
-    """Serve until there is neither a session nor a tunnel."""
-    runtime_dir = _runtime_dir()
+    """Serve in the working directory, until there is neither a session nor a tunnel."""
+    runtime_dir = Path.cwd()
     with open(runtime_dir / "server", "w") as lock, open(runtime_dir / "users", "w") as users:
         if not _try_lock(lock):
             return
@@ -97,12 +100,31 @@ def show_presence(server: Server) -> None:
 def _runtime_dir() -> Path:
     """A private folder with a short path, one for each Python and each home."""
     which = hashlib.sha256(os.fsencode(f"{sys.prefix} {home.folder()}")).hexdigest()[:12]
-    runtime_dir = Path(socket_root(), f"kcoral-{os.getuid()}-{which}")
+    # TMPDIR may differ at each login, or be on a network disk that has no locks.
+    root = "/tmp" if os.access("/tmp", os.W_OK) else socket_root()
+    runtime_dir = Path(root, f"kcoral-{os.getuid()}-{which}")
     runtime_dir.mkdir(mode=0o700, exist_ok=True)
-    found = runtime_dir.lstat()
-    if found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise KCoralError(f"{runtime_dir} is not yours alone. Remove it, or set TMPDIR.")
+    if not _is_private(runtime_dir):
+        raise KCoralError(f"{runtime_dir} is not yours alone. Remove it, or use another --home.")
     return runtime_dir
+
+
+def _running_server_dir() -> Path:
+    """The folder of our server. If each login has its own /tmp, only /proc leads to that."""
+    usual = _runtime_dir()
+    if not _is_listening(usual / "socket"):
+        for process in psutil.process_iter(["cwd"]):
+            if os.path.basename(process.info["cwd"] or "") == usual.name:
+                other = Path(f"/proc/{process.pid}/root{process.info['cwd']}")
+                with contextlib.suppress(OSError):
+                    if _is_private(other) and _is_listening(other / "socket"):
+                        return other
+    return usual
+
+
+def _is_private(folder: Path) -> bool:
+    found = folder.lstat()
+    return found.st_uid == os.getuid() and not found.st_mode & 0o077
 
 
 def _try_lock(file: IO[str]) -> bool:

@@ -63,6 +63,11 @@ class Host:
         with open(self.folder / "config", "a") as config:
             config.write(f"{lines}\n")
 
+    def restrict(self, lines):
+        """Add to sshd's configuration, before it runs."""
+        with open(self.folder / "sshd_config", "a") as config:
+            config.write(f"{lines}\n")
+
     @contextlib.contextmanager
     def running(self):
         def is_listening():

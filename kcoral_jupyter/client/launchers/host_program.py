@@ -38,6 +38,7 @@ class StartRequest(TypedDict):
 
     scheme: str
     python: str
+    home: str
     set_up: list[str]
     index_options: list[tuple[str, str]]
     may_wait: bool

@@ -5,12 +5,12 @@ import functools
 import hashlib
 import importlib.util
 import json
-import socket
 import sys
 from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kcoral_jupyter.client.launchers import identity
 from kcoral_jupyter.packages import contents, installed
 
 _START_UP = b"import kcoral_server.worker.children.start_up as s; s.in_private_environment()\n"
@@ -21,9 +21,10 @@ def describe_laptop() -> dict[str, object]:
     """What `host.start` needs to know to make or check the private environment."""
     needed = installed.kernel_packages() - {"kcoral-jupyter"}
     python = "{}.{}".format(*sys.version_info)
-    which = hashlib.sha256(repr((socket.gethostname(), sys.prefix)).encode()).hexdigest()
+    name, former_name = identity.names()
     return {
-        "name": f"py{python}-{which[:10]}",
+        "name": name,
+        "former_name": former_name,
         "python": python,
         "release": hashlib.sha256(repr(_files()).encode()).hexdigest()[:16],
         "versions": {

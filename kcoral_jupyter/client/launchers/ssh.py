@@ -138,6 +138,7 @@ class Ssh(Launcher):
         request = StartRequest(
             scheme=address.scheme,
             python=self._python(),
+            home=address.home,
             set_up=list(address.setup),
             index_options=options.index_options(address),
             may_wait=bool(console),

@@ -19,6 +19,7 @@ _FORMS = "Use local, tcp://host:port, ssh://[user@]host[:port] or slurm://[user@
 _ON_A_HOST = ("ssh", "slurm")
 _SCHEMES_OF = {
     "python": _ON_A_HOST,
+    "home": _ON_A_HOST,
     "index_url": _ON_A_HOST,
     "extra_index_url": _ON_A_HOST,
     "find_links": _ON_A_HOST,
@@ -44,6 +45,7 @@ class Address:
     slurm: str = ""
     setup: tuple[str, ...] = ()
     idle: str = ""
+    home: str = ""
 
     def __str__(self) -> str:
         if self.scheme == "local":
@@ -79,8 +81,9 @@ class Address:
         return replace(self, **changes)
 
     def with_flags(self, args: Namespace) -> "Address":
-        """This address, with the flags of `options.add_host_options` applied."""
-        return self.with_options((name, v) for name in _SCHEMES_OF for v in getattr(args, name))
+        """This address, with those flags of `options.add_host_options` that `args` has."""
+        given = vars(args)
+        return self.with_options((name, v) for name in _SCHEMES_OF for v in given.get(name, ()))
 
 
 def default() -> Address:

@@ -1,0 +1,54 @@
+"""Where we keep things on the host.
+
+By default, what can be made again is in the user's cache folder, and saves, copies of projects and
+logs are in `KCORAL_HOME`. With `--home PATH`, both are `PATH/kcoral-jupyter`. It is not `PATH`
+itself, whose `projects` or `logs` may be the user's own, and we prune ours.
+"""
+
+import os
+import platform
+from pathlib import Path
+
+from kcoral_jupyter.host.messages import HostError, tell
+from kcoral_jupyter.host.room import OTHER_HOME
+
+_OURS = "kcoral-jupyter"
+_RUNPOD_DISK = Path("/workspace")
+
+
+def settle(home: str) -> Path:
+    """Set `KCORAL_HOME` for the `--home` given, if any. Returns the folder of environments."""
+    home = home or _lasting_disk()
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", _OURS)
+    if home:
+        root = Path.home() / os.path.expanduser(os.path.expandvars(home)) / _OURS
+        if "$" in str(root):
+            raise HostError(f"--home {home} names a variable that is not set on the host.")
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        os.environ["KCORAL_HOME"] = os.environ["KCORAL_CACHE"] = str(root)
+    return root / platform.machine() / "envs"
+
+
+def _lasting_disk() -> str:
+    """The default for `--home`: on RunPod, the only disk that a stop does not erase."""
+    is_runpod = "RUNPOD_POD_ID" in os.environ or os.path.exists("/etc/rp_environment")
+    if not (is_runpod and _RUNPOD_DISK.is_dir()) or os.environ.get("KCORAL_HOME"):
+        return ""
+    usual = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", _OURS)
+    if usual.exists() and not (_RUNPOD_DISK / _OURS).exists():  # Release 0.2.0 has been here.
+        tell("note", f"Your sessions are in {usual}, which a stop of the pod erases. {OTHER_HOME}")
+        return ""
+    return str(_RUNPOD_DISK)
+
+
+def environment_of(envs: Path, name: str, former_name: str) -> Path:
+    """A laptop's environment. One that release 0.2.0 made for it is linked to under its new name.
+
+    Environments cannot be moved. Two laptops may have had one former name, and the first keeps it.
+    """
+    path = envs / name
+    if (envs / former_name).is_dir() and not os.path.lexists(path):
+        taken = [os.readlink(each) for each in envs.iterdir() if each.is_symlink()]
+        if former_name not in taken:
+            path.symlink_to(former_name)
+    return envs / os.readlink(path) if path.is_symlink() else path

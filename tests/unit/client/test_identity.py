@@ -1,0 +1,58 @@
+"""The name by which a host knows a laptop's environment."""
+
+import hashlib
+import shutil
+import socket
+import sys
+
+import pytest
+
+from kcoral_jupyter.client.launchers import identity
+from kcoral_jupyter.host.places import environment_of
+
+
+@pytest.fixture
+def names(monkeypatch, tmp_path):
+    def names(*prefixes, host="MacBook-Pro.local", laptop="mine"):
+        """The names in a new process, which sees the packages of each of `prefixes`."""
+        with monkeypatch.context() as patch:
+            patch.setenv("KCORAL_HOME", str(tmp_path / laptop))
+            patch.setattr(socket, "gethostname", lambda: host)
+            patch.setattr(sys, "prefix", prefixes[0])
+            patch.setattr(sys, "path", [f"{p}/lib/python3.12/site-packages" for p in prefixes])
+            return identity.names.__wrapped__()
+
+    return names
+
+
+def test_the_name_outlasts_a_host_name_and_a_launch_by_uv(names):
+    overlay = "/uv/archive-v0/ugIU"
+    found = {
+        names("/a/.venv")[0],
+        names("/a/.venv", host="dhcp-17")[0],
+        names("/uv/builds-v0/.tmpZHLL", overlay, "/a/.venv")[0],
+        names("/uv/builds-v0/.tmp0LZO", overlay, "/a/.venv")[0],
+    }
+    assert len(found) == 1
+    assert names("/uv/builds-v0/.tmpZHLL", overlay)[0] == names("/uv/archive-v0/other")[0]
+
+
+def test_environments_and_laptops_stay_apart(names, tmp_path):
+    first = names("/a/.venv")[0]
+    shutil.copytree(tmp_path / "mine", tmp_path / "clone")
+    others = [
+        names("/b/.venv"),
+        names("/uv/builds-v0/.tmpZHLL", "/c/.venv"),
+        names("/a/.venv", laptop="yours"),
+        names("/a/.venv", laptop="clone"),
+    ]
+    assert len({first, *(name for name, _ in others)}) == 5
+
+
+def test_an_environment_of_0_2_0_is_found_and_kept(names, tmp_path):
+    which = hashlib.sha256(b"('MacBook-Pro.local', '/a/.venv')").hexdigest()[:10]
+    envs = tmp_path / "envs"
+    (old := envs / "py{}.{}-{}".format(*sys.version_info[:2], which)).mkdir(parents=True)
+    assert environment_of(envs, *names("/a/.venv")) == old
+    assert environment_of(envs, *names("/a/.venv", host="dhcp-17")) == old
+    assert environment_of(envs, *names("/a/.venv", laptop="yours")) != old
