@@ -8,7 +8,7 @@ from typing import Any
 
 from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.syntax.options import duration
+from kcoral_jupyter.syntax.options import add_home_option, duration
 
 # This command, in this Python, whether or not it is on the PATH.
 _COMMAND = [sys.executable, "-c", "from kcoral_jupyter.cli import main; raise SystemExit(main())"]
@@ -20,6 +20,7 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_doctor)
     add = parser.add_argument
     add("--url", help="the server; by default KCORAL_URL, else a temporary one on this machine")
+    add_home_option(parser)
     add("--timeout", type=duration, default=120, metavar="TIME", help="for each cell (2m)")
 
 
@@ -27,12 +28,13 @@ def _doctor(args: argparse.Namespace) -> int:
     from kcoral_jupyter.doctor import report, runner
 
     named = args.url or os.environ.get("KCORAL_URL", "").strip()
-    url = str(urls.parse(named)) if named else None
+    address = urls.parse(named or "local").with_flags(args)
+    url = address.with_query if named else None
     if url is None and os.name != "posix":
         raise UsageError("Windows cannot run a server. Name one with --url, or in KCORAL_URL.")
     for number in _STOP_SIGNALS:
         signal.signal(number, _interrupt_once)
-    print(f"Checking {url or 'this machine, with a temporary server'}.", flush=True)
+    print(f"Checking {address if url else 'this machine, with a temporary server'}.", flush=True)
     rows = runner.run(url, _COMMAND, args.timeout, report.print_row)
     print(report.closing_line(rows))
     return int(any(row.status is report.Status.FAILED for row in rows))

@@ -85,13 +85,14 @@ def add_commands(commands: Any) -> None:
         add("--url", help="the server; by default KCORAL_URL, else local")
         add("--host", help="the server's machine, in place of KCORAL_URL (127.0.0.1)")
         add("--port", type=within(1, 65535), help="the server's port, likewise (8000)")
+        options.add_home_option(parser)
 
 
 def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     try:
         _check_options(args)
         _check_tools_arguments(args.tool, args.for_tool)
-        url = _address(args)
+        url = _address(args).with_flags(args)
     except UsageError as error:
         parser.error(str(error))
     payloads = tools.pack_inputs(args.send)
