@@ -50,7 +50,8 @@ def _cached(compiler: Nvrtc | Nvcc, source: Source, arch: str) -> Build:
         return _compile(compiler, source, arch)
     inputs = __version__, compiler.identity, arch, source.text, sorted(source.headers.items())
     key = hashlib.sha256(msgspec.msgpack.encode(inputs)).hexdigest()
-    path = Path(platformdirs.user_cache_dir("kcoral-jupyter", False), "cuda", key)
+    cache = os.environ.get("KCORAL_CACHE") or platformdirs.user_cache_dir("kcoral-jupyter", False)
+    path = Path(cache, "cuda", key)
     with contextlib.suppress(OSError, msgspec.DecodeError):
         cached = msgspec.msgpack.decode(path.read_bytes(), type=Build)
         path.touch()
