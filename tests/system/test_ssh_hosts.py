@@ -13,7 +13,7 @@ from tests.compat.releases import COMMITS
 from tests.support import programs
 from tests.support.notebook import BIN
 from tests.support.paths import ROOT
-from tests.support.server import closed_port, eventually, is_gone
+from tests.support.server import closed_port, eventually
 from tests.support.slowlink import SlowLink
 from tests.support.sshd import Host, wheelhouse
 
@@ -180,7 +180,7 @@ def test_what_0_2_0_left_on_a_host_is_found(open_notebook, tmp_path):
         (project,) = host.home.glob(".local/*/*/projects/*/*")
         first.kill()
         psutil.Process(server).kill()
-        eventually(lambda: is_gone(server))
+        eventually(lambda: not psutil.pid_exists(server))
         second = open_notebook(folder=first.folder, **host.env)
         second.run(f"{CONNECT} --attach night")
         assert second.remote("x").result == "42"

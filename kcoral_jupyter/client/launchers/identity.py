@@ -1,16 +1,16 @@
 """The name of this laptop's environment on a host, which also chooses the private server.
 
-It must last, or a running session is lost. So it does not come from the host name, which macOS
-takes from the network, nor from the path of an environment that uv has made for one launch.
+It must last, or a running session is lost. So it does not follow the host name, which macOS
+takes from the network, nor the path of an environment that uv has made for one launch.
 """
 
 import contextlib
 import functools
 import hashlib
 import re
-import secrets
 import socket
 import sys
+from pathlib import Path
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
@@ -31,14 +31,16 @@ def _name(laptop: str, prefix: str) -> str:
 
 
 def _laptop() -> str:
-    """A random name. Its file's inode is part of it, so that a cloned laptop is another one."""
+    """The host name that the laptop first had, and what tells it from a clone or a namesake."""
     path = home.folder("client", "laptop.json")
+    marks = {"host": socket.gethostname()}
     with contextlib.suppress(KCoralError):
-        if not path.exists():
-            home.store(path, {"name": secrets.token_hex(16)}, replace=False)
-        if stored := home.load(path, "name"):
-            return f"{stored['name']} {path.stat().st_ino}"
-    return socket.gethostname()
+        home.store(path, marks, replace=False)
+        marks = home.load(path, "host") or marks
+    with contextlib.suppress(OSError):
+        marks["home"] = str(Path.home().stat().st_ino)
+        marks["machine"] = Path("/etc/machine-id").read_text()
+    return repr([marks.get(each) for each in ("host", "home", "machine")])
 
 
 def _lasting_prefix() -> str:

@@ -16,7 +16,9 @@ def names(monkeypatch, tmp_path):
     def names(*prefixes, host="MacBook-Pro.local", laptop="mine"):
         """The names in a new process, which sees the packages of each of `prefixes`."""
         with monkeypatch.context() as patch:
-            patch.setenv("KCORAL_HOME", str(tmp_path / laptop))
+            (tmp_path / laptop).mkdir(exist_ok=True)
+            patch.setenv("HOME", str(tmp_path / laptop))
+            patch.setenv("KCORAL_HOME", str(tmp_path / laptop / "kcoral"))
             patch.setattr(socket, "gethostname", lambda: host)
             patch.setattr(sys, "prefix", prefixes[0])
             patch.setattr(sys, "path", [f"{p}/lib/python3.12/site-packages" for p in prefixes])
