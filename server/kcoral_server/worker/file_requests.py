@@ -1,6 +1,7 @@
 """Fetch from the notebook the files that a remote cell uses, just before it does."""
 
 import contextlib
+import importlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -91,6 +92,7 @@ class FileRequests(access_hook.AccessListener):
             if wanted := [n for n in names if self._lacks(n, True) or self._lacks(f"{n}.py", True)]:
                 self._asked.update((f"{name}{end}", True) for name in wanted for end in ("", ".py"))
                 self.request(Need(modules=wanted))
+                importlib.invalidate_caches()  # In a fork, it is the worker that writes the files.
 
     def before_access(self, place: str, is_open: bool) -> None:
         path = self._folder.path_of(place)

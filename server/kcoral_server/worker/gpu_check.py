@@ -9,7 +9,7 @@ are two checks, and neither starts CUDA unless the user's code has, or the build
   table in `gpu_builds`. A mismatch is confirmed by asking torch, since a driver may be newer than
   it says (NVIDIA's containers bring their own `libcuda`).
 - The functions by which code looks for a GPU raise in place of answering "none". That covers
-  libraries, broken drivers, and builds that the table does not know.
+  libraries, scripts, broken drivers, and builds that the table does not know.
 
 Cells that do not use torch still run, and so does the line that installs another build.
 """
@@ -42,7 +42,7 @@ class _Hook(ImportHook):
 
 
 class GpuCheck:
-    """The checks of one worker. They do nothing until `start`."""
+    """The checks of a worker, or of a Python that a cell starts. They wait for `start`."""
 
     def __init__(self) -> None:
         self._pid = 0
@@ -51,12 +51,12 @@ class GpuCheck:
         self._problem: str | None = None
         """Why torch cannot use the GPU. It is "" if it can, and None until torch has been asked."""
 
-    def start(self) -> None:
-        """Begin, as the worker has been given a GPU. A forked worker has torch already."""
+    def start(self) -> ImportHook:
+        """Begin, as the session has been given a GPU. Returns the hook that this installs."""
         self._pid = os.getpid()
-        _Hook(lambda name: None, lambda spec: True, self._around_import)
-        for module in filter(None, map(sys.modules.get, _WATCHED)):
+        for module in filter(None, map(sys.modules.get, _WATCHED)):  # As in a forked worker.
             self._guard(module)
+        return _Hook(lambda name: None, lambda spec: True, self._around_import)
 
     def before_use(self, modules: Iterable[str]) -> None:
         """Raise if code that is about to run needs torch, and that cannot use the GPU."""

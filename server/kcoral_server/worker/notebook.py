@@ -131,6 +131,8 @@ class NotebookService:
             paths = path_literals.inside(folder, texts)
             self.background.detach(wanted, self._shell.execution_count, paths)
         self._channel.await_lease()
+        if files:
+            self._children.publish(has_gpu=bool(self._channel.gpus))
         sync.context.arrived = None
         self._begun_cell = cell_id
         self._recovery.has_settings = True

@@ -33,9 +33,22 @@ def test_a_pool(method, notebook):
     assert cell.stdout == "['row 0', 'row 1', 'row 2']\n"
 
 
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_module_that_only_the_child_imports(method, notebook):
+    (notebook.folder / "generated.py").write_text("WHERE = 'ignored'")
+    (notebook.folder / "rows.py").write_text("def load(end): return __import__('gen' + end).WHERE")
+    cell = notebook.remote(
+        "import multiprocessing, rows\n"
+        f"with multiprocessing.get_context({method!r}).Pool(1) as pool:\n"
+        "    print(pool.map(rows.load, ['erated']))"
+    )
+    assert cell.stdout == "['ignored']\n"
+
+
 def test_a_script(notebook):
     notebook.run("import os, sys\nsys.path.append(os.path.abspath('src'))")  # As `pip install -e`.
-    assert notebook.remote("!python scripts/train.py").stdout.split() == ["src", "ignored", "3"]
+    said = notebook.remote("!python scripts/train.py").stdout
+    assert said.split() == ["src", "ignored", "3"], said
 
 
 def test_the_users_own_sitecustomize_still_runs(notebook):

@@ -55,6 +55,14 @@ def test_a_tensor_alone_is_a_use(gpu_server, open_notebook):
     assert notebook.remote("y = 6 * 7\ny").result == "42"
 
 
+def test_a_script_does_not_fall_back(gpu_server, open_notebook):
+    notebook = open_notebook(gpu_server())
+    (notebook.folder / "train.py").write_text(f"import torch\n{CHOOSE}\nprint('on', device)")
+    said = notebook.remote("!python train.py").stdout
+    assert "GpuUnusable" in said and REMEDY.search(said) and "on cpu" not in said
+    assert "on cpu" in notebook.remote("!CUDA_VISIBLE_DEVICES= python train.py").stdout
+
+
 def test_a_session_without_a_gpu_is_untouched(gpu_server, open_notebook):
     notebook = open_notebook(gpu_server())
     hide = "import os\nos.environ['CUDA_VISIBLE_DEVICES'] = ''"

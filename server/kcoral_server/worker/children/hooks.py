@@ -4,6 +4,8 @@ import contextlib
 import marshal
 import os
 import sys
+from importlib import invalidate_caches
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from kcoral_jupyter.files import access_hook
@@ -33,6 +35,7 @@ class Child(access_hook.AccessListener):
         self._view: dict[str, Any] = {}
         self._view_stamp = (0, 0)
         self._followed = 0
+        self._checks_gpu = False
 
     def view(self) -> dict[str, Any]:
         """What the worker has last published."""
@@ -50,11 +53,25 @@ class Child(access_hook.AccessListener):
     def install_package(self, module: str) -> None:
         link.ask(self._folder, "package", module)
 
-    def find_spec(self, name: str, path: object, target: object = None) -> None:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name in ("torch", "jax") and self._view["has_gpu"] and not self._checks_gpu:
+            self._checks_gpu = True
+            from kcoral_server.worker.gpu_check import GpuCheck  # Too slow for every start.
+
+            return GpuCheck().start().find_spec(name, path, target)
         if path is None and name not in sys.stdlib_module_names:
-            with contextlib.suppress(FileNotFoundError):  # The working directory may be gone.
-                folders = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
-                link.ask(self._folder, "module", name, folders)
+            # The working directory may be gone.
+            with access_hook.suspended(), contextlib.suppress(FileNotFoundError):
+                self._fetch_module(name)
+        return None
+
+    def _fetch_module(self, name: str) -> None:
+        places = (os.path.abspath(each) for each in sys.path if isinstance(each, str))
+        if folders := list(filter(self._is_inside, places)):
+            link.ask(self._folder, "module", name, folders)
+        # A folder keeps the notebook's date, so Python cannot tell that its listing is outdated.
+        if any(os.path.exists(f"{each}/{name}{end}") for each in folders for end in ("", ".py")):
+            invalidate_caches()
 
     def before_access(self, place: str, is_open: bool) -> None:
         """A file that is all there is current. Data loaders use too many to ask about each."""
@@ -75,8 +92,10 @@ class Child(access_hook.AccessListener):
     def _tell(self, method: str, place: str, *rest: object) -> bool:
         """Call a method of the worker's listeners, if the place is in the project."""
         place = os.path.abspath(place)
-        roots = self._view["roots"]
-        is_inside = f"{place}/".startswith(roots) or f"{os.path.realpath(place)}/".startswith(roots)
-        if is_inside:
+        if is_inside := self._is_inside(place):
             link.ask(self._folder, "access", method, place, *rest)
         return is_inside
+
+    def _is_inside(self, place: str) -> bool:
+        roots = self._view["roots"]
+        return f"{place}/".startswith(roots) or f"{os.path.realpath(place)}/".startswith(roots)

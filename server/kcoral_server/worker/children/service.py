@@ -30,7 +30,13 @@ class Children:
     def __init__(self, private: str, serve: Callable[..., None]) -> None:
         self.folder = tempfile.mkdtemp(dir=private if os.access(private, os.W_OK) else "/tmp")
         self._serve = serve
-        self._view = {"prefix": sys.prefix, "roots": (), "import_path": [], "offer": ({}, {})}
+        self._view: dict[str, Any] = {
+            "prefix": sys.prefix,
+            "roots": (),
+            "import_path": [],
+            "offer": ({}, {}),
+            "has_gpu": False,
+        }
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"{self.folder}/socket")
         self._listener.listen(socket.SOMAXCONN)
