@@ -8,7 +8,7 @@ from tests.support.packages import LINUX, MAC, Made
 from tests.support.paths import ROOT
 from tests.support.sshd import WHEELHOUSE, Host, wheelhouse
 
-BUILD = "import torch\ntorch.__version__"
+BUILD = "import trainer\nfrom importlib import metadata\nmetadata.version('torch')"
 LIBRARIES = (
     "from importlib import metadata\n"
     "sorted(p.name for p in metadata.distributions() if p.name.startswith('nvidia_nccl'))"
@@ -17,7 +17,7 @@ LIBRARIES = (
 
 def torch(version, cuda=0, tag=LINUX):
     files = {
-        "torch/__init__.py": "from torch.version import __version__",
+        "torch/__init__.py": "",
         "torch/version.py": f"__version__ = {version!r}",
         "torch/_C.so": version + tag,
     }
@@ -70,9 +70,9 @@ def test_a_second_version_of_cuda_is_refused(connect):
 
 def test_a_version_with_no_build_is_refused_and_the_users_repair_is_kept(connect):
     notebook = connect("2.15.0", "550.54")
-    said = notebook.fails(f"%%kcoral\n{BUILD}", "ModuleNotFoundError").traceback
+    said = notebook.fails("%%kcoral\nimport torch", "ModuleNotFoundError").traceback
     assert "has no build for" in said and "%kcoral %pip install torch==2.14.1+cu126" in said
     assert notebook.remote(LIBRARIES).result == "[]"
     notebook.run("%kcoral %pip install torch==2.14.1+cu126")
-    assert notebook.remote(f"import trainer\n{BUILD}").result == "'2.14.1+cu126'"
+    assert notebook.remote(BUILD).result == "'2.14.1+cu126'"
     assert notebook.remote(LIBRARIES).result == "['nvidia_nccl_cu12']"

@@ -63,7 +63,8 @@ class GpuCheck:
         if not (self._applies() and any(each.partition(".")[0] == "torch" for each in modules)):
             return
         if self._problem is None and "torch" not in sys.modules and self._is_suspect():
-            importlib.import_module("torch")
+            with contextlib.suppress(ModuleNotFoundError):  # The cell's own import says why.
+                importlib.import_module("torch")
         if "torch" in sys.modules and (self._problem is not None or self._is_suspect()):
             self._check_torch()
 
