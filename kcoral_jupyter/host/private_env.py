@@ -194,9 +194,12 @@ class PrivateEnv:
                 ) from None
 
     def unpack(self, pins: "list[str]", folder: str, options: "list[str]") -> None:
-        """Put the index's wheels in a folder of their own, where nothing in them runs."""
+        """Put the index's wheels under a prefix of their own, where nothing in them runs.
+
+        `--target` would mix a wheel's other data, such as a manual page, with its modules.
+        """
         only_wheels = "--no-deps", "--no-build", "--link-mode=symlink", "--no-compile"
-        self._pip("install", *only_wheels, "--target", folder, *options, *pins)
+        self._pip("install", *only_wheels, "--prefix", folder, *options, *pins)
 
     def resolve(
         self, requirements: "list[str]", preferred: "dict[str, str]", options: "list[str]"

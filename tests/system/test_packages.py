@@ -107,9 +107,12 @@ def test_a_compiled_package_is_matched_or_refused(stage, tmp_path):
     Made("secret", files("secret", trap(ran), "linux"), tag=LINUX).publish(stage.index)
     Made("secret", files("secret", "V = 2", "mac"), tag=MAC).install(stage.site)
     Made("absent", files("absent", "V = 3", "mac"), tag=MAC).install(stage.site)
+    page = {"manual-1.0.data/data/share/man/man1/manual.1": ".TH"}
+    Made("manual", files("manual", "V = 5", "linux") | page, tag=LINUX).publish(stage.index)
+    Made("manual", files("manual", "V = 5", "linux"), tag=LINUX).install(stage.site)
     stage.both("wrapper", "import secret", needs=["secret"])
     notebook = stage.connect()
-    assert notebook.remote("import fast\nfast.V").result == "1"
+    assert notebook.remote("import fast, manual\nfast.V, manual.V").result == "(1, 5)"
     for name, why in [("secret", "differs in"), ("wrapper", "secret 1.0"), ("absent", "no wheel")]:
         said = notebook.fails(f"%%kcoral\nimport {name}", "ModuleNotFoundError").traceback
         assert why in said and "%kcoral %pip install" in said

@@ -42,7 +42,9 @@ class UsersInstaller(Installer):
 
     def unpack(self, pins: list[str], folder: str, options: list[str]) -> None:
         only_wheels = "--no-deps", "--only-binary=:all:", "--no-compile"
-        self._install([*only_wheels, "--target", folder, *pins], options)
+        # Or pip would uninstall the environment's own. uv reads nothing but the prefix.
+        untouched = [] if _uses_uv() else ["--ignore-installed", "--no-warn-script-location"]
+        self._install([*only_wheels, *untouched, "--prefix", folder, *pins], options)
 
     def resolve(
         self, wanted: list[str], preferred: dict[str, str], options: list[str]
@@ -60,7 +62,7 @@ class UsersInstaller(Installer):
             self._install(["--no-deps", "--force-reinstall", *matched], options)
 
     def _install(self, arguments: list[str], options: list[str]) -> None:
-        if importlib.util.find_spec("pip") or not shutil.which("uv"):
+        if not _uses_uv():
             flags = [f"--{name}={value}" for name, value in self._index_options]
             torchs_index = "--extra-index-url=https://download.pytorch.org/whl/"
             flags += [each.replace("--torch-backend=", torchs_index) for each in options]
@@ -69,3 +71,7 @@ class UsersInstaller(Installer):
         else:
             command = ["uv", "pip", "install", "--python", sys.executable, *options, *arguments]
             run_installer(command, uv_variables(self._index_options), self.progress)
+
+
+def _uses_uv() -> bool:
+    return not importlib.util.find_spec("pip") and bool(shutil.which("uv"))

@@ -212,7 +212,11 @@ class Plan:
             for entry in sorted(entries, key=lambda each: each.fingerprint.is_pure):
                 self._take_from_notebook(entry, f"The host found no wheel of it. {error}")
             return
-        unpacked = installed.distributions([folder])
+        # Debian's Python adds `local/`, and Fedora's has both `lib` and `lib64`.
+        sites = (
+            site for at in ("", "local/") for site in Path(folder).glob(f"{at}lib*/*/*-packages")
+        )
+        unpacked = installed.distributions(map(str, sites))
         for entry in entries:
             package = unpacked[entry.name]
             if difference := self._difference(entry, package):
