@@ -60,9 +60,9 @@ class Contents:
         for path in self.places:
             with contextlib.suppress(OSError):  # A file that has been deleted is not part of it.
                 hashes[path] = self._hash(path, trusts_record)
-        sources = {path: digest for path, digest in hashes.items() if _is_source(path)}
+        sources = self._telling({k: v for k, v in hashes.items() if _is_source(k)})
         hashes["entry points"] = "".join((self.package.read_text("entry_points.txt") or "").split())
-        return Fingerprint(tags, is_pure, _digest(hashes), _digest(sources or self._summary()))
+        return Fingerprint(tags, is_pure, _digest(hashes), _digest(sources) if sources else "")
 
     def source_hashes(self) -> dict[str, str]:
         """A hash of each Python file, which leaves out what a build for Windows changes."""
@@ -73,11 +73,14 @@ class Contents:
                 hashes[path] = _sha256(
                     b"\n".join(line for line in text.splitlines() if line.strip())
                 )
-        return hashes or self._summary()
+        return self._telling(hashes)
 
-    def _summary(self) -> dict[str, str]:
-        """All that two builds of a package with no Python file have in common."""
-        return {"its description": dict(installed.fields(self.package)).get("Summary", "")}
+    def _telling(self, hashes: dict[str, str]) -> dict[str, str]:
+        """What tells this project from another: files that are not empty, and its description."""
+        found = {path: digest for path, digest in hashes.items() if digest != _sha256(b"")}
+        if summary := dict(installed.fields(self.package)).get("Summary"):
+            found["its description"] = summary
+        return found
 
     def _hash(self, path: str, trusts_record: bool) -> str:
         found = os.stat(self.places[path])

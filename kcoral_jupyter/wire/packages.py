@@ -42,7 +42,7 @@ class Fingerprint(Struct, frozen=True, array_like=True):
     digest: str
     """A hash of all its files."""
     source_digest: str
-    """A hash of the Python files that are the same in each platform's build."""
+    """A hash of the Python files that are the same in each platform's build, or "" for none."""
 
 
 class CatalogEntry(Package, frozen=True, array_like=True):

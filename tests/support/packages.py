@@ -21,6 +21,7 @@ class Made:
     needs: list = field(default_factory=list)
     tag: str = PURE
     entry_points: str = ""
+    summary: str = ""
 
     def publish(self, index):
         """Put its wheel in a folder."""
@@ -41,7 +42,7 @@ class Made:
         return self
 
     def _listed(self, more):
-        header = [f"Name: {self.name}", f"Version: {self.version}"]
+        header = [f"Name: {self.name}", f"Version: {self.version}", f"Summary: {self.summary}"]
         header += [f"Requires-Dist: {each}" for each in self.needs]
         python, abi, platforms = self.tag.split("-")
         tags = "".join(f"Tag: {python}-{abi}-{each}\n" for each in platforms.split("."))

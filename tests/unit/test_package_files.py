@@ -56,9 +56,9 @@ def test_modules_and_origins_are_read_from_the_metadata(site, tmp_path):
         (LINUX, {}, {}, True),
         (LINUX, {}, {"lib/_c.so": "another binary"}, False),
         (MAC, {}, {"lib/_c.so": "mac", "lib/version.py": "mac", "lib/__config__.py": "mac"}, True),
-        (MAC, {}, {"lib/only_on_a_mac.py": ""}, True),
+        (MAC, {}, {"lib/only_on_a_mac.py": "C = 1"}, True),
         (MAC, {}, {"lib/part3.py": "A = 0"}, False),
-        (MAC, {}, {f"lib/other{n}.py": "" for n in range(9)}, False),
+        (MAC, {}, {f"lib/other{n}.py": "C = 1" for n in range(9)}, False),
         (MAC, {"direct_url": FROM_GIT}, {"lib/_c.so": "mac"}, False),
         (LINUX, {"direct_url": FROM_GIT}, {}, True),
         (WINDOWS, {}, {"lib/__init__.py": PATCH, "lib/part1.py": "A = 1\r\nB = 1\r\n"}, True),
@@ -70,6 +70,16 @@ def test_a_compiled_package(tag, how, changes, is_same, site, tmp_path):
     files = SOURCES | {"lib/_c.so": "linux", "lib/version.py": "linux"}
     Made("lib", files | changes, tag=tag).install(site, **how)
     assert (not difference(Made("lib", files, tag=LINUX), tmp_path)) == is_same
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "is_same"),
+    [("Fast", "Fast", True), ("Ours", "Fast", False), ("", "", False)],
+)
+def test_a_package_of_binaries_alone_goes_by_its_description(ours, theirs, is_same, site, tmp_path):
+    Made("lib", {"lib/__init__.py": "", "lib/_c.so": "mac"}, tag=MAC, summary=ours).install(site)
+    hosts = Made("lib", {"lib/__init__.py": "", "lib/_c.so": "linux"}, tag=LINUX, summary=theirs)
+    assert (not difference(hosts, tmp_path)) == is_same
 
 
 @pytest.mark.parametrize("changed", ["lib/table.csv", "lib/version.py", "more.pth"])

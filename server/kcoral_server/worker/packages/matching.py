@@ -5,8 +5,8 @@ git keeps the version that it was forked at. So the files are compared:
 
 - A pure-Python package must have all the same files.
 - So must a compiled one that the notebook's user has built, or whose wheel is for this platform.
-- A wheel for another platform has other binaries. Its Python files must be the same, but for the
-  few that a build writes, such as `version.py`.
+- A wheel for another platform has other binaries. Its description and its Python files must be the
+  same, but for the few that a build writes, such as `version.py`.
 - conda and the like patch some files of a public project. There, nearly all must be the same.
 """
 
@@ -35,6 +35,8 @@ def difference(
     is_same_build = found.tags == wanted.tags and not is_rebuilt
     if wanted.is_pure or is_same_build or theirs.origin in (Origin.OWN, Origin.EDITABLE):
         return "has other files"
+    if not wanted.source_digest:
+        return "has other binaries, and there is nothing else to compare"
     if found.source_digest == wanted.source_digest:
         return ""
     hashes = ask_for_hashes()
