@@ -20,6 +20,7 @@ from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.client.named_environment import NamedEnvironment
 from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client.package_sync import start_package_scan
 from kcoral_jupyter.client.resume import ResumeState
 from kcoral_jupyter.client.states import CONNECTION_STATES, ConnectionState, Machine, Replication
 from kcoral_jupyter.client.variable_sync import VariableSync
@@ -209,6 +210,8 @@ class SessionManager:
         """Open a session. Any that is open is left only once the server has accepted this one."""
         url, hello, project = target
         hello = replace(hello, project=project.for_server())
+        if url.scheme in ("ssh", "slurm") and not url.python:
+            start_package_scan()
         launcher = connect.launcher_for(url, self.frontend, hello)
         helpers = self.frontend, self._variables, self.run_magic, project, self._environment
         new = NotebookSession(launcher, hello, *helpers, self._failures, previous)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -116,6 +117,12 @@ class PackageSync:
             self._progress.finish()
         assert isinstance(answer.message, rpc.PackageList)
         return answer.message
+
+
+def start_package_scan() -> None:
+    """Read the notebook's packages during a login, for the private environment that will ask."""
+    scan = access_hook.suspended()(catalog.prepare)
+    threading.Thread(target=scan, name="kcoral packages", daemon=True).start()
 
 
 def files_for_worker(request: rpc.GetPackage) -> rpc.PackageFiles:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import threading
 from pathlib import Path
 
 from kcoral_jupyter.packages import installed
@@ -16,12 +17,20 @@ _OF_A_MACHINE = re.compile(
 """CUDA's libraries. The host gets those that its own build of a framework asks for."""
 _PLATFORM_NAMES = {"tensorflow-macos": "tensorflow", "tensorflow-intel": "tensorflow"}
 _PUBLIC_LABEL = re.compile(r"\+(cpu|cu\d+|rocm|xpu)")
+_scanning = threading.Lock()
 
 
 def describe(project: tuple[Path, ...]) -> list[CatalogEntry]:
     """The notebook's packages, as they are now. `project` has the folders that a worker has."""
-    fixed, editable = _scan(project, installed.state())
+    with _scanning:
+        fixed, editable = _lasting(project, installed.state())
     return [*fixed, *(_entry(name, Contents(each.package), project) for name, each in editable)]
+
+
+def prepare() -> None:
+    """Do most of the work of `describe` ahead, on any thread. It can take a second."""
+    with _scanning:
+        _scan(installed.state())
 
 
 def contents(name: str) -> Contents:
@@ -32,21 +41,30 @@ def contents(name: str) -> Contents:
 
 
 @functools.lru_cache(1)
-def _scan(
+def _lasting(
     project: tuple[Path, ...], state: object
 ) -> tuple[list[CatalogEntry], list[tuple[str, Contents]]]:
     """The entries that last until something is installed, and the packages that may be edited."""
+    fixed, editable = _scan(state)
+    outside = [(n, each) for n, each in editable if _origin(each, project) is Origin.EDITABLE]
+    inside = [_entry(n, each, project) for n, each in editable if (n, each) not in outside]
+    return fixed + inside, outside
+
+
+@functools.lru_cache(1)
+def _scan(state: object) -> tuple[list[CatalogEntry], list[tuple[str, Contents]]]:
+    """The entries of ordinary packages, and the files of those that were installed with `-e`."""
     fixed: dict[str, CatalogEntry] = {}
     editable = []
     for name, package in installed.distributions().items():
         if name == "kcoral-jupyter" or _OF_A_MACHINE.fullmatch(name):
             continue
         files = Contents(package)
-        if _origin(files, project) is Origin.EDITABLE:
+        if files.is_editable:
             editable.append((name, files))
         elif name in _PLATFORM_NAMES or name not in fixed:  # There, `tensorflow` has no files.
             name = _PLATFORM_NAMES.get(name, name)
-            fixed[name] = _entry(name, files, project)
+            fixed[name] = _entry(name, files, ())
     return list(fixed.values()), editable
 
 
