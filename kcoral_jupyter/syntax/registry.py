@@ -9,7 +9,7 @@ from traitlets import Bool
 from traitlets.config import Configurable
 
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.syntax import cuda, magics
+from kcoral_jupyter.syntax import cuda, magics, marker
 
 _MISPLACED = "%kcoral"
 """The line magic that IPython looks for when `%%kcoral` is not on a cell's first line."""
@@ -30,7 +30,7 @@ def register(
     peek: Callable[[str], Any],
     command: Callable[[str, str], None],
 ) -> KCoral:
-    """Add `%%kcoral`, `%kcoral` and `%kcoral_peek`. The others call `command(name, line)`."""
+    """Add the magics and `# @kcoral`. Each `%kcoral_*` command calls `command(name, line)`."""
 
     def kcoral(text: str, local_ns: dict[str, Any]) -> Any:
         return line(text, local_ns)
@@ -41,6 +41,7 @@ def register(
     _add(shell, _MISPLACED, "line", functools.partial(_refuse_misplaced), magics.CELL)
     for name, parser in magics.COMMANDS.items():
         _add(shell, name, "line", functools.partial(command, name), parser)
+    shell.input_transformers_cleanup.insert(1, marker.as_magic)  # After blank lines have gone.
     shell.configurables.append(config := KCoral(parent=shell))
     return config
 
@@ -51,6 +52,7 @@ def register_cuda(shell: Any, cell: Callable[[str, str], None]) -> None:
 
 def unregister(shell: Any, config: KCoral) -> None:
     shell.configurables.remove(config)
+    shell.input_transformers_cleanup.remove(marker.as_magic)
     for table in shell.magics_manager.magics.values():
         for name in ("kcoral", "kcoral_peek", _MISPLACED, cuda.NAME, *magics.COMMANDS):
             table.pop(name, None)

@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 
 from kcoral_jupyter.syntax import magics
+from kcoral_jupyter.syntax.marker import MAGIC_LINE
 
 _COMMAND = re.compile(rf"%({'|'.join(magics.COMMANDS)})(?:\s+(.*))?")
 _PEEK = re.compile(r"(?:([^\W\d]\w*)\s*=\s*)?%kcoral_peek(?:\s+(.*))?")
 _LOAD = re.compile(r"%(?:re|un)?load_ext\s+kcoral_jupyter(\s+#.*)?")
-MAGIC_LINE = re.compile(r"\s*%%kcoral(?:[ \t]+(.*))?\s*$")
 
 
 class MagicCall(NamedTuple):
@@ -33,7 +33,7 @@ def split(code: str) -> list[Step]:
 
     Each stretch of code keeps its line numbers. A cell with no such magic stays whole.
     """
-    if "kcoral_" not in code or code.lstrip().startswith("%%"):
+    if "kcoral_" not in code or code.lstrip().startswith("%%") or magic_line(code) is not None:
         return [code]
     steps: list[Step] = []
     lines = code.splitlines(keepends=True)
@@ -52,7 +52,7 @@ def split(code: str) -> list[Step]:
 
 
 def magic_line(code: str) -> str | None:
-    """The arguments of `%%kcoral`, if the cell begins with it."""
+    """The arguments of `%%kcoral`, if the cell begins with it or with `# @kcoral`."""
     found = MAGIC_LINE.match(code.lstrip().partition("\n")[0])
     return found[1] or "" if found else None
 

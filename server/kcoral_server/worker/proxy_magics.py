@@ -6,7 +6,7 @@ from typing import Any
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.syntax import magics, registry
-from kcoral_jupyter.syntax.split import MAGIC_LINE
+from kcoral_jupyter.syntax.marker import MAGIC_LINE
 from kcoral_server.worker import peek
 
 
