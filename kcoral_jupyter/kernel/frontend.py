@@ -11,6 +11,7 @@ from kcoral_jupyter.client.frontend import Sink
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.kernel.debugger import Debugger
 from kcoral_jupyter.kernel.sockets import FrontendRequest, Sockets
+from kcoral_jupyter.syntax import editor_requests
 from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire import widgets
 from kcoral_jupyter.wire.environment import Environment
@@ -121,6 +122,8 @@ class KernelFrontend:
         """The content of the reply to a request that has no worker to go to."""
         if request.kind in _EMPTY_REPLIES:
             return {"status": "ok"} | _EMPTY_REPLIES[request.kind]
+        if editor_requests.purpose(request.content):
+            return {"status": "aborted"}
         why = "There is no worker. Run a cell to see why."
         if request.kind == "debug_request":
             asked = {

@@ -19,6 +19,7 @@ from kcoral_jupyter.kernel.executor import Executor
 from kcoral_jupyter.kernel.frontend import KernelFrontend
 from kcoral_jupyter.kernel.parent import Parent
 from kcoral_jupyter.kernel.sockets import FrontendRequest, Sockets
+from kcoral_jupyter.syntax import editor_requests
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.jupyter import COMMS, Message
 
@@ -83,7 +84,7 @@ class Proxy:
         """Whether it is a question, such as for completions, whose answer would come too late."""
         session = self._executor.manager.session
         message = request.message
-        is_question = message.kind.endswith("_request") and message.kind != "execute_request"
+        is_question = message.kind.endswith("_request") and not _is_cell(message)
         is_in_line = request.channel == "shell" and not message.header.get("subshell_id")
         return bool(session and session.running and is_question and is_in_line)
 
@@ -119,6 +120,9 @@ class Proxy:
         if message.kind == "debug_request":
             content = self._frontend.debugger.for_worker(message.content)
             message = dataclasses.replace(message, content=content)
+        elif message.kind == "execute_request":  # An editor's error must not abort the next cell.
+            content = message.content | {"stop_on_error": False}
+            message = dataclasses.replace(message, content=content)
         channel: Any = request.channel
         session.client.send(channel, dataclasses.replace(message, header=header))
         return True
@@ -143,7 +147,9 @@ class Proxy:
     def _serve(self, request: FrontendRequest) -> None:
         is_aborted = self._to_abort > 0
         self._to_abort -= is_aborted
-        if request.message.kind != "execute_request":
+        if self._would_wait_for_background(request):  # It was queued behind that cell's start.
+            self._frontend.answer(request, self._frontend.unanswerable(request.message))
+        elif not _is_cell(request.message):
             self._connect_and_forward(request)
         elif is_aborted:
             self._frontend.answer(request, {"status": "aborted"})
@@ -185,3 +191,9 @@ class Proxy:
             for each in reply.get("payload", ())
         ):
             self._exit()
+
+
+def _is_cell(message: Message) -> bool:
+    """An editor's own code is passed on as a question is: it waits for no GPU and no other cell."""
+    is_editors = editor_requests.purpose(message.content) in editor_requests.ONLY_LOOKING
+    return message.kind == "execute_request" and not is_editors

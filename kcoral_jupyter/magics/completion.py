@@ -1,28 +1,32 @@
 """Tab completion and Shift+Tab help for values that are on the worker. Neither fetches one."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.utils.tokenutil import token_at_cursor
 
 from kcoral_jupyter.magics.comms import CommBridge
+from kcoral_jupyter.magics.variable_views import VariableViews
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.wire.jupyter import Message
 
 _TIMEOUT = 10  # The first completion on a worker takes seconds.
+_CHAIN = re.compile(r"""(?<![\w.])(\w+)(?:\.\w+|\[[^][]+\])*(?:\.\w*|\[["'][^"']*)$""")
+"""A name with attributes and subscripts, which ends in an unfinished attribute or key."""
 
 
 class Introspection:
     """Extends a shell's completion and its kernel's inspection to the worker's values."""
 
-    def __init__(self, sync: ShellSync, comms: CommBridge) -> None:
+    def __init__(self, sync: ShellSync, comms: CommBridge, views: VariableViews) -> None:
         self._sync = sync
         self._comms = comms
-        self._matcher = _matcher(sync, comms)
+        self._views = views
+        self._matcher = _matcher(sync, self._ask, views)
         sync.shell.Completer.custom_matchers.append(self._matcher)
         self._kernel: Any = getattr(sync.shell, "kernel", None)
         if self._kernel:
@@ -35,52 +39,55 @@ class Introspection:
         if self._kernel:
             self._kernel.do_inspect = self._inspect_here
 
+    def _ask(self, name: str, request: Message) -> Message | None:
+        """The worker's reply about a name, unless the notebook has bound that name since."""
+        is_ahead = self._sync.replica.table.bindings[name].status is SyncStatus.AHEAD
+        return None if is_ahead else self._comms.ask("shell", request, _TIMEOUT)
+
     def _inspect(
         self, code: str, cursor_pos: int, detail_level: int = 0, omit_sections: Iterable[str] = ()
     ) -> Any:
         """The content of an `inspect_reply`: the worker's, if it has the latest and answers."""
         token = token_at_cursor(code, cursor_pos)
-        if _is_latest_on_worker(self._sync, token.partition(".")[0]):
+        if stand_in := self._views.stand_in(name := token.partition(".")[0]):
             content = {
                 "code": token,
                 "cursor_pos": len(token),
                 "detail_level": detail_level,
                 "omit_sections": list(omit_sections),
             }
-            reply = self._comms.ask("shell", Message.new("inspect_request", content), _TIMEOUT)
+            reply = self._ask(name, Message.new("inspect_request", content))
             if reply and reply.content.get("status") == "ok":
                 return reply.content
+            # Of an outdated copy, only the help on a method still holds.
+            if self._sync.shell.object_inspect(token).get("type_name") != "method":
+                data = {"text/plain": f"{name}: {stand_in}. Use it in a cell to see it."}
+                return {"status": "ok", "found": True, "data": data, "metadata": {}}
         return self._inspect_here(code, cursor_pos, detail_level, omit_sections)
 
 
-def _is_latest_on_worker(sync: ShellSync, name: str) -> bool:
-    """Whether only the worker has a name, or has changed its value or a part of that."""
-    table = sync.replica.table
-    binding = table.bindings.get(name)
-    if binding is None or binding.status is SyncStatus.AHEAD:
-        return False
-    if name not in sync.shell.user_ns:
-        return True
-    return any(item.status is SyncStatus.STALE for item in (binding, *table.closure(binding.refs)))
-
-
-def _matcher(sync: ShellSync, comms: CommBridge) -> Any:
+def _matcher(
+    sync: ShellSync, ask: Callable[[str, Message], Message | None], views: VariableViews
+) -> Any:
     """A matcher for IPython's completer."""
 
     @context_matcher(identifier="kcoral_jupyter.worker")  # type: ignore[untyped-decorator]
     def complete(context: Any) -> dict[str, Any]:
-        """Names are known here. For their attributes the worker is asked, and nothing moves."""
+        """Names are known here. For their attributes and keys, the worker is asked."""
         token = context.token
         namespace = sync.shell.user_ns
         there = [
             n for n in sync.replica.table.bindings if n not in namespace and results.is_users(n)
         ]
         found = [name for name in there if token and name.startswith(token)]
-        if re.fullmatch(r"\w+\.[\w.]*", token) and token.partition(".")[0] in there:
-            request = Message.new("complete_request", {"code": token, "cursor_pos": len(token)})
-            if reply := comms.ask("shell", request, _TIMEOUT):
-                start = token[: reply.content.get("cursor_start", 0)]
-                found = [start + match for match in reply.content.get("matches", ())]
+        chain = _CHAIN.search(context.text_until_cursor)
+        if chain and views.stand_in(chain[1]):
+            code = chain[0]
+            request = Message.new("complete_request", {"code": code, "cursor_pos": len(code)})
+            if reply := ask(chain[1], request):
+                start = code[: reply.content.get("cursor_start", 0)]
+                before = len(code) - len(token)
+                found = [(start + match)[before:] for match in reply.content.get("matches", ())]
         return {"completions": [SimpleCompletion(text, type="worker") for text in found]}
 
     return complete

@@ -47,7 +47,7 @@ class Extension:
         self._variables = NamespaceSync(shell, self._frontend.notify, sync)
         self._manager = SessionManager(self._frontend, self._variables, target=target)
         self._local = LocalCells(shell, self._manager, self._variables, self._frontend, self._look)
-        self._introspection = completion.Introspection(sync, comms)
+        self._introspection = completion.Introspection(sync, comms, self._local.views)
         self._config = registry.register(shell, self._cell, self._line, self._peek, self._command)
         registry.register_cuda(shell, self._cuda)
         self._checker = AbsentNameChecker(sync)
@@ -75,8 +75,9 @@ class Extension:
         session = self._manager.session
         if not session or not session.client.is_alive:
             return False
-        session.client.send(channel, message)
         must_queue = session.running and channel == "shell" and "subshell_id" not in message.header
+        if not (must_queue and message.kind.endswith("_request")):  # Nobody would read the reply.
+            session.client.send(channel, message)
         return not (session.client.is_quiet or must_queue)
 
     def _before_import(self, module: str) -> None:

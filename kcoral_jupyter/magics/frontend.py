@@ -8,6 +8,7 @@ from kcoral_jupyter import ipykernel_internals
 from kcoral_jupyter.client.frontend import Sink, Terminal
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.magics.comms import CommBridge
+from kcoral_jupyter.syntax import editor_requests
 from kcoral_jupyter.wire.jupyter import Message
 
 
@@ -58,6 +59,12 @@ class ShellFrontend(Terminal):
     def has_page(self) -> bool:
         return bool(self.kernel)
 
+    @property
+    def editors_purpose(self) -> editor_requests.Purpose | None:
+        """What the running request is for, if it is an editor's own."""
+        request = self._shell.get_parent() if self.kernel else {}
+        return editor_requests.purpose(request.get("content", {}))
+
     def pin(self) -> Sink:
         if not self.kernel:
             return _print
@@ -70,6 +77,8 @@ class ShellFrontend(Terminal):
         self.comms.worker_lost()
 
     def notify(self, notice: Notice, display_id: str | None = None, update: bool = False) -> None:
+        if self.editors_purpose:
+            return  # VS Code takes a hidden request's first output for its answer.
         if self.kernel:
             self._shell.display_pub.publish(**notice.content(display_id), update=update)
         elif not display_id:

@@ -14,9 +14,12 @@ from kcoral_jupyter.magics.background import BesideBackground
 from kcoral_jupyter.magics.frontend import ShellFrontend
 from kcoral_jupyter.magics.local_files import LocalFiles
 from kcoral_jupyter.magics.look_runner import LookRunner
+from kcoral_jupyter.magics.variable_views import VariableViews
 from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
+from kcoral_jupyter.syntax import marker
+from kcoral_jupyter.syntax.editor_requests import ONLY_LOOKING, Purpose
 
 
 class LocalCells:
@@ -40,6 +43,7 @@ class LocalCells:
         self._frontend = frontend
         self.files = LocalFiles(manager)
         self.background = BesideBackground(manager, variables)
+        self.views = VariableViews(manager, variables)
         self._looks = LookRunner(shell, manager, variables, self._prepare_again, run_remotely)
         self._trees: list[ast.AST] = []
         self._depth = 0
@@ -49,16 +53,25 @@ class LocalCells:
             "post_execute": self._note_callback,
         }
         shell.ast_transformers.append(self)
+        self._evaluate = shell.user_expressions
+        shell.user_expressions = self._user_expressions
         for event, handler in self._events.items():
             shell.events.register(event, handler)
 
     def close(self) -> None:
         self.files.close()
+        self.views.close()
+        self._shell.user_expressions = self._evaluate
         self._shell.ast_transformers.remove(self)
         for event, handler in self._events.items():
             self._shell.events.unregister(event, handler)
 
     def visit(self, tree: ast.AST) -> ast.AST:
+        purpose = self._frontend.editors_purpose
+        if purpose is Purpose.OVERVIEW:
+            self.views.begin()
+        if purpose in ONLY_LOOKING:
+            return tree
         is_outermost = self._depth == 1 and not self._trees
         if self._depth:
             self._trees.append(tree)
@@ -66,6 +79,8 @@ class LocalCells:
         if is_needed and not _ends_background(tree):
             try:
                 wanted = self._read(tree)
+                if purpose is Purpose.ONE_VALUE:
+                    wanted = self.views.narrowed(wanted)
                 if (
                     is_outermost
                     and isinstance(tree, ast.Module)
@@ -96,6 +111,18 @@ class LocalCells:
             wanted.names |= wanted.writes if with_writes else set()
             wanted.needs.clear()
             self._prepare(self._looks.extend(wanted))
+
+    def _user_expressions(self, expressions: dict[str, str]) -> dict[str, Any]:
+        """Evaluate the expressions that a request asks for after its code, each as a cell."""
+        found: dict[str, Any] = {}
+        for key, code in expressions.items():
+            try:
+                self.visit(ast.parse(code.strip()))
+                found |= self._evaluate({key: code})
+            except (InputRejected, SyntaxError) as error:
+                found[key] = as_content(error) | {"status": "error"}
+            self.views.end()
+        return found
 
     def _read(self, tree: ast.AST) -> CellUsage:
         return cells.of_tree(tree, self._shell.input_transformer_manager.transform_cell)
@@ -149,16 +176,21 @@ class LocalCells:
 
     def _note_callback(self) -> None:
         """Code that runs outside any cell is a widget's callback, or a front end's own."""
-        if not self._depth:
+        if self._frontend.editors_purpose in ONLY_LOOKING:
+            self.views.end()
+        elif not self._depth:
             self._variables.sync.replica.drift.note_unanalysed_code()
 
     def _enter(self, info: Any) -> None:
         self._depth += 1
+        if comment := marker.near_miss(info.raw_cell):
+            text = f"`{comment}` moves nothing, so this cell runs in the notebook. To run it on "
+            self._frontend.notify(notices.warning(text + "the worker, begin it with `# @kcoral`."))
 
     def _leave(self, result: Any) -> None:
         is_blank = result is not None and not (result.info.raw_cell or "").strip()
         self._depth = max(self._depth - (not is_blank), 0)
-        if self._depth:
+        if self._depth or self._frontend.editors_purpose in ONLY_LOOKING:
             return
         self._trees.clear()
         self._note_error(result and result.error_in_exec)

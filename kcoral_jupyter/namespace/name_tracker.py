@@ -32,7 +32,7 @@ class NameTracker:
         self._previous: dict[str, Any] = {}
         self._released: dict[str, int] = {}
         self._hidden: dict[str, Any] = {}
-        self._placeholders: dict[str, _Placeholder] = {}
+        self._placeholders: dict[str, object] = {}
 
     def refresh(self) -> None:
         """Bring the table up to date with the namespace."""
@@ -73,6 +73,12 @@ class NameTracker:
         if name in self._namespace:
             self._hidden[name] = self._namespace.pop(name)
             self._previous.pop(name, None)
+
+    def cover(self, name: str, stand_in: object) -> None:
+        """Bind a name to a stand-in until the next `refresh`."""
+        self.hide(name)
+        self.bind(name, stand_in)
+        self._placeholders[name] = stand_in
 
     def bind(self, name: str, value: Any) -> None:
         """Bind a name without counting that as a change on this side."""

@@ -62,14 +62,14 @@ def test_the_side_with_the_newer_value_answers(notebook):
 
 
 @pytest.mark.system
-def test_the_notebook_answers_if_the_worker_does_not(notebook):
+def test_no_outdated_copy_is_shown_if_the_worker_does_not_answer(notebook):
     notebook.run("import numpy\nvalues = numpy.zeros(500_000)\nbox = [values]")
     cell = notebook.remote("import os\nvalues[:] = 7 * len(box)\nos.getpid()")
     assert "7. 7. 7." in inspected(notebook, "values")
     assert "7., 7., 7." in inspected(notebook, "box")
     os.kill(int(cell.result), signal.SIGSTOP)
     try:
-        assert "0. 0. 0." in inspected(notebook, "values")
+        assert inspected(notebook, "values").startswith("values: ndarray on the worker")
     finally:
         os.kill(int(cell.result), signal.SIGCONT)
     assert notebook.run("int(values[0])").result == "7"
