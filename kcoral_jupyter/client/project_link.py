@@ -53,7 +53,10 @@ class ProjectLink:
         imports = [*project.import_roots(folder), *project.installed_roots(folder)]
         cwd = folder.resolve(".") or ""
         imports = [path for path in dict.fromkeys(imports) if path != cwd]
-        return ProjectView(self._project, cwd, imports, self._local.aliases, self.metadata())
+        aliases = self._local.aliases
+        return ProjectView(
+            self._project, cwd, imports, aliases, self.metadata(), folder.ignores_case
+        )
 
     def metadata(self) -> dict[str, str]:
         """The files that describe the project's own packages."""

@@ -90,15 +90,19 @@ def suspended() -> Iterator[None]:
         _state.is_suspended = was_suspended
 
 
+def is_suspended() -> bool:
+    return _state.is_suspended
+
+
 @functools.cache
 def _install() -> None:
     """Put the hooks in place. Python has no way to take an audit hook out again."""
     sys.addaudithook(_audit)
     for name in ("stat", "lstat", "access"):
-        setattr(os, name, _Announcing(getattr(os, name)))
+        setattr(os, name, Announcing(getattr(os, name)))
 
 
-class _Announcing:
+class Announcing:
     """A function of `os` that first announces its path. Like a built-in, it is never a method.
 
     It equals the built-in, so it is in each set or table that the built-in is in, as in
@@ -115,7 +119,7 @@ class _Announcing:
         return self._function(path, *args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self._function
+        return other is self or self._function == other
 
     def __hash__(self) -> int:
         return hash(self._function)
@@ -164,6 +168,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 
 def _announce_listing(event: str, path: object, caller: FrameType | None) -> None:
     """The entries that `scandir` gives tell their kind and size with no further event."""
+    if caller and "__tracebackhide__" in caller.f_code.co_varnames:  # A wrapper of the function.
+        caller = caller.f_back
     is_walk = caller and caller.f_globals.get("__name__") == "os"
     if not _is_searching(caller):
         _announce(path, LISTING if event == "os.listdir" or is_walk else "*")

@@ -4,6 +4,7 @@ A path is relative to the project's root. In a mounted folder, it begins with th
 """
 
 import contextlib
+import functools
 import os
 import re
 import shlex
@@ -166,6 +167,17 @@ class Folder:
 
     def exists(self, path: str) -> bool:
         return self.stamp(path) is not None
+
+    @functools.cached_property
+    def ignores_case(self) -> bool:
+        """Whether the root's disk ignores letter case. A name is tried, so nothing is written."""
+        for place in (*map(self.place, self.children()), str(self.root)):
+            above, name = os.path.split(place)
+            other = name.swapcase()
+            if name.isascii() and other != name:
+                is_found = os.path.lexists(os.path.join(above, other))
+                return is_found and other not in os.listdir(above)
+        return False
 
     def entry(self, path: str, *, with_digest: bool = True) -> FileEntry:
         """Describe what is at `path` now: a file, a folder, a link or nothing."""

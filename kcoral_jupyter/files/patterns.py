@@ -81,10 +81,10 @@ class PathSet:
         if not (deep or is_pattern(pattern)):
             yield from self.paths.intersection([*parents(pattern), pattern])
             return
-        for level in levels(join(pattern, "**") if deep else pattern, self._children, self._exists):
+        for level in levels(join(pattern, "**") if deep else pattern, self.children, self._exists):
             yield from self.paths.intersection(level)
 
-    def _children(self, folder: str) -> list[str]:
+    def children(self, folder: str) -> list[str]:
         return [each for each in list(self._below.get(folder, ())) if folder or each[0] != "/"]
 
     def _exists(self, path: str) -> bool:

@@ -43,6 +43,8 @@ class ProjectView(Struct, frozen=True):
     """Folders that the worker has already, and its paths for them."""
     metadata: dict[str, str] = {}
     """The `.dist-info` files of the packages that were installed from the project."""
+    ignores_case: bool = False
+    """Whether the notebook's disk takes `Data` for `data`. Then Unicode form is ignored too."""
 
 
 class Join(_RpcRequest, frozen=True, tag="Join"):

@@ -17,6 +17,7 @@ from kcoral_jupyter.wire.files import Need, Origin
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.children import link
 from kcoral_server.worker.file_signs import Sign
+from kcoral_server.worker.file_spellings import Spellings
 from kcoral_server.worker.file_sync import WorkerFileSync
 from kcoral_server.worker.git_skeletons import GitSkeletons, names_git
 from kcoral_server.worker.project_copy import ProjectCopy
@@ -46,15 +47,17 @@ class FileRequests(access_hook.AccessListener):
         """The folder of the socket on which a fork asks the worker."""
         self._git = GitSkeletons(copy, files, channel)
         access_hook.add(self)
+        self._spellings = Spellings(copy.folder, files)
 
     def close(self) -> None:
-        if self in access_hook.listeners:
-            access_hook.listeners.remove(self)
+        for each in {self, self._spellings}.intersection(access_hook.listeners):
+            access_hook.listeners.remove(each)
 
     def begin_cell(self) -> None:
         self._asked.clear()
         self._followed.clear()
         self._misses.clear()
+        self._spellings.forget()
         self.unsynced.begin_cell()
         self._git.begin_cell()
 
