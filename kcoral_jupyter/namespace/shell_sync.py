@@ -75,6 +75,7 @@ class ShellSync:
         self._writes: set[str] = set()
         self._running: tuple[list[ast.AST], CodeUsage] | None = None
         self._history_seen = 0
+        self._for_cell = contextlib.ExitStack()
         self._new_replica()
         self.process_state.find_own_modules()
         tracebacks.install(shell, lambda error: self._explain_name(error) or explain_error(error))
@@ -207,10 +208,17 @@ class ShellSync:
         self._writes = usage.writes
         if "triton" in sys.modules:
             triton_cache.watch(self.shell.user_ns, usage.writes)
+        has_torch = "torch" in sys.modules or "torch" in usage.modules
+        if self.is_worker and self.arrivals.uses_mps(usage) and has_torch:
+            with contextlib.suppress(ImportError):  # The cell's own import will say why.
+                from kcoral_jupyter.values import apple_gpu
+
+                self._for_cell.enter_context(apple_gpu.AsOwnDevice())
         return usage
 
     def after_cell(self) -> int:
         """Record what a cell has done. Returns the bytes that it has freed on the other side."""
+        self._for_cell.close()
         self.process_state.publish()
         if self._running:
             self._note_calls(*self._running)

@@ -234,8 +234,8 @@ class NotebookService:
         summary = self.sync.replica.receive(payload)
         self._deleted |= summary.deleted
         self.sync.arrivals.check_parts(summary.arrived)
-        if os.environ.get("CUDA_VISIBLE_DEVICES"):
-            self.sync.arrivals.check_devices(filter(results.is_users, summary.arrived))
+        has_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
+        self.sync.arrivals.check_devices(filter(results.is_users, summary.arrived), has_gpu)
 
     def _hand_over(self, budget: int = BUDGET, **about_join: Any) -> None:
         """End the worker's turn: report what changed, with values up to `budget` bytes."""
