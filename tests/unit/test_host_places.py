@@ -76,7 +76,7 @@ def uv_is_given(folder, options=()):
     said = []
     env = PrivateEnv(folder / "envs" / "one", list(options), said.append)
     with env.locked():
-        env.create("3.12")
+        env.unpack(["six"], "there", [])
     return dict(line.split("=", 1) for line in said if line.startswith("UV_"))
 
 
