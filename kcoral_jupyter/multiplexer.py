@@ -60,7 +60,9 @@ class Multiplexer:
         with contextlib.suppress(OSError):  # A Unix socket has no such delay.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sockets[number] = connection
-        threading.Thread(target=self._forward, args=[number, connection], daemon=True).start()
+        threading.Thread(
+            target=self._forward, args=[number, connection], name="kcoral relay", daemon=True
+        ).start()
 
     def write(self, data: bytes) -> None:
         with self._writing, contextlib.suppress(OSError, ValueError):

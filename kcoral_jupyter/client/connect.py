@@ -28,7 +28,7 @@ def launcher_for(address: Address, console: Console, hello: Hello | None = None)
         case "tcp":
             return tcp.Tcp(address)
         case "ssh":
-            return ssh.Ssh(address, console if is_attended else None)
+            return ssh.Ssh(address, console if is_attended else None, hello.attach if hello else "")
         case "slurm" if hello and is_attended:
             return slurm.Slurm(address, console, hello)
     raise UsageError("A slurm:// URL submits a job for a notebook's cells, and serves only those.")

@@ -5,9 +5,12 @@ logs are in `KCORAL_HOME`. With `--home PATH`, both are `PATH/kcoral-jupyter`. I
 itself, whose `projects` or `logs` may be the user's own, and we prune ours.
 """
 
+import contextlib
+import json
 import os
 import platform
 from pathlib import Path
+from typing import Iterator, NamedTuple
 
 from kcoral_jupyter.host.messages import HostError, tell
 from kcoral_jupyter.host.room import OTHER_HOME
@@ -34,21 +37,47 @@ def _lasting_disk() -> str:
     is_runpod = "RUNPOD_POD_ID" in os.environ or os.path.exists("/etc/rp_environment")
     if not (is_runpod and _RUNPOD_DISK.is_dir()) or os.environ.get("KCORAL_HOME"):
         return ""
-    usual = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", _OURS)
+    usual = _usual_home()
     if usual.exists() and not (_RUNPOD_DISK / _OURS).exists():  # Release 0.2.0 has been here.
         tell("note", f"Your sessions are in {usual}, which a stop of the pod erases. {OTHER_HOME}")
         return ""
     return str(_RUNPOD_DISK)
 
 
-def environment_of(envs: Path, name: str, former_name: str) -> Path:
+def environment_of(envs: Path, name: str, former_names: "list[str]") -> Path:
     """A laptop's environment. One that release 0.2.0 made for it is linked to under its new name.
 
     Environments cannot be moved. Two laptops may have had one former name, and the first keeps it.
     """
     path = envs / name
-    if (envs / former_name).is_dir() and not os.path.lexists(path):
-        taken = [os.readlink(each) for each in envs.iterdir() if each.is_symlink()]
-        if former_name not in taken:
-            path.symlink_to(former_name)
+    taken = [os.readlink(each) for each in envs.glob("*") if each.is_symlink()]
+    for former in former_names:
+        if (envs / former).is_dir() and former not in taken:
+            with contextlib.suppress(OSError):  # It has an environment, or the disk has no links.
+                path.symlink_to(former)
     return envs / os.readlink(path) if path.is_symlink() else path
+
+
+class Running(NamedTuple):
+    """A session that a private server on this machine has open."""
+
+    id: str
+    name: str
+    server_pid: int
+    environment: Path
+
+
+def running_sessions(envs: Path) -> "Iterator[Running]":
+    """The open sessions of all the environments in `envs`. See `kcoral_server.session_store`."""
+    home = Path(os.environ.get("KCORAL_HOME") or _usual_home()).expanduser()
+    for file in home.glob("sessions/*/session.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            record = json.loads(file.read_bytes())
+            command = Path(f"/proc/{record['server']}/cmdline").read_bytes().split(b"\0")
+            environment = Path(os.fsdecode(command[0])).parent.parent
+            if environment.parent == envs and b"detached" in command:
+                yield Running(file.parent.name, record["name"], record["server"], environment)
+
+
+def _usual_home() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", _OURS)

@@ -10,7 +10,7 @@ from typing import Any
 
 from kcoral_jupyter.host.login import login_environment
 from kcoral_jupyter.host.messages import HostError, ask, tell
-from kcoral_jupyter.host.places import environment_of, settle
+from kcoral_jupyter.host.places import Running, environment_of, running_sessions, settle
 from kcoral_jupyter.host.private_env import PrivateEnv
 from kcoral_jupyter.host.room import OTHER_HOME, require_room, require_runnable
 
@@ -64,11 +64,25 @@ def _server_of(python: str, request: "dict[str, Any]") -> "list[str]":
 
 
 def _private_python(envs: Path, request: "dict[str, Any]") -> str:
-    """The Python of our own environment. A reconnect leaves that as its session has it."""
+    """The Python of our own environment, or of the one that runs the session to attach to.
+
+    A reconnect or an attach leaves the environment as its session has it.
+    """
     laptop = ask("send-laptop")
-    path = environment_of(envs, laptop["name"], laptop["former_name"])
+    path = environment_of(envs, laptop["name"], laptop["former_names"])
+    running = list(running_sessions(envs))
+    named = request["attach"].casefold()
+    in_use = [
+        each.environment for each in running if named and named in (each.id, each.name.casefold())
+    ]
+    if request["environment"]:
+        in_use = [Path(request["environment"])]
+    if in_use and path not in in_use:
+        path = in_use[0]
+    tell("environment", str(path))
     env = PrivateEnv(path, request["index_options"], lambda line: tell("progress", line))
-    if not (request["is_reconnect"] and env.record):
+    _refuse_other_release(env, laptop["version"], running)
+    if not (in_use and env.record):
         if not env.record:
             require_room(path, _FIRST_SET_UP, "an environment")
             require_runnable(envs)
@@ -78,6 +92,19 @@ def _private_python(envs: Path, request: "dict[str, Any]") -> str:
     os.environ.pop("PYTHONHOME", None)
     os.environ.setdefault("IPYTHONDIR", str(path / "ipython"))
     return env.python
+
+
+def _refuse_other_release(env: PrivateEnv, version: str, running: "list[Running]") -> None:
+    """Raise if another release runs sessions there. With its files replaced, it could not save."""
+    theirs = [each for each in running if each.environment == env.path]
+    installed = env.installed().get("kcoral-jupyter", version)
+    if theirs and installed != version:
+        names = ", ".join(each.name or each.id for each in theirs)
+        raise HostError(
+            f"The notebook has kcoral-jupyter {version}, and {installed} still runs sessions on "
+            f"the host: {names}. Connect again when they have ended. To save and end them now, run "
+            f"`kill {theirs[0].server_pid}` there. `--attach` then restores them."
+        )
 
 
 def _update(env: PrivateEnv, laptop: "dict[str, Any]", may_wait: bool) -> None:

@@ -48,8 +48,8 @@ class Host:
         )
         ssh = programs.require("ssh")
         (folder / "ssh").write_text(
-            f'#!/bin/sh\ncase "$*" in *BatchMode=yes*) echo batch;; *) echo asking;; esac '
-            f'>>{folder}/logins\nexec {ssh} -F {folder}/config "$@"\n'
+            f'#!/bin/sh\ncase "$*" in -G*) ;; *BatchMode=yes*) echo batch;; *) echo asking;; '
+            f'esac >>{folder}/logins\nexec {ssh} -F {folder}/config "$@"\n'
         )
         (folder / "ssh").chmod(0o755)
         if os.geteuid() == 0:

@@ -5,15 +5,18 @@ import os
 import socket
 import subprocess
 import sys
+from importlib import metadata
 
 import psutil
 import pytest
 
+from kcoral_jupyter.client.launchers import ssh_options
+from kcoral_jupyter.version import __version__
 from tests.compat.releases import COMMITS
 from tests.support import programs
 from tests.support.notebook import BIN
 from tests.support.paths import ROOT
-from tests.support.server import closed_port, eventually
+from tests.support.server import closed_port, eventually, is_gone
 from tests.support.slowlink import SlowLink
 from tests.support.sshd import Host, wheelhouse
 
@@ -78,11 +81,18 @@ def test_the_users_forwards_and_master_are_left_to_their_terminal(host, open_not
     ("sshd", "bashrc"),
     [
         ("ForceCommand bash -i", ""),
+        ("ForceCommand script -qc bash /dev/null", ""),
+        ('ForceCommand script -qc "$SSH_ORIGINAL_COMMAND" /dev/null', ""),
         ("", "exec sh"),
+        ("", "exec zsh -i"),
+        ("", "exec tcsh"),
+        ("", "read one; read two; read three"),
         ("", "printf hello; read answer; (for n in $(seq 100); do echo hi; sleep .05; done) &"),
     ],
 )
 def test_a_shell_in_the_way(host, open_notebook, sshd, bashrc):
+    for program in {"script", "zsh", "tcsh"} & {*sshd.split(), *bashrc.split()}:
+        programs.require(program)
     host.restrict(sshd)
     (host.home / ".bashrc").write_text(bashrc)
     with host.running():
@@ -91,11 +101,34 @@ def test_a_shell_in_the_way(host, open_notebook, sshd, bashrc):
         assert notebook.remote("6 * 7").result == "42"
 
 
-@pytest.mark.parametrize("shell", ["tcsh", "fish", "zsh"])
+@pytest.mark.parametrize("shell", ["tcsh", "fish", "zsh", "dash"])
 def test_other_shells_run_our_command(host, open_notebook, shell):
     host.restrict(f'ForceCommand exec {programs.require(shell)} -c "$SSH_ORIGINAL_COMMAND"')
     with host.running():
         assert "ssh://GpuBox" in open_notebook(**host.env).run(CONNECT).notices
+
+
+@pytest.mark.parametrize("config", ["StdinNull yes\nRequestTTY no", "RemoteCommand tmux new -A"])
+def test_a_config_that_is_for_other_uses(host, open_notebook, config):
+    host.configure(config)
+    with host.running():
+        assert "ssh://GpuBox" in open_notebook(**host.env).run(CONNECT).notices
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "limit"),
+    [
+        ("", "GpuBox", "15"),
+        ("ConnectTimeout 60", "GpuBox", "60"),
+        ("", "Inner", "none"),
+        ("ProxyCommand log-in-with-a-browser %h", "GpuBox", "none"),
+    ],
+)
+def test_a_proxy_has_time_for_its_own_login(host, config, name, limit):
+    host.configure(config)
+    ssh = str(host.folder / "ssh")
+    settings = subprocess.check_output([ssh, "-G", *ssh_options.for_host(ssh, [name]), name])
+    assert f"connecttimeout {limit}" in settings.decode().splitlines()
 
 
 def test_a_host_that_runs_no_command_is_named(host, open_notebook):
@@ -103,6 +136,13 @@ def test_a_host_that_runs_no_command_is_named(host, open_notebook):
     with host.running():
         said = open_notebook(**host.env).fails(CONNECT, "ConnectError").traceback
     assert "Your client has no PTY" in said and "SSH over exposed TCP" in said
+
+
+def test_a_program_that_only_reads_is_not_waited_for(host, open_notebook):
+    (host.home / ".bashrc").write_text(f"echo Welcome; exec {programs.require('fish')}")
+    with host.running():
+        said = open_notebook(**host.env).fails(CONNECT, "ConnectError").traceback
+    assert "Welcome" in said and "start-up file" in said and "90 s" not in said
 
 
 def test_a_banner_is_shown_while_the_login_waits(host, open_notebook, tmp_path):
@@ -114,6 +154,7 @@ def test_a_banner_is_shown_while_the_login_waits(host, open_notebook, tmp_path):
         notebook = open_notebook(**host.env)
         cell = notebook.start(CONNECT)
         notebook.wait_until(lambda: "https://example.com/a/1" in cell.notices)
+        eventually(lambda: len(host.logins()) == 2)  # A slow host is probed, and not given up on.
         (tmp_path / "visited").touch()
         assert notebook.finish(cell).status == "ok"
 
@@ -164,24 +205,50 @@ def test_all_goes_in_the_chosen_home_whatever_the_laptop_is_called(open_notebook
         assert {each.name for each in host.home.iterdir()} == {"quota", ".profile"}
 
 
+def test_a_running_session_is_attached_to_from_another_environment(open_notebook, tmp_path):
+    with Host(tmp_path, **wheelhouse()).running() as host:
+        first = open_notebook(**host.env)
+        first.run(f"{CONNECT} --name Night")
+        first.remote("running = (n for n in [5])")
+        first.kill()
+        second = open_notebook(KCORAL_HOME=str(tmp_path / "another laptop"), **host.env)
+        second.run("import socket\nsocket.gethostname = lambda: 'dhcp-17'")
+        second.run(f"{CONNECT} --attach night")
+        assert second.remote("next(running)").result == "5"
+        assert_survives_a_drop(second)
+        assert len(list(host.home.glob(".cache/*/*/envs/*/release.json"))) == 1
+
+
+def test_run_keeps_to_the_chosen_home(host, tmp_path):
+    command = [BIN / "kcoral-jupyter", "run", "python", "--url", "ssh://GpuBox", "--home", "~/a b"]
+    with host.running():
+        subprocess.run([*command, "--", "-c", "pass"], env=os.environ | host.env, check=True)
+    assert (host.home / "a b/kcoral-jupyter/logs").exists() and not (tmp_path / "far").exists()
+
+
 def test_what_0_2_0_left_on_a_host_is_found(open_notebook, tmp_path):
     archive = subprocess.run(["git", "archive", COMMITS["0.2.0"]], cwd=ROOT, capture_output=True)
     if archive.returncode:
         pytest.skip("needs a clone with the commit of 0.2.0")
     (old := tmp_path / "old").mkdir()
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=old, check=True)
+    about = metadata.distribution("kcoral-jupyter").read_text("METADATA")
+    (info := old / "kcoral_jupyter-0.2.0.dist-info").mkdir()
+    (info / "METADATA").write_text(about.replace(f"Version: {__version__}", "Version: 0.2.0"))
     with Host(tmp_path, **wheelhouse()).running() as host:
         first = open_notebook(PYTHONPATH=f"{old}:{old}/server", **host.env)
         assert first.run("import kcoral_jupyter as k\nk.__version__").result == "'0.2.0'"
         first.run(f"{CONNECT} --name night")
         server = int(first.remote("import psutil\nx = 42\npsutil.Process().parent().ppid()").result)
-        first.run("%kcoral_save")
         (record,) = host.home.glob(".cache/*/*/envs/*/release.json")
         (project,) = host.home.glob(".local/*/*/projects/*/*")
         first.kill()
-        psutil.Process(server).kill()
-        eventually(lambda: not psutil.pid_exists(server))
         second = open_notebook(folder=first.folder, **host.env)
+        before = record.read_text()
+        said = second.fails(CONNECT, "ConnectError").traceback
+        assert "night" in said and f"kill {server}" in said and record.read_text() == before
+        psutil.Process(server).terminate()
+        eventually(lambda: is_gone(server))
         second.run(f"{CONNECT} --attach night")
         assert second.remote("x").result == "42"
         assert second.remote("import sys\nprint(sys.prefix)").stdout == f"{record.parent}\n"

@@ -12,7 +12,7 @@ import re
 import socket
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import IO, Any, TypedDict
 
@@ -24,10 +24,14 @@ from kcoral_jupyter.multiplexer import Multiplexer
 from kcoral_jupyter.wire.tokens import Token
 
 LOADER = (
-    'import json, sys; print("\\nkcoral-send-program null", flush=True); '
+    "import json, os, sys, tty; os.isatty(0) and tty.setraw(0); "
+    'print("\\nkcoral-send-program null", flush=True); '
     "exec(json.loads(next(line for line in sys.stdin if line[0] == chr(34))))"
 )
-"""What the host's Python is started with. It runs the first line that is a string in JSON."""
+"""What the host's Python is started with. It runs the first line that is a string in JSON.
+
+We ask for no terminal, but a host that records its sessions has one, which would cut long lines.
+"""
 
 _MESSAGE = re.compile(r"kcoral-([a-z-]+) (.+)")
 _LINES_KEPT = 20
@@ -39,11 +43,13 @@ class StartRequest(TypedDict):
     scheme: str
     python: str
     home: str
+    attach: str
+    environment: str
+    """The private environment that an earlier login has reported, which a reconnect keeps to."""
     set_up: list[str]
     index_options: list[tuple[str, str]]
     may_wait: bool
     """Whether a user is there to see an installation's progress."""
-    is_reconnect: bool
 
 
 class HostProgram:
@@ -70,7 +76,7 @@ class HostProgram:
         )
         assert self._process.stdout and self._process.stdin
         self._streams = Multiplexer(self._process.stdout, self._process.stdin)
-        threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
+        _start_thread(self._listen, self._process.stdout)
 
     @property
     def is_running(self) -> bool:
@@ -103,7 +109,7 @@ class HostProgram:
 
         Anyone on this machine can connect to it, and the server admits only its own token.
         """
-        threading.Thread(target=self._accept, daemon=True).start()
+        _start_thread(self._accept)
         return self._endpoint
 
     def end(self, patience: float = 0) -> None:
@@ -128,10 +134,7 @@ class HostProgram:
                 self._streams.add(number, self._listener.accept()[0])
 
     def _listen(self, stdout: IO[bytes]) -> None:
-        errors = threading.Thread(
-            target=self._read_errors, args=[self._process.stderr], daemon=True
-        )
-        errors.start()
+        errors = _start_thread(self._read_errors, self._process.stderr)
         try:
             for line in self._streams.lines():
                 if found := _MESSAGE.fullmatch(line.strip()):
@@ -153,6 +156,12 @@ class HostProgram:
     def _keep(self, line: str) -> None:
         if line.strip():
             self.output = [*self.output, line.strip()][-_LINES_KEPT:]
+
+
+def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name="kcoral ssh", daemon=True)
+    thread.start()
+    return thread
 
 
 def _decode(kind: str, text: str) -> Any:

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import re
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -20,9 +21,11 @@ _TEMPORARY = re.compile(r"[/\\](\.tmp\w+|(archive|builds)-v\d+[/\\].+)$")
 
 
 @functools.cache
-def names() -> tuple[str, str]:
-    """The name, and the one that release 0.2.0 would give."""
-    return _name(_laptop(), _lasting_prefix()), _name(socket.gethostname(), sys.prefix)
+def names() -> tuple[str, list[str]]:
+    """The name, and those that release 0.2.0 gave under each host name that we know of."""
+    first = _first_host_name()
+    hosts = [socket.gethostname(), first, *_name_off_the_network()]
+    return _name(_laptop(first), _lasting_prefix()), [_name(each, sys.prefix) for each in hosts]
 
 
 def _name(laptop: str, prefix: str) -> str:
@@ -30,13 +33,28 @@ def _name(laptop: str, prefix: str) -> str:
     return "py{}.{}-{}".format(*sys.version_info[:2], which[:10])
 
 
-def _laptop() -> str:
-    """The host name that the laptop first had, and what tells it from a clone or a namesake."""
+def _first_host_name() -> str:
     path = home.folder("client", "laptop.json")
     marks = {"host": socket.gethostname()}
     with contextlib.suppress(KCoralError):
         home.store(path, marks, replace=False)
         marks = home.load(path, "host") or marks
+    return marks["host"]
+
+
+def _name_off_the_network() -> list[str]:
+    """A Mac's host name where the network gives it none."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        ask = ["scutil", "--get", "LocalHostName"]
+        return [
+            subprocess.check_output(ask, stderr=subprocess.DEVNULL, text=True).strip() + ".local"
+        ]
+    return []
+
+
+def _laptop(host: str) -> str:
+    """A host name, and what tells this laptop from a clone or a namesake."""
+    marks = {"host": host}
     with contextlib.suppress(OSError):
         marks["home"] = str(Path.home().stat().st_ino)
         marks["machine"] = Path("/etc/machine-id").read_text()

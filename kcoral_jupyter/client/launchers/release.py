@@ -21,11 +21,12 @@ def describe_laptop() -> dict[str, object]:
     """What `host.start` needs to know to make or check the private environment."""
     needed = installed.kernel_packages() - {"kcoral-jupyter"}
     python = "{}.{}".format(*sys.version_info)
-    name, former_name = identity.names()
+    name, former_names = identity.names()
     return {
         "name": name,
-        "former_name": former_name,
+        "former_names": former_names,
         "python": python,
+        "version": metadata.version("kcoral-jupyter"),
         "release": hashlib.sha256(repr(_files()).encode()).hexdigest()[:16],
         "versions": {
             each.name: each.release for each in installed.everything() if each.name in needed

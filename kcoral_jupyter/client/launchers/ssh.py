@@ -2,15 +2,17 @@
 
 import contextlib
 import math
+import os
 import re
 import shlex
 import shutil
+import subprocess
 import time
 from collections.abc import Iterator
 from typing import Any
 
 from kcoral_jupyter.client.frontend import Asker, Console, LiveLine
-from kcoral_jupyter.client.launchers import release
+from kcoral_jupyter.client.launchers import release, ssh_options
 from kcoral_jupyter.client.launchers.askpass import Askpass
 from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.launchers.host_program import LOADER, HostProgram, StartRequest
@@ -24,19 +26,13 @@ from kcoral_jupyter.wire.tokens import Token
 LONGEST_PAUSE = 15.0
 _LOGIN_TIMEOUT = 90
 _SHOW_OUTPUT_AFTER = 3
+_PROBE_AFTER = 10
+_PROBE_RAN = 42
 _SSH_FAILED = 255
+_ANSWERS = "#\n" * 20
 _LOGIN_REFUSED = re.compile(
     r"Permission denied \(|Too many authentication failures|Host key verification failed"
 )
-_OPTIONS = {
-    "ClearAllForwardings": "yes",  # The user's own ports are for their terminal.
-    "LogLevel": "INFO",  # Any less hides banners, and the cause of a failure.
-    "ServerAliveInterval": "5",
-    "ServerAliveCountMax": "3",
-    "ConnectTimeout": "15",
-    "RemoteCommand": "none",
-    "ControlMaster": "no",
-}
 _RENEW_LOGIN = (
     "ssh was refused, and does not try again by itself. Renew your key or agent if that is the "
     "cause. Then interrupt this cell and run it again."
@@ -62,12 +58,15 @@ class LinkFailed(ConnectError):
 class Ssh(Launcher):
     """One `ssh` both starts the server and carries the link, so there is one login.
 
-    Without a `console`, nothing is asked and nothing is installed.
+    Without a `console`, nothing is asked and nothing is installed. `attach` names a session, whose
+    server is the one to reach if it is running.
     """
 
-    def __init__(self, address: Address, console: Console | None) -> None:
+    def __init__(self, address: Address, console: Console | None, attach: str = "") -> None:
         super().__init__(address)
         self._console = console
+        self._attach = attach
+        self._environment = ""
         self._program: HostProgram | None = None
         self._endpoint = ""
         self._closed = False
@@ -139,18 +138,19 @@ class Ssh(Launcher):
             scheme=address.scheme,
             python=self._python(),
             home=address.home,
+            attach=self._attach,
+            environment=self._environment,
             set_up=list(address.setup),
             index_options=options.index_options(address),
             may_wait=bool(console),
-            is_reconnect=self._token is not None,
         )
         command = self._command(can_ask=bool(console and console.can_ask))
         with contextlib.closing(Askpass(lambda *asked: self._answer(console, *asked))) as askpass:
             variables = askpass.variables() if address.host else {}
             self._program = HostProgram(command, request, variables)
-            # Some hosts ignore the command and start a shell, as does a start-up file that always
-            # execs one. That shell reads this line. Otherwise `LOADER` skips it.
-            self._program.send_line(f"exec {self._remote_command()}")
+            # A start-up file may ask questions. Some hosts ignore the command and start a shell,
+            # as does a file that always execs one. `LOADER` skips what neither of those has read.
+            self._program.send_line(f"{_ANSWERS}exec {self._remote_command()}")
             token = self._await_token(self._program, askpass, console)
         self._endpoint = self._program.open_port()
         return token
@@ -166,12 +166,12 @@ class Ssh(Launcher):
         address = self.address
         if not (ssh := shutil.which("ssh")):
             raise ConnectError("There is no `ssh` on the PATH. Install an OpenSSH client.")
-        command = [ssh, "-T"]
-        command += [f"-o{name}={value}" for name, value in _OPTIONS.items()]
+        destination = ["-p", str(address.port)] if address.port else []
+        destination += ["-l", address.user] if address.user else []
+        destination += ["--", address.host]
+        command = [ssh, *ssh_options.for_host(ssh, destination)]
         command += [] if can_ask else ["-oBatchMode=yes"]
-        command += ["-p", str(address.port)] if address.port else []
-        command += ["-l", address.user] if address.user else []
-        return [*command, "--", address.host, self._remote_command()]
+        return [*command, *destination, self._remote_command()]
 
     def _answer(self, console: Console | None, question: str, is_notice: bool) -> str:
         """Put one of ssh's questions to the user. Given no answer, ssh would try an empty one."""
@@ -196,6 +196,8 @@ class Ssh(Launcher):
         line = LiveLine(console) if console else None
         asked_at = time.monotonic()
         shown = None
+        may_probe = bool(console and self.address.host)
+        probe = None
         try:
             while True:
                 kind, value = program.receive(0.05)
@@ -205,21 +207,44 @@ class Ssh(Launcher):
                     line.set(notices.quiet(f"{self.address.host or 'Slurm'}: {value}"))
                 elif kind == "note" and console:
                     console.notify(notices.quiet(value))
+                elif kind == "environment":
+                    self._environment = value
                 elif askpass.poll():
                     asked_at = time.monotonic()
+                    may_probe = False  # A second login would ask again.
                 elif not program.has_begun:
                     waited = time.monotonic() - asked_at
-                    if waited > _LOGIN_TIMEOUT:
+                    if may_probe and not probe and waited > _PROBE_AFTER:
+                        probe = self._probe(askpass)
+                    is_ignored = probe and probe.poll() not in (None, _PROBE_RAN, _SSH_FAILED)
+                    if is_ignored or waited > _LOGIN_TIMEOUT:
                         program.end()
-                        raise LinkFailed(self._not_run(f"in {_LOGIN_TIMEOUT} s"))
+                        raise LinkFailed(self._not_run(f"in {waited:.0f} s"))
                     # A banner may have a URL to visit, before which the login does not go on.
                     if line and waited > _SHOW_OUTPUT_AFTER and shown != self._said():
                         shown = self._said()
                         line.set(notices.quiet(f"Waiting for `{self._login()} true`.{shown}"))
                 self._on_message(kind, value, program)
         finally:
+            if probe:
+                probe.kill()
+                probe.wait()
             if line:
                 line.finish()
+
+    def _probe(self, askpass: Askpass) -> "subprocess.Popen[bytes]":
+        """A second login, whose status tells a slow host from one that ignores commands.
+
+        What runs in their place, such as a menu, waits for our input to end. The probe's does.
+        """
+        return subprocess.Popen(
+            [*self._command(can_ask=False)[:-1], f"exit {_PROBE_RAN}"],
+            env={**os.environ, **askpass.variables()},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
 
     def _on_message(self, kind: str, value: Any, program: HostProgram) -> None:
         """Raise, if the message says that no server will come."""
@@ -260,8 +285,8 @@ class Ssh(Launcher):
         return (
             f"{self.address.host} did not run our command {how}.{self._said()}\n"
             f"`{self._login()} echo ok` must print ok. It does not where a host gives only a "
-            "terminal, or a start-up file always runs tmux. On RunPod, use the address under "
-            '"SSH over exposed TCP", and not ssh.runpod.io.'
+            "terminal or a menu, or a start-up file runs tmux or fish even for a command. On "
+            'RunPod, use the address under "SSH over exposed TCP", and not ssh.runpod.io.'
         )
 
     def _login(self) -> str:

@@ -51,10 +51,30 @@ def test_environments_and_laptops_stay_apart(names, tmp_path):
     assert len({first, *(name for name, _ in others)}) == 5
 
 
-def test_an_environment_of_0_2_0_is_found_and_kept(names, tmp_path):
+@pytest.fixture
+def old(tmp_path):
+    """The environment that release 0.2.0 has made on a host."""
     which = hashlib.sha256(b"('MacBook-Pro.local', '/a/.venv')").hexdigest()[:10]
-    envs = tmp_path / "envs"
-    (old := envs / "py{}.{}-{}".format(*sys.version_info[:2], which)).mkdir(parents=True)
-    assert environment_of(envs, *names("/a/.venv")) == old
-    assert environment_of(envs, *names("/a/.venv", host="dhcp-17")) == old
-    assert environment_of(envs, *names("/a/.venv", laptop="yours")) != old
+    (old := tmp_path / "envs" / "py{}.{}-{}".format(*sys.version_info[:2], which)).mkdir(
+        parents=True
+    )
+    return old
+
+
+def test_an_environment_of_0_2_0_is_found_and_kept(names, old):
+    assert environment_of(old.parent, *names("/a/.venv")) == old
+    assert environment_of(old.parent, *names("/a/.venv", host="dhcp-17")) == old
+    assert environment_of(old.parent, *names("/a/.venv", laptop="yours")) != old
+
+
+def test_it_is_found_by_the_name_that_the_laptop_had_for_another_host(names, old):
+    names("/a/.venv")
+    assert environment_of(old.parent, *names("/a/.venv", host="dhcp-17")) == old
+
+
+def test_it_is_found_by_a_macs_own_name(names, old, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert environment_of(old.parent, *names("/a/.venv", host="dhcp-17")) != old
+    (tmp_path / "scutil").write_text("#!/bin/sh\necho MacBook-Pro\n")
+    (tmp_path / "scutil").chmod(0o755)
+    assert environment_of(old.parent, *names("/a/.venv", host="dhcp-17")) == old
