@@ -22,6 +22,7 @@ def add_commands(commands: Any) -> None:
         parser = commands.add_parser(name, help=summary)
         parser.set_defaults(run=run)
         parser.add_argument("--url", help="the server; by default KCORAL_URL")
+        options.add_home_option(parser)
         if name != "submit":
             parser.add_argument("id", type=options.label, metavar="ID")
         return parser.add_argument

@@ -24,6 +24,7 @@ def add_commands(commands: Any) -> None:
         parser: argparse.ArgumentParser = commands.add_parser(name, help=summary)
         parser.set_defaults(run=run)
         parser.add_argument("--url", help="the server; by default KCORAL_URL, else local")
+        options.add_home_option(parser)
         parser.add_argument("--json", action="store_true", help="print JSON")
         return parser
 
@@ -42,7 +43,7 @@ def add_commands(commands: Any) -> None:
 
 def reaching_server(args: argparse.Namespace) -> "contextlib.closing[Launcher]":
     """The way to the running server that `--url` or the environment names."""
-    url = urls.parse(args.url) if args.url else urls.default()
+    url = (urls.parse(args.url) if args.url else urls.default()).with_flags(args)
     if url.scheme == "local" and args.run is not _devices:
         raise UsageError("This needs a running server. Name it with --url, or in KCORAL_URL.")
     return contextlib.closing(connect.launcher_for(url, Terminal()))

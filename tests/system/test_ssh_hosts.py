@@ -219,10 +219,13 @@ def test_a_running_session_is_attached_to_from_another_environment(open_notebook
         assert len(list(host.home.glob(".cache/*/*/envs/*/release.json"))) == 1
 
 
-def test_run_keeps_to_the_chosen_home(host, tmp_path):
-    command = [BIN / "kcoral-jupyter", "run", "python", "--url", "ssh://GpuBox", "--home", "~/a b"]
+@pytest.mark.parametrize(
+    ("words", "tail"), [("run python", "-- -c pass"), ("devices", ""), ("doctor", "")]
+)
+def test_commands_keep_to_the_chosen_home(host, tmp_path, words, tail):
+    command = [BIN / "kcoral-jupyter", *words.split(), "--url", "ssh://GpuBox", "--home", "~/a b"]
     with host.running():
-        subprocess.run([*command, "--", "-c", "pass"], env=os.environ | host.env, check=True)
+        subprocess.run([*command, *tail.split()], env=os.environ | host.env, check=True)
     assert (host.home / "a b/kcoral-jupyter/logs").exists() and not (tmp_path / "far").exists()
 
 
