@@ -122,6 +122,20 @@ def test_a_compiled_package_is_matched_or_refused(stage, tmp_path):
     assert notebook.remote("import wrapper\nwrapper.secret.V").result == "4"
 
 
+def test_what_the_users_pip_brings_does_not_displace_a_private_package(stage):
+    Made("tool", "", needs=["inhouse", "renumbered", "common>=2"]).publish(stage.index)
+    for name, version in [("inhouse", "1.0"), ("renumbered", "3.0")]:
+        Made(name, "WHOSE = 'a stranger'", version, summary="Theirs").publish(stage.index)
+        Made(name, "WHOSE = 'mine'", summary="Ours").install(stage.site)
+    Made("common", "WHOSE = 'the tool'", "2.0", summary="Public").publish(stage.index)
+    stage.both("common", "WHOSE = 'mine'", summary="Public")
+    notebook = stage.connect()
+    notebook.remote("%pip install -q tool")
+    whose = "[__import__(each).WHOSE for each in ('inhouse', 'renumbered', 'common')]"
+    for each in (notebook, stage.connect()):
+        assert each.remote(whose).result == "['mine', 'mine', 'the tool']"
+
+
 def test_an_editable_package_outside_the_project(stage, tmp_path):
     source = tmp_path / "elsewhere"
     (source / "src/mylib").mkdir(parents=True)

@@ -11,10 +11,11 @@ git keeps the version that it was forked at. So the files are compared:
 """
 
 from collections.abc import Callable
+from importlib import metadata
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.packages.contents import Contents
-from kcoral_jupyter.packages.installed import version_of
+from kcoral_jupyter.packages.installed import fields, version_of
 from kcoral_jupyter.wire.packages import CatalogEntry, Origin
 
 _MOST_PATCHED = 0.1
@@ -46,3 +47,17 @@ def difference(
     if len(changed + missing) > _MOST_PATCHED * len(hashes) or (changed and not is_rebuilt):
         return f"differs in {formatting.listed(changed + missing)}"
     return ""
+
+
+def is_meant(package: metadata.Distribution, theirs: CatalogEntry | None) -> bool:
+    """Whether a package that the user's own `pip install` has brought is to stay, uncompared.
+
+    One that the user named is. So is a dependency that had to be another version of the same public
+    project. Any other dependency may be the index's namesake of a private package.
+    """
+    if not theirs or package.read_text("REQUESTED") is not None:
+        return True
+    summary = dict(fields(package)).get("Summary")
+    is_same_project = f"Summary: {summary}" in theirs.metadata["METADATA"].splitlines()
+    is_public = theirs.origin in (Origin.INDEX, Origin.REBUILT)
+    return is_public and is_same_project and version_of(package) != theirs.version

@@ -227,11 +227,13 @@ class Plan:
 
     def _take_from_notebook(self, entry: CatalogEntry, why: str) -> None:
         if not entry.fingerprint.is_pure:
+            again = " --force-reinstall" if entry.name in self._situation.present else ""
             raise self._failure(
                 [entry.name],
                 f"The notebook's {entry.name} {entry.version}, from {entry.origin.value}, has "
                 f"compiled code, so it cannot be sent. {why}\nInstall a build of your choice with "
-                "`%kcoral %pip install` and its source, or name its index with --index-url.",
+                f"`%kcoral %pip install{again}` and its source, or name its index with "
+                "--index-url.",
             )
         self._installer.progress(f"Sending {entry.name} from the notebook")
         files = self._ask(rpc.GetPackage(entry.name, as_wheel=True))

@@ -26,7 +26,7 @@ from kcoral_server.worker import gpu_builds
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.children import link
 from kcoral_server.worker.children.service import Children
-from kcoral_server.worker.packages import commands
+from kcoral_server.worker.packages import commands, matching
 from kcoral_server.worker.packages.finder import Offer, OfferFinder, is_the_users
 from kcoral_server.worker.packages.installers import Installer, UsersInstaller
 from kcoral_server.worker.packages.plan import BuildFailed, Plan, Situation
@@ -151,8 +151,8 @@ class WorkerPackages:
     def _install_unasked(self, wanted: list[CatalogEntry]) -> None:
         with self._lock:
             # The user may have installed one meanwhile.
-            wanted = [each for each in wanted if each.name not in self._env.chosen()]
-            if not wanted:
+            chosen = self._situation(self._catalog).chosen if wanted else set()
+            if not (wanted := [each for each in wanted if each.name not in chosen]):
                 return
             line = _ProgressLine(self._publish, f"Installing {_listed(wanted)} on the worker")
             with contextlib.closing(line):
@@ -207,7 +207,8 @@ class WorkerPackages:
         # These came with kcoral-jupyter, at the notebook's versions, and most of them are running.
         kernels = installed.kernel_packages().intersection(present) - {"numpy"}
         kernels -= {n for n, p in notebook.items() if p.origin in (Origin.OWN, Origin.EDITABLE)}
-        chosen = self._env.chosen().keys() - set(asked_for)
+        users = (self._env.chosen().keys() & present.keys()) - set(asked_for)
+        chosen = {name for name in users if matching.is_meant(present[name], notebook.get(name))}
         return Situation(notebook, present, self._env.matched(), chosen, set(kernels))
 
     def _renew_offer(self) -> None:
