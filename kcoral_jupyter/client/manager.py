@@ -376,6 +376,7 @@ class SessionManager:
         discard = args.discard or not self._variables.has_variables
         lost = self._rescue(session, discard, "%kcoral_restart")
         with session.waiting():
+            session.packages.before_restart()
             session.client.kill_worker()
             session.ensure_worker()
         self.tell("The worker was restarted.", lost)

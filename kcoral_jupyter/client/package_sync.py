@@ -17,6 +17,7 @@ from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.features import FOLLOWS_PACKAGES
 from kcoral_jupyter.wire.packages import Catalog, CatalogEntry
+from kcoral_jupyter.wire.project import short_hash
 from kcoral_jupyter.wire.transfer import Received
 
 IndexOptions = list[tuple[str, str]]
@@ -49,6 +50,10 @@ class PackageSync:
         self.promised = set()
         self._sent = []
 
+    def before_restart(self) -> None:
+        if self._sent:
+            start_package_scan()
+
     def new_catalog(self) -> Catalog | None:
         """What a worker that installs by itself has yet to hear."""
         if FOLLOWS_PACKAGES not in self._worker.features:
@@ -61,7 +66,8 @@ class PackageSync:
                 # Values travel as if it were there.
                 self._worker.packages[each.name] = each.release
                 self.promised.add(each.name)
-        return Catalog(found, self._index_options)
+        folders = [folder for folder, _ in installed.state()]
+        return Catalog(found, self._index_options, short_hash(repr(folders)))
 
     def differences(self) -> list[list[str]]:
         """The name, our version and the worker's, of each imported package where those differ."""
@@ -79,6 +85,7 @@ class PackageSync:
 
     def install(self, names: list[str], index_options: IndexOptions) -> None:
         """Carry out `%kcoral_install`."""
+        catalog.forget()
         available = self._describe()
         words = [word for text in names for word in text.replace(",", " ").split()]
         wanted = [_find(word, available) for word in words]
@@ -120,7 +127,8 @@ class PackageSync:
 
 
 def start_package_scan() -> None:
-    """Read the notebook's packages during a login, for the private environment that will ask."""
+    """Read the notebook's packages anew while a worker starts in a private environment."""
+    catalog.forget()
     scan = access_hook.suspended()(catalog.prepare)
     threading.Thread(target=scan, name="kcoral packages", daemon=True).start()
 
@@ -132,12 +140,16 @@ def files_for_worker(request: rpc.GetPackage) -> rpc.PackageFiles:
         if not request.as_wheel:
             return rpc.PackageFiles(source_hashes=files.source_hashes())
         places = {path: place for path, place in files.places.items() if os.path.isfile(place)}
+        beside = {path: place for path, place in files.beside.items() if os.path.isfile(place)}
         if files.is_editable:  # A working folder may hold more than was meant to be published.
             places = {k: v for k, v in places.items() if not private_names.is_credential_file(k)}
-        if sum(map(os.path.getsize, places.values())) > _LARGEST_SENT:
+        if sum(map(os.path.getsize, [*places.values(), *beside.values()])) > _LARGEST_SENT:
             raise CannotMove(f"It is over {_LARGEST_SENT >> 20} MiB, which is too large to send.")
-        read = {path: Path(place).read_bytes() for path, place in places.items()}
-        return rpc.PackageFiles(*contents.wheel(files.package, read))
+        return rpc.PackageFiles(*contents.wheel(files.package, _read(places), _read(beside)))
+
+
+def _read(places: dict[str, str]) -> dict[str, bytes]:
+    return {path: Path(place).read_bytes() for path, place in places.items()}
 
 
 def explain_missing(module: str) -> str:

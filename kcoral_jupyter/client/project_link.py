@@ -7,7 +7,7 @@ from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import project
 from kcoral_jupyter.files.folder import Folder, Stamp, escaped
 from kcoral_jupyter.files.project import LocalProject
-from kcoral_jupyter.packages import installed
+from kcoral_jupyter.packages import editable, installed
 from kcoral_jupyter.wire.packets import Ready
 from kcoral_jupyter.wire.project import Project
 from kcoral_jupyter.wire.rpc import ProjectView
@@ -50,9 +50,12 @@ class ProjectLink:
     def view(self) -> ProjectView:
         """What a `Join` says of the project."""
         folder = self.folder
-        imports = [*project.import_roots(folder), *project.installed_roots(folder)]
         cwd = folder.resolve(".") or ""
-        imports = [path for path in dict.fromkeys(imports) if path != cwd]
+        imports = [path for path in project.import_roots(folder) if path != cwd]
+        # A script, or a cell that has changed directory, finds these too.
+        for root in editable.import_roots_within(folder.roots.values()):
+            if (path := folder.resolve(str(root))) is not None and path not in imports:
+                imports.append(path)
         aliases = self._local.aliases
         return ProjectView(
             self._project, cwd, imports, aliases, self.metadata(), folder.ignores_case

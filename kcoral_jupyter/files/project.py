@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.files.folder import Folder, escaped
-from kcoral_jupyter.files.paths import is_hidden, join
+from kcoral_jupyter.files.paths import is_hidden
 from kcoral_jupyter.wire.project import MOST_FOLDERS, Project, short_hash
 
 _MARKERS = (".git", "pyproject.toml")
@@ -86,19 +86,6 @@ def import_roots(folder: Folder, search: Iterable[str] = ()) -> list[str]:
     own = (each for each in entries if isinstance(each, str) and not each.startswith(environment))
     roots = dict.fromkeys(folder.resolve(each or ".") for each in own)
     return [root for root in roots if root is not None and not is_hidden(root)]
-
-
-def installed_roots(folder: Folder) -> list[str]:
-    """The folders whose packages import here through an editable install's own finder."""
-    found = []
-    for root in ("", "src"):
-        names = (path.rpartition("/")[2].removesuffix(".py") for path in folder.children(root))
-        for name in filter(str.isidentifier, names):
-            place = locate_module(name)
-            if place and (folder.resolve(place) or "").startswith(join(root, name)):
-                found.append(root)
-                break
-    return found
 
 
 def locate_module(name: str) -> str | None:

@@ -5,6 +5,7 @@ kcoral-jupyter/MACHINE/uv, uv-cache/, pythons/
                        envs/NAME/release.json  which release it has; written last
                        envs/NAME/pending.txt   what an unfinished step was installing
                        envs/NAME/ledger.json   what we have installed, and what each stands for
+                       envs/NAME/catalogs/     the packages that the laptop had when last seen
 """
 
 import collections
@@ -75,6 +76,15 @@ def run_installer(
         raise HostError(f"The installer failed:{output}")
 
 
+def remove_loose_bytecode(environment: Path) -> None:
+    """Delete the bytecode of one-file packages, which uv leaves when it replaces them.
+
+    Python would run it if the new file had the old one's size, and was unpacked in the same second.
+    """
+    for folder in environment.glob("lib/*/site-packages/__pycache__"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _has_locks(folder: Path) -> bool:
     """Whether `flock` works in a folder. On NFS and Lustre, that is the site's choice."""
     with tempfile.TemporaryFile(dir=folder) as file, contextlib.suppress(OSError):
@@ -128,6 +138,10 @@ class PrivateEnv:
     def matched(self) -> "dict[str, str]":
         """For each of those, the digest of the notebook's package that it stands for, or ""."""
         return {name: digest for name, (_, digest) in self._entries().items()}
+
+    def changed_at(self) -> int:
+        """A number that changes with each of our installations."""
+        return self._ledger.stat().st_mtime_ns if self._ledger.exists() else 0
 
     def chosen(self) -> "dict[str, str]":
         """The packages that the user has installed, as with `%pip`. We leave them alone."""
@@ -249,6 +263,7 @@ class PrivateEnv:
             self._end_pending()
 
     def _install_pending(self, *options: str) -> None:
+        remove_loose_bytecode(self.path)
         self._pip("install", "--no-deps", "--compile-bytecode", *options, "-r", str(self._pending))
         self._end_pending()
 

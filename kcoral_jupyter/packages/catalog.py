@@ -5,7 +5,9 @@ import re
 import threading
 from pathlib import Path
 
-from kcoral_jupyter.packages import installed
+from msgspec.structs import replace
+
+from kcoral_jupyter.packages import editable, installed
 from kcoral_jupyter.packages.contents import Contents
 from kcoral_jupyter.wire.packages import CatalogEntry, Origin
 
@@ -18,19 +20,27 @@ _OF_A_MACHINE = re.compile(
 _PLATFORM_NAMES = {"tensorflow-macos": "tensorflow", "tensorflow-intel": "tensorflow"}
 _PUBLIC_LABEL = re.compile(r"\+(cpu|cu\d+|rocm|xpu)")
 _scanning = threading.Lock()
+_edition = 0
+"""How often `forget` has been called. An edit within `site-packages` changes no folder's date."""
 
 
 def describe(project: tuple[Path, ...]) -> list[CatalogEntry]:
     """The notebook's packages, as they are now. `project` has the folders that a worker has."""
     with _scanning:
-        fixed, editable = _lasting(project, installed.state())
-    return [*fixed, *(_entry(name, Contents(each.package), project) for name, each in editable)]
+        fixed, outside = _lasting(project, (_edition, installed.state()))
+    return [*fixed, *(_entry(name, Contents(each.package), project) for name, each in outside)]
+
+
+def forget() -> None:
+    """Have the next `describe` look at each package's files again."""
+    global _edition
+    _edition += 1
 
 
 def prepare() -> None:
     """Do most of the work of `describe` ahead, on any thread. It can take a second."""
     with _scanning:
-        _scan(installed.state())
+        _scan((_edition, installed.state()))
 
 
 def contents(name: str) -> Contents:
@@ -45,9 +55,9 @@ def _lasting(
     project: tuple[Path, ...], state: object
 ) -> tuple[list[CatalogEntry], list[tuple[str, Contents]]]:
     """The entries that last until something is installed, and the packages that may be edited."""
-    fixed, editable = _scan(state)
-    outside = [(n, each) for n, each in editable if _origin(each, project) is Origin.EDITABLE]
-    inside = [_entry(n, each, project) for n, each in editable if (n, each) not in outside]
+    fixed, edited = _scan(state)
+    outside = [(n, each) for n, each in edited if _origin(each, project) is Origin.EDITABLE]
+    inside = [_entry(n, each, project) for n, each in edited if (n, each) not in outside]
     return fixed + inside, outside
 
 
@@ -55,22 +65,29 @@ def _lasting(
 def _scan(state: object) -> tuple[list[CatalogEntry], list[tuple[str, Contents]]]:
     """The entries of ordinary packages, and the files of those that were installed with `-e`."""
     fixed: dict[str, CatalogEntry] = {}
-    editable = []
+    folders: dict[str, set[str]] = {}
+    edited = []
     for name, package in installed.distributions().items():
         if name == "kcoral-jupyter" or _OF_A_MACHINE.fullmatch(name):
             continue
         files = Contents(package)
         if files.is_editable:
-            editable.append((name, files))
+            edited.append((name, files))
         elif name in _PLATFORM_NAMES or name not in fixed:  # There, `tensorflow` has no files.
             name = _PLATFORM_NAMES.get(name, name)
             fixed[name] = _entry(name, files, ())
-    return list(fixed.values()), editable
+            folders[name] = {path.partition("/")[0] for path in files.places if "/" in path}
+    # A plug-in or a model that is put in another package's folder comes when that is imported.
+    modules = {module for each in fixed.values() for module in each.modules}
+    for name, entry in fixed.items():
+        joined = folders[name] & modules if entry.modules else folders[name]
+        fixed[name] = replace(entry, modules=sorted({*entry.modules, *joined}))
+    return list(fixed.values()), edited
 
 
 def _entry(name: str, files: Contents, project: tuple[Path, ...]) -> CatalogEntry:
     package = files.package
-    modules = installed.modules_in("".join(f"{path},\n" for path in files.places))
+    modules = files.modules()
     header = [f"Name: {name}"] if name in _PLATFORM_NAMES.values() else []
     header += [f"{key}: {value}" for key, value in installed.fields(package)]
     metadata = {
@@ -80,14 +97,17 @@ def _entry(name: str, files: Contents, project: tuple[Path, ...]) -> CatalogEntr
     }
     origin = _origin(files, project)
     version = installed.version_of(package)
-    return CatalogEntry(name, version, modules, origin, files.fingerprint(), metadata)
+    return CatalogEntry(
+        name, version, modules, origin, files.fingerprint(), metadata, sorted(files.commands)
+    )
 
 
 def _origin(files: Contents, project: tuple[Path, ...]) -> Origin:
     package = files.package
     if files.is_editable:
         is_inside = any(map(installed.source_of(package).is_relative_to, project))
-        return Origin.PROJECT if is_inside else Origin.EDITABLE
+        is_importable = is_inside and editable.import_roots(package) is not None
+        return Origin.PROJECT if is_importable else Origin.EDITABLE
     installer = (package.read_text("INSTALLER") or "").strip()
     version = installed.version_of(package)
     # conda's packages name the folder that they were built in as their origin.

@@ -5,7 +5,6 @@ import contextlib
 import csv
 import hashlib
 import io
-import json
 import os
 import re
 import zipfile
@@ -13,11 +12,14 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
-from kcoral_jupyter.packages import installed
+from kcoral_jupyter.packages import editable, installed
 from kcoral_jupyter.wire.packages import Fingerprint
 
 _NOT_CONTENT = re.compile(r"^(\.\.|/|bin/)|\.(dist|egg)-info/|__pycache__/|\.pyc$")
 """Commands, metadata and bytecode, all of which depend on the installer."""
+_BESIDE = re.compile(r"(?:\.\./)+(?:(?:bin|Scripts)/([^/]+)|(?!.*__pycache__)(.+))")
+"""A command, or else a data file, that is in the environment but not in `site-packages`."""
+_PYTHON_SHEBANG = re.compile(rb"\A#!(.*python.*|/bin/sh\n'''exec'.*\n' ''')")
 _COMPILED = (".so", ".pyd", ".dylib")
 _WRITTEN_BY_A_BUILD = re.compile(
     r"(^|/)_*(version|(build_?)?(config|info)|distributor_init)_*\.py$|^cv2/typing/"
@@ -36,12 +38,16 @@ class Contents:
 
     def __init__(self, package: metadata.Distribution) -> None:
         self.package = package
-        self.is_editable = _is_editable(package)
+        self.is_editable = editable.is_editable(package)
         self.places: dict[str, str] = {}
+        self.beside: dict[str, str] = {}
+        """The scripts and data files, by their paths in a wheel's `.data` folder."""
+        points = package.entry_points
+        self.commands = {each.name for each in points if each.group.endswith("_scripts")}
         self._recorded: dict[str, tuple[str, str]] = {}
         self._recorded_at = 0.0
         site = str(package.locate_file(""))
-        record = "" if self.is_editable else package.read_text("RECORD") or ""
+        record = package.read_text("RECORD") or ""
         for path, digest, size, *_ in (row for row in csv.reader(record.splitlines()) if row[2:]):
             if path.endswith(".dist-info/RECORD"):
                 with contextlib.suppress(OSError):
@@ -49,8 +55,27 @@ class Contents:
             elif not _NOT_CONTENT.search(path):
                 self.places[path] = f"{site}/{path}"
                 self._recorded[path] = digest, size
-        if not record:
+            elif match := _BESIDE.fullmatch(path):
+                self._add_beside(match[1], match[2], f"{site}/{path}")
+        if self.is_editable or not record:
             self.places = dict(_found_on_disk(package))
+
+    def _add_beside(self, script: str | None, data: str | None, place: str) -> None:
+        if not script:
+            self.beside[f"data/{data}"] = place
+        elif (command := script.removesuffix(".exe")) not in self.commands:
+            self.commands.add(command)
+            self.beside[f"scripts/{script}"] = place
+
+    def modules(self) -> list[str]:
+        """The outermost modules, with those in a folder that one of its `.pth` files adds."""
+        paths = list(self.places)
+        for hook in [path for path in paths if path.endswith(".pth") and "/" not in path]:
+            with contextlib.suppress(OSError):
+                for line in Path(self.places[hook]).read_text("utf-8", "replace").splitlines():
+                    folder = f"{Path(line.strip()).as_posix()}/"
+                    paths += [p.removeprefix(folder) for p in self.places if p.startswith(folder)]
+        return installed.modules_in("".join(f"{path},\n" for path in paths))
 
     def fingerprint(self, trusts_record: bool = True) -> Fingerprint:
         tags = sorted(_TAG.findall(self.package.read_text("WHEEL") or ""))
@@ -93,8 +118,10 @@ class Contents:
         return _sha256(Path(self.places[path]).read_bytes())
 
 
-def wheel(package: metadata.Distribution, files: Mapping[str, bytes]) -> tuple[str, bytes]:
-    """The name and content of a wheel that has `files`, and the metadata of `package`."""
+def wheel(
+    package: metadata.Distribution, files: Mapping[str, bytes], beside: Mapping[str, bytes] = {}
+) -> tuple[str, bytes]:
+    """The name and content of a wheel that has these files, and the metadata of `package`."""
     header = dict(installed.fields(package))
     stem = "-".join(re.sub(r"[^\w.+!]+", "_", header[key]) for key in ("Name", "Version"))
     about = {
@@ -104,6 +131,10 @@ def wheel(package: metadata.Distribution, files: Mapping[str, bytes]) -> tuple[s
         "WHEEL": _PURE_WHEEL,
     }
     files = {**files, **{f"{stem}.dist-info/{k}": v.encode() for k, v in about.items() if v}}
+    for path, content in beside.items():
+        if path.startswith("scripts/"):  # The installer puts the host's Python in its place.
+            content = _PYTHON_SHEBANG.sub(b"#!python", content)
+        files[f"{stem}.data/{path}"] = content
     record = io.StringIO()
     rows = csv.writer(record)
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
@@ -117,34 +148,11 @@ def wheel(package: metadata.Distribution, files: Mapping[str, bytes]) -> tuple[s
     return f"{stem}-py3-none-any.whl", buffer.getvalue()
 
 
-def _is_editable(package: metadata.Distribution) -> bool:
-    """Whether a package is imported straight from its source, where it may be edited."""
-    with contextlib.suppress(ValueError, KeyError):
-        return bool(json.loads(package.read_text("direct_url.json") or "")["dir_info"]["editable"])
-    return not package.read_text("RECORD") and installed.source_of(package) != Path()
-
-
 def _found_on_disk(package: metadata.Distribution) -> Iterator[tuple[str, str]]:
     """The path and place of each file, for a package that keeps no list of them."""
-    source = installed.source_of(package)
-    roots = [Path(str(package.locate_file("")))]
-    if source != Path():
-        pth_files = re.findall(r"^[^,\n]+\.pth(?=,)", package.read_text("RECORD") or "", re.M)
-        lines = (line for each in pth_files for line in _lines(roots[0] / each))
-        roots = [*map(Path, filter(os.path.isabs, lines)), source / "src", source]
-    names = (package.read_text("top_level.txt") or "").split()
-    for root in roots:
-        inits = root.glob("*/__init__.py") if source != Path() else ()
-        own = dict(installed.fields(package))["Name"].lower().replace("-", "_")
-        for candidates in (names, [own], [each.parent.name for each in inits]):
-            tops = [root / f"{name}{end}" for name in candidates for end in ("", ".py")]
-            if places := [place for top in tops for place in _files_at(top)]:
-                yield from ((each.relative_to(root).as_posix(), str(each)) for each in places)
-                return
-
-
-def _lines(path: Path) -> list[str]:
-    return os.fsdecode(path.read_bytes()).splitlines() if path.exists() else []
+    for path, top in editable.module_places(package).items():
+        for place in _files_at(top):
+            yield (path / place.relative_to(top)).as_posix(), str(place)
 
 
 def _files_at(top: Path) -> Iterator[Path]:

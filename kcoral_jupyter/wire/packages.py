@@ -52,6 +52,7 @@ class CatalogEntry(Package, frozen=True, array_like=True):
     fingerprint: Fingerprint
     metadata: dict[str, str]
     """By name, enough of its `.dist-info` files to answer for it until it is installed."""
+    commands: list[str]
 
 
 class Catalog(Struct, frozen=True):
@@ -59,3 +60,5 @@ class Catalog(Struct, frozen=True):
 
     packages: list[CatalogEntry]
     index_options: list[tuple[str, str]] = []
+    environment: str = ""
+    """A hash of the folders that hold the packages. uv's temporary environments each have one."""

@@ -33,8 +33,7 @@ class Made:
 
     def install(self, site, installer="pip", direct_url=""):
         """Write it in a `site-packages`, in place of any other version."""
-        for old in site.glob(f"{self.name}-*.dist-info"):
-            shutil.rmtree(old)
+        uninstall(self.name, site)
         more = {"INSTALLER": installer} | ({"direct_url.json": direct_url} if direct_url else {})
         for path, text in self._listed(more).items():
             (site / path).parent.mkdir(parents=True, exist_ok=True)
@@ -57,6 +56,13 @@ class Made:
         files = files | {f"{info}/{name}": text for name, text in about.items()}
         record = "".join(_row(path, text.encode()) for path, text in files.items())
         return files | {f"{info}/RECORD": f"{record}{info}/RECORD,,\n"}
+
+
+def uninstall(name, site):
+    for info in site.glob(f"{name}-*.dist-info"):
+        for row in (info / "RECORD").read_text().splitlines():
+            (site / row.partition(",")[0]).unlink(missing_ok=True)
+        shutil.rmtree(info)
 
 
 def _row(path, content):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.packages import LINUX, MAC, Made
+from tests.support.packages import LINUX, MAC, Made, uninstall
 from tests.support.sshd import WHEELHOUSE, Host, wheelhouse
 
 pytestmark = pytest.mark.xdist_group("packages")
@@ -150,7 +150,89 @@ def test_an_editable_package_outside_the_project(stage, tmp_path):
     (source / "src/mylib/__init__.py").write_text("V = 22")
     assert "%kcoral_restart" in notebook.remote("pass").notices
     notebook.run("%kcoral_restart")
-    assert notebook.remote("__import__('mylib').V").result == "22"
+    (source / "src/mylib/__init__.py").write_text("V = 333")
+    alone = "[sys.executable, '-c', 'import mylib; print(mylib.V)'], env={}"
+    assert notebook.remote(f"import subprocess, sys\nsubprocess.check_output({alone})").result == (
+        "b'333\\n'"
+    )
+    notebook.run("%load_ext autoreload\n%autoreload 2")
+    assert notebook.remote("__import__('mylib').V").result == "333"
+    (source / "src/mylib/__init__.py").write_text("V = 4444")
+    cell = notebook.remote("__import__('mylib').V")
+    assert cell.result == "4444" and "restart" not in cell.notices
+
+
+def test_the_projects_own_package_comes_before_an_installed_copy(stage):
+    stage.both("promoted", {"promoted/__init__.py": "V = 'old'"})
+    assert stage.connect().remote("__import__('promoted').V").result == "'old'"
+    notebook = stage.connect()
+    source = notebook.folder / "libs/promoted"
+    (source / "promoted").mkdir(parents=True)
+    (source / "promoted/__init__.py").write_text("V = 'new'\ndef main():\n    print(V, 'tool')")
+    origin = json.dumps({"url": source.as_uri(), "dir_info": {"editable": True}})
+    hook = {"__editable___finder.py": f"MAPPING: dict = {{'promoted': '{source}/promoted'}}"}
+    command = "[console_scripts]\npromoted-tool = promoted:main"
+    Made("promoted", hook, entry_points=command).install(stage.site, direct_url=origin)
+    notebook.run("%kcoral_restart")
+    show = "print(__import__('promoted').V)"
+    cell = notebook.remote(f'{show}\n!cd /; python -c "{show}"; promoted-tool')
+    assert cell.stdout.split() == ["new", "new", "new", "tool"]
+
+
+def test_the_worker_follows_an_uninstall_and_an_edit(stage):
+    original = stage.both("grain", {"grain.py": "V = 'original'"})
+    stage.both("dropped", "")
+    stage.both("mended", "V = 1")
+    notebook = stage.connect()
+    show = "print(__import__('grain').V)"
+    notebook.run("%kcoral_install grain dropped mended")
+    uninstall("grain", stage.site)
+    Made("grain_fork", {"grain.py": "V = 'fork'"}).install(stage.site)
+    assert notebook.remote(f'!python -c "{show}"').stdout.strip() == "fork"
+    uninstall("grain_fork", stage.site)
+    uninstall("dropped", stage.site)
+    original.install(stage.site)
+    notebook = stage.connect()
+    assert notebook.remote(show).stdout == "original\n"
+    notebook.fails("%%kcoral\nimport dropped", "ModuleNotFoundError")
+    (stage.site / "mended.py").write_text("V = 22")
+    notebook.run("%kcoral_restart")
+    assert notebook.remote("__import__('mended').V").result == "22"
+
+
+def test_another_environment_of_the_laptop_removes_nothing(stage, host, open_notebook):
+    stage.both("in_training", "")
+    stage.connect().run("%kcoral_install in_training")
+    other = open_notebook(**host.env)
+    other.run("%kcoral_connect ssh://GpuBox")
+    other.remote("pass")
+    assert stage.has("in_training")
+
+
+def test_a_package_comes_with_all_its_parts(stage):
+    stage.both("core", {"acme/core/__init__.py": ""})
+    stage.both("extra", {"acme/extra/__init__.py": ""})
+    stage.both("tagger", {"tagger/__init__.py": ""})
+    stage.both("tagger_english", {"tagger/models/en.txt": "words"})
+    stage.both("tagger_plugin", {"tagger/plugins/loud.py": ""})
+    stage.both("hooked", {"hooked.pth": "hooked_sdk\n", "hooked_sdk/inner/__init__.py": "V = 7"})
+    script = "#!/laptop/bin/python\nimport sys; print(open(sys.prefix + '/share/motto').read())"
+    Made("oldstyle", {"../bin/motto": script, "../share/motto": "onward"}).install(stage.site)
+    Made("binary", {"binary-1.0.data/scripts/fast-tool": "#!/bin/sh\necho $1"}).publish(stage.index)
+    Made("binary", {"../bin/fast-tool": "#!/bin/sh\necho $1"}).install(stage.site)
+    Made("refused", {"../bin/refused-tool": "", "_r.so": ""}, tag=MAC).install(stage.site)
+    notebook = stage.connect()
+    cell = notebook.remote(
+        "import acme, pathlib, pkgutil, tagger\n"
+        "print([each.name for each in pkgutil.iter_modules(acme.__path__)])\n"
+        "print('hooked_sdk' in [each.name for each in pkgutil.iter_modules()])\n"
+        "print(sorted(p.name for p in pathlib.Path(tagger.__path__[0]).glob('[mp]*/*.*')))\n"
+        "print(__import__('inner').V)\n"
+        "!motto; fast-tool 'two words'"
+    )
+    lines = ["['core', 'extra']", "True", "['en.txt', 'loud.py']", "7", "onward", "two words"]
+    assert cell.stdout.splitlines() == lines
+    assert "compiled code" in notebook.remote("!refused-tool").stdout
 
 
 def test_the_worker_follows_an_upgrade_or_asks_for_a_restart(stage):
@@ -158,14 +240,21 @@ def test_the_worker_follows_an_upgrade_or_asks_for_a_restart(stage):
     stage.both("at_rest", "V = 1")
     notebook = stage.connect()
     notebook.run("%kcoral_install at_rest")
-    notebook.remote("__import__('in_use').V")
+    # Bytecode that always looks current, as it does for two files of one size and second.
+    notebook.remote(
+        "import py_compile\n"
+        "never = py_compile.PycInvalidationMode.UNCHECKED_HASH\n"
+        "py_compile.compile(__import__('in_use').__file__, optimize=1, invalidation_mode=never)"
+    )
     stage.both("in_use", "V = 2", "2.0")
     stage.both("at_rest", "V = 2", "2.0")
     cell = notebook.remote("__import__('at_rest').V")
-    assert cell.result == "2" and "in-use 2.0" in cell.notices and "%kcoral_restart" in cell.notices
+    assert cell.result == "2" and "in-use" in cell.notices and "%kcoral_restart" in cell.notices
+    assert "%kcoral_restart" in notebook.remote("pass").notices
     notebook.run("%kcoral_restart")
     cell = notebook.remote("__import__('in_use').V")
     assert cell.result == "2" and "restart" not in cell.notices
+    assert notebook.remote("!python -Oc 'import in_use; print(in_use.V)'").stdout.split() == ["2"]
 
 
 def test_a_probe_installs_nothing_and_answers_as_at_home(stage):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kcoral_jupyter.packages import catalog, installed
+from kcoral_jupyter.packages import catalog, editable, installed
 from kcoral_jupyter.packages.contents import Contents
 from kcoral_jupyter.wire.packages import Origin
 from kcoral_server.worker.packages import matching
@@ -88,6 +88,56 @@ def test_each_file_of_a_pure_package_counts(changed, site, tmp_path):
     Made("lib", files, tag=PURE).install(site, installer="conda")
     assert not difference(Made("lib", files), tmp_path)
     assert difference(Made("lib", files | {changed: "2"}), tmp_path) == "has other files"
+
+
+@pytest.mark.parametrize(
+    ("hook", "declared", "paths", "root"),
+    [
+        ("{0}/src", "", ["first/__init__.py", "second.py", "acme/sub/__init__.py"], "src"),
+        ("{0}", 'packages = ["acme/sub", "first"]', ["acme/sub/a.py", "first/__init__.py"], ""),
+        ("{0}", "", ["lib.py"], ""),
+        ("MAPPING = {{'acme.sub': '{0}/acme/sub'}}", "", ["acme/sub/__init__.py"], ""),
+        ("MAPPING: dict[str, str] = {{'one': '{0}/one'}}", "", ["one.py"], ""),
+        ("F.map_module('first', '{0}/py/first/__init__.py')", "", ["first/__init__.py"], "py"),
+    ],
+)
+def test_the_files_of_an_editable_package(hook, declared, paths, root, site, tmp_path):
+    source = tmp_path / "source"
+    for path in [*(source / root / each for each in paths), source / "tests/__init__.py"]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    (source / "pyproject.toml").write_text(declared)
+    origin = json.dumps({"url": source.as_uri(), "dir_info": {"editable": True}})
+    Made("lib", {"hook.pth": hook.format(source)}).install(site, direct_url=origin)
+    assert sorted(catalog.contents("lib").places) == sorted(paths)
+    assert set(editable.import_roots_within([tmp_path])) == {source / root}
+
+
+def test_an_editable_package_in_a_folder_of_another_name_is_sent(site, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/__init__.py").touch()
+    origin = json.dumps({"url": tmp_path.as_uri(), "dir_info": {"editable": True}})
+    hook = f"MAPPING = {{'lib': '{tmp_path}/code'}}"
+    Made("lib", {"finder.py": hook}).install(site, direct_url=origin)
+    (entry,) = catalog.describe((tmp_path,))
+    assert (entry.origin, entry.modules) == (Origin.EDITABLE, ["lib"])
+
+
+@pytest.mark.parametrize(
+    ("version", "summary", "tag", "how", "stays"),
+    [
+        ("2.0", "Public", PURE, {}, True),
+        ("1.0", "Public", MAC, {}, True),
+        ("1.0", "Public", PURE, {}, False),
+        ("2.0", "Private", MAC, {}, False),
+        ("2.0", "Public", PURE, {"direct_url": FROM_GIT}, False),
+    ],
+)
+def test_a_dependency_on_a_shared_server(version, summary, tag, how, stays, site, tmp_path):
+    Made("lib", "", version, tag=tag, summary=summary).install(site, **how)
+    Made("lib", "", summary="Public").install(tmp_path / "host")
+    hosts = installed.distributions([str(tmp_path / "host")])["lib"]
+    assert matching.may_serve_as_dependency(hosts, *catalog.describe(())) == stays
 
 
 def difference(hosts, tmp_path):

@@ -69,9 +69,7 @@ class NotebookService:
         self._args = args
         self._files: ProjectFiles | None = None
         self._cell_run = contextlib.ExitStack()
-        self._packages = WorkerPackages(
-            channel, shell.display_pub.publish, self._warn, lambda: self._children
-        )
+        self._packages = WorkerPackages(channel, shell, self._warn, lambda: self._children)
         self.sync = ShellSync(
             shell,
             is_worker=True,
@@ -198,6 +196,8 @@ class NotebookService:
         match request:
             case "package", module:
                 self._packages.provide(module)
+            case "command", package:
+                self._packages.provide_command(package)
             case "module", module, search if files:
                 files.requests.before_import(module, search)
             case "access", method, *arguments:

@@ -1,8 +1,10 @@
-"""Have the project's own packages import on the worker, with their metadata and no installer."""
+"""Give the worker the project's own packages, with their metadata and commands, uninstalled."""
 
 import contextlib
 import os
+import shlex
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from kcoral_jupyter import atomic
@@ -35,16 +37,36 @@ def provide_metadata(view: ProjectView, copy: ProjectCopy) -> None:
     Notebooks on one copy may have different packages, so each set has a folder of its own.
     """
     store = f"{copy.record.place}/packages/"
-    own = [store + short_hash(repr(view.metadata))] if view.metadata else []
-    for name, text in view.metadata.items():
-        if not (place := Path(own[0], name)).exists():
-            with contextlib.suppress(OSError):  # On a full disk, the package is simply not found.
-                place.parent.mkdir(parents=True, exist_ok=True)
-                with atomic.replacing(place) as file:
-                    file.write(text.encode())
+    own = [store + short_hash(repr((view.metadata, sys.executable)))] if view.metadata else []
+    with contextlib.suppress(OSError):  # On a full disk, the package is simply not found.
+        for name, text in view.metadata.items():
+            _write_once(Path(own[0], name), text, 0o644)
+        points = (point for each in metadata.distributions(path=own) for point in each.entry_points)
+        for point in points:
+            if point.group == "console_scripts" and "/" not in point.name:
+                _write_once(Path(own[0], ".bin", point.name), _launcher(point), 0o755)
     sys.path[:] = [each for each in sys.path if not str(each).startswith(store)]
     sys.path[1:1] = own  # Code may take the first entry for its own folder.
-    inherited = os.environ.get("PYTHONPATH", "")
-    if own or store in inherited:
-        others = [each for each in inherited.split(":") if each and not each.startswith(store)]
-        os.environ["PYTHONPATH"] = ":".join(own + others)
+    for variable, ours in [("PYTHONPATH", own), ("PATH", [f"{each}/.bin" for each in own])]:
+        inherited = os.environ.get(variable, "")
+        if own or store in inherited:
+            others = [each for each in inherited.split(":") if each and not each.startswith(store)]
+            os.environ[variable] = ":".join(ours + others)
+
+
+def _launcher(point: metadata.EntryPoint) -> str:
+    """A command's script. It is also one for `sh`, as a `#!` line cannot hold every path."""
+    return (
+        f"#!/bin/sh\n'''exec' {shlex.quote(sys.executable)} \"$0\" \"$@\"\n' '''\n"
+        "from importlib.metadata import EntryPoint\n"
+        f"main = EntryPoint('', {point.value!r}, '').load()\n"
+        "if __name__ == '__main__':\n"
+        "    raise SystemExit(main())\n"
+    )
+
+
+def _write_once(place: Path, text: str, mode: int) -> None:
+    if not place.exists():
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(place, mode=mode) as file:
+            file.write(text.encode())

@@ -19,7 +19,10 @@ def install() -> None:
     with contextlib.suppress(OSError):  # The worker has gone.
         child = Child(os.environ[VARIABLE])
         view = child.view()
-        sys.path += [each for each in view["import_path"] if each not in sys.path]
+        # As in the worker, the project comes before any installed copy of its packages.
+        sites = (at for at, each in enumerate(sys.path) if each.endswith("-packages"))
+        first_site = next(sites, len(sys.path))
+        sys.path[first_site:first_site] = [p for p in view["import_path"] if p not in sys.path]
         if view["prefix"] == sys.prefix and view["offer"][0]:
             finder = OfferFinder(lambda: Offer(*child.view()["offer"]), child.install_package)
             sys.meta_path.insert(0, finder)

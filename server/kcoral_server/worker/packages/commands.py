@@ -1,27 +1,49 @@
-"""Let a shell command, as in `!accelerate launch`, install the package that has it."""
+"""Let a shell command, as in `!accelerate launch` or `!ruff`, install the package that has it.
 
-import re
+Each command that the environment lacks gets a stand-in, which runs this module as a program.
+"""
+
+import os
 import shlex
+import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from kcoral_jupyter import atomic
-from kcoral_jupyter.wire.packages import CatalogEntry
+from kcoral_jupyter.errors import KCoralError
+from kcoral_server.worker.children import VARIABLE, link
 
-_SECTION = re.compile(r"^\[console_scripts\]\s*$(.*?)(?=^\[|\Z)", re.MULTILINE | re.DOTALL)
-_COMMAND = re.compile(r"^\s*(\w[\w.-]*)\s*=\s*([\w.]+)", re.MULTILINE)
-_MARK = "# It installs its package, which replaces it."
+_HEADER = b"#!/bin/sh\n# It installs its package, which replaces it.\n"
 
 
-def offer(entries: Iterable[CatalogEntry]) -> None:
-    """Put a stand-in beside this Python for each of the packages' commands that is not there."""
-    for entry in entries:
-        section = _SECTION.search(entry.metadata["entry_points.txt"])
-        for name, module in _COMMAND.findall(section[1] if section else ""):
-            if not (place := Path(sys.executable).with_name(name)).exists():
-                install = shlex.join([sys.executable, "-c", f"import {module}"])
-                again = f'! grep -q "^{_MARK}" "$0" && exec "$0" "$@"'
-                with atomic.replacing(place) as file:
-                    file.write(f"#!/bin/sh\n{_MARK}\n{install} >/dev/null && {again}\n".encode())
-                place.chmod(0o755)
+def offer(packages: Mapping[str, str]) -> None:
+    """Put stand-ins beside this Python. `packages` has, by command, the name of its package."""
+    for command, package in packages.items():
+        place = Path(sys.executable).with_name(command)
+        if not place.exists():
+            run = shlex.join([sys.executable, "-Im", __name__, package])
+            with atomic.replacing(place, mode=0o755) as file:
+                file.write(_HEADER + os.fsencode(f'exec {run} "$0" "$@"\n'))
+
+
+def _run(package: str, place: str, *arguments: str) -> None:
+    """Run the package's command or, if the worker does not install it, the host's own."""
+    folder, command = os.path.split(os.path.abspath(place))
+    failure = f"{command}: command not found"
+    try:
+        if VARIABLE in os.environ:
+            link.ask(os.environ[VARIABLE], "command", package)
+    except KCoralError as error:
+        failure = str(error)
+    others = (shutil.which(command, path=each) for each in [folder, *os.get_exec_path()])
+    for program in filter(None, others):
+        with open(program, "rb") as file:
+            if file.read(len(_HEADER)) != _HEADER:
+                os.execv(program, [program, *arguments])
+    print(failure, file=sys.stderr)
+    sys.exit(127)
+
+
+if __name__ == "__main__":
+    _run(*sys.argv[1:])

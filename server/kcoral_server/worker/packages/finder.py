@@ -8,16 +8,21 @@ Each Python that a cell starts loads this module, which therefore imports little
 """
 
 import os
+import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
-from importlib import invalidate_caches
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib import invalidate_caches, machinery
+from importlib.machinery import FileFinder, ModuleSpec, PathFinder
 from types import FrameType
 from typing import Any, NamedTuple
 
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "paddle", "mxnet")
 """Each takes gigabytes, and a notebook seldom uses two."""
+_LOADERS = [
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+]
 
 
 class Offer(NamedTuple):
@@ -35,14 +40,16 @@ class OfferFinder:
     def __init__(self, offer: Callable[[], Offer], install: Callable[[str], None]) -> None:
         self._offer = offer
         self._install = install
+        self._pth_files = _pth_files()
 
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """Only a probe gets a spec from here. An import goes on to the usual finders."""
         modules = self._offer().modules
         if name not in modules or is_the_users(name):
             return None
         if not modules[name]:
             os.makedirs(_place(name), exist_ok=True)  # A namespace package is just a folder.
+            sys.path_importer_cache[_place(name)] = _NamespaceFolder(name, self)
             invalidate_caches()
             return None
         caller = _caller()
@@ -60,9 +67,42 @@ class OfferFinder:
 
             yield from offered_metadata.find(self._offer().metadata, context.name)
 
+    def iter_modules(self, prefix: str = "", parent: str = "") -> Iterator[tuple[str, bool]]:
+        """For `pkgutil`, with which a library finds its plug-ins by their names."""
+        for module in self._offer().modules:
+            package, _, name = module.rpartition(".")
+            if package == parent:
+                yield prefix + name, True
+
+    def take_in_installed(self) -> None:
+        """Have this process see new packages, as if it had just started."""
+        new = _pth_files() - self._pth_files
+        self._pth_files |= new
+        for name in sorted(new):
+            site.addpackage(_place(""), name, None)
+        invalidate_caches()
+
     def _load(self, name: str) -> None:
         self._install(name)
-        invalidate_caches()
+        self.take_in_installed()
+
+
+class _NamespaceFolder:
+    """The finder for a namespace package's folder. It also lists the members that are on offer."""
+
+    def __init__(self, name: str, offers: OfferFinder) -> None:
+        self._name = name
+        self._offers = offers
+        self._files = FileFinder(_place(name), *_LOADERS)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._files, attribute)
+
+    def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        import pkgutil
+
+        present = pkgutil.iter_importer_modules(self._files, prefix)  # type: ignore[attr-defined]
+        return iter(sorted([*present, *self._offers.iter_modules(prefix, self._name)]))
 
 
 class _Placeholder(ModuleSpec):
@@ -80,15 +120,18 @@ class _Placeholder(ModuleSpec):
         if attribute.startswith("__") or "loader" in vars(self):
             raise AttributeError(attribute)
         self._install(self.name)
-        real = PathFinder.find_spec(self.name, [os.path.dirname(_place(self.name))])
+        folders = [os.path.dirname(_place(self.name))] if "." in self.name else None
+        real = PathFinder.find_spec(self.name, folders)
         vars(self).update(vars(real or ModuleSpec(self.name, None)))
         return getattr(self, attribute)
 
 
 def is_the_users(module: str) -> bool:
     """Whether a file of the project would be imported in place of the package."""
-    site = _place("")
-    ahead: Sequence[str] = sys.path[: sys.path.index(site)] if site in sys.path else sys.path
+    packages = _place("")
+    ahead: Sequence[str] = (
+        sys.path[: sys.path.index(packages)] if packages in sys.path else sys.path
+    )
     spec = PathFinder.find_spec(module.partition(".")[0], ahead)
     return bool(spec and spec.origin)
 
@@ -97,13 +140,18 @@ def _place(module: str) -> str:
     return os.path.normpath(os.path.join(sysconfig.get_path("purelib"), *module.split(".")))
 
 
+def _pth_files() -> set[str]:
+    names = os.listdir(_place("")) if os.path.isdir(_place("")) else []
+    return {name for name in names if name.endswith(".pth")}
+
+
 def _caller() -> FrameType:
     """The code that has asked for the module which is being looked for."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "_find_spec":
         frame = frame.f_back
-    machinery = ("importlib", "importlib._bootstrap", "_frozen_importlib")
-    while frame.f_back and frame.f_globals.get("__name__") in machinery:
+    internals = ("importlib", "importlib._bootstrap", "_frozen_importlib")
+    while frame.f_back and frame.f_globals.get("__name__") in internals:
         frame = frame.f_back
     return frame
 

@@ -5,10 +5,11 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter.host.indexes import uv_variables
-from kcoral_jupyter.host.private_env import run_installer
+from kcoral_jupyter.host.private_env import remove_loose_bytecode, run_installer
 from kcoral_server import private_installs
 
 
@@ -69,6 +70,7 @@ class UsersInstaller(Installer):
             command = [sys.executable, "-m", "pip", "install", "--no-input", *flags, *arguments]
             run_installer(command, dict(os.environ), self.progress)
         else:
+            remove_loose_bytecode(Path(sys.prefix))
             command = ["uv", "pip", "install", "--python", sys.executable, *options, *arguments]
             run_installer(command, uv_variables(self._index_options), self.progress)
 

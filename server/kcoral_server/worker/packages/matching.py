@@ -57,7 +57,23 @@ def is_meant(package: metadata.Distribution, theirs: CatalogEntry | None) -> boo
     """
     if not theirs or package.read_text("REQUESTED") is not None:
         return True
-    summary = dict(fields(package)).get("Summary")
-    is_same_project = f"Summary: {summary}" in theirs.metadata["METADATA"].splitlines()
-    is_public = theirs.origin in (Origin.INDEX, Origin.REBUILT)
-    return is_public and is_same_project and version_of(package) != theirs.version
+    return _is_same_public_project(package, theirs) and version_of(package) != theirs.version
+
+
+def may_serve_as_dependency(package: metadata.Distribution, theirs: CatalogEntry | None) -> bool:
+    """Whether a package in someone else's environment is left alone, unless the user names it.
+
+    Replacing a build of numpy or torch there could break much. Comparing a pure package costs
+    nothing, and a namesake of a private one must not stay.
+    """
+    if not theirs:
+        return True
+    is_comparable = theirs.fingerprint.is_pure and version_of(package) == theirs.version
+    return _is_same_public_project(package, theirs) and not is_comparable
+
+
+def _is_same_public_project(package: metadata.Distribution, theirs: CatalogEntry) -> bool:
+    described = theirs.metadata["METADATA"].splitlines()
+    summaries = [f"{key}: {value}" for key, value in fields(package) if key == "Summary"]
+    is_same = summaries == [line for line in described if line.startswith("Summary: ")]
+    return is_same and theirs.origin in (Origin.INDEX, Origin.REBUILT)

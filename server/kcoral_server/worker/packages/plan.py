@@ -129,7 +129,7 @@ class Plan:
     def _needs_of(self, parent: str, extra: str) -> Iterator[_Need]:
         """The notebook's packages that a package requires here. Foreign ones are put aside."""
         situation = self._situation
-        for requirement in _requirements(self._accepted[parent], extra):
+        for requirement in requirements(self._accepted[parent], extra):
             name = normalized(requirement.name)
             entry = self._notebook.get(name)
             present = situation.versions([name]).get(name)
@@ -254,7 +254,7 @@ class Plan:
         return BuildFailed(text) if has_choice else HostError(text)
 
 
-def _requirements(package: metadata.Distribution, extra: str) -> Iterator[Requirement]:
+def requirements(package: metadata.Distribution, extra: str) -> Iterator[Requirement]:
     """What a package requires on this machine, with one extra."""
     for text in (value for key, value in installed.fields(package) if key == "Requires-Dist"):
         try:

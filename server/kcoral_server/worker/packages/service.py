@@ -1,7 +1,6 @@
 """Install the notebook's packages on the worker: on request, and in our own environment unasked."""
 
 import contextlib
-import importlib
 import os
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter import formatting
+from kcoral_jupyter import formatting, ipython_internals
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import access_hook
@@ -26,7 +25,7 @@ from kcoral_server.worker import gpu_builds
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.children import link
 from kcoral_server.worker.children.service import Children
-from kcoral_server.worker.packages import commands, matching
+from kcoral_server.worker.packages import commands, leftovers, matching
 from kcoral_server.worker.packages.finder import Offer, OfferFinder, is_the_users
 from kcoral_server.worker.packages.installers import Installer, UsersInstaller
 from kcoral_server.worker.packages.plan import BuildFailed, Plan, Situation
@@ -42,14 +41,14 @@ class WorkerPackages:
     def __init__(
         self,
         channel: Channel,
-        publish: Callable[..., None],
+        shell: Any,
         warn: Callable[[str], None],
         children: Callable[[], Children],
     ) -> None:
         self.not_found: set[str] = set()
         """The modules for lack of which a cell has failed."""
         self._channel = channel
-        self._publish = publish
+        self._shell = shell
         self._warn = warn
         self._children = children
         self._pid = os.getpid()
@@ -58,50 +57,81 @@ class WorkerPackages:
         self._offered: list[CatalogEntry] = []
         self._has_news = False
         """Whether the catalog is yet to be compared with what has been imported."""
-        self._outdated: dict[str, CatalogEntry] = {}
-        """The packages whose files have been replaced since this process imported them."""
+        self._outdated: set[str] = set()
+        """The packages that the notebook has changed since this process imported them."""
+        self._offered_at = 0
         self._failures: dict[str, str] = {}
         self._lock = threading.RLock()
         self._env = PrivateEnv(Path(sys.prefix), [], print)
+        self._finder = OfferFinder(lambda: self._offer, self.provide)
         if is_private(sys.prefix):
-            sys.meta_path.insert(0, OfferFinder(lambda: self._offer, self.provide))
+            sys.meta_path.insert(0, self._finder)
 
     def follow(self, catalog: Catalog | None) -> None:
         if not catalog:
             return
         with self._lock, access_hook.suspended():
-            before = {each.name: each.fingerprint for each in self._catalog.packages}
-            for each in _imported(catalog.packages):
-                if before.get(each.name, each.fingerprint) != each.fingerprint:
-                    self._outdated[each.name] = each
+            now = {each.name: each.fingerprint for each in catalog.packages}
+            before = _imported(self._catalog.packages)
+            self._note_replaced(each for each in before if now.get(each.name) != each.fingerprint)
             self._catalog = catalog
             self._has_news = True
+            self._remove_leftovers()
             self._renew_offer()
-            with contextlib.suppress(OSError):  # On a full disk, a command is simply not found.
-                commands.offer(self._offered)
 
     def begin_cell(self, modules: Iterable[str]) -> None:
         """Install, in one step, what a cell imports. What has failed before is tried again."""
+        if not self._catalog.packages:
+            return
         self._failures.clear()
+        with self._lock, access_hook.suspended():
+            if self._env.changed_at() != self._offered_at:  # Another notebook has installed.
+                self._renew_offer()
         modules = {name for each in modules for name in (*_parents(each), each)}
-        if self._offered:
-            offered = [m for m in modules if self._offer.modules.get(m) and m not in sys.modules]
-            wanted = installed.providing((m for m in offered if not is_the_users(m)), self._offered)
-            if len(wanted) > 1:
-                with contextlib.suppress(HostError):  # Each is tried alone, when it is imported.
-                    self._install_unasked(wanted)
-            else:
-                self._try_to_install(wanted)
-        if self._has_news:  # The notebook may have upgraded what is running here.
-            for each in _imported(self._offered):
-                self._try_to_install([each])
-        outdated = list(self._outdated.values())
-        if outdated and (self._has_news or installed.providing(modules, outdated)):
-            self._warn(
-                f"The notebook has {_listed(outdated)} now, and the worker still runs what it had "
-                "imported before. Run `%kcoral_restart`."
-            )
+        offered = [m for m in modules if self._offer.modules.get(m) and m not in sys.modules]
+        wanted = installed.providing((m for m in offered if not is_the_users(m)), self._offered)
+        if len(wanted) > 1:
+            with contextlib.suppress(HostError):  # Each is tried alone, when it is imported.
+                self._install_unasked(wanted)
+        else:
+            self._try_to_install(wanted)
+        if self._has_news:
+            self._follow_upgrades()
+        if self._outdated:
+            self._warn(_restart_advice(self._outdated))
+
+    def _follow_upgrades(self) -> None:
+        """Replace what is running here, and any old copy that is quick to replace.
+
+        A child that a cell starts with variables of its own cannot ask us, and runs what is there.
+        """
         self._has_news = False
+        with access_hook.suspended():
+            ours = {name for name, stamp in self._env.matched().items() if stamp}
+        quick = [each for each in self._offered if each.name in ours and each.fingerprint.is_pure]
+        for each in [*_imported(self._offered), *quick]:
+            if each in self._offered and self._failures.keys().isdisjoint(each.modules):
+                self._try_to_install([each])
+
+    def _remove_leftovers(self) -> None:
+        try:
+            if names := leftovers.find(self._catalog, self._situation(self._catalog)):
+                Installer([], lambda line: None).install([], {}, names, [])
+            leftovers.remember(self._catalog)
+        except (HostError, OSError) as error:
+            self._warn(f"The worker may have packages that the notebook has removed. {error}")
+
+    def _note_replaced(self, imported: Iterable[CatalogEntry]) -> None:
+        reloader = ipython_internals.autoreloader(self._shell)
+        reloads = reloader and reloader.enabled and reloader.check_all
+        for each in imported:
+            if not (reloads and each.origin is Origin.EDITABLE and each.fingerprint.is_pure):
+                self._outdated.add(each.name)
+
+    def provide_command(self, package: str) -> None:
+        """Install the package of a command that a child is about to run."""
+        with self._lock:
+            self._install_unasked([each for each in self._offered if each.name == package])
 
     def provide(self, module: str) -> None:
         """Install the package of a module that is being imported, or fail the import."""
@@ -154,18 +184,19 @@ class WorkerPackages:
             chosen = self._situation(self._catalog).chosen if wanted else set()
             if not (wanted := [each for each in wanted if each.name not in chosen]):
                 return
-            line = _ProgressLine(self._publish, f"Installing {_listed(wanted)} on the worker")
+            line = _ProgressLine(
+                self._shell.display_pub.publish, f"Installing {_listed(wanted)} on the worker"
+            )
             with contextlib.closing(line):
                 changed = self._install(self._catalog, [each.name for each in wanted], line.update)
                 if new := [each for each in wanted if each.name in changed]:
                     others = len(changed) - len(new)
                     needed = f", with {others} more as dependencies" if others else ""
                     line.outcome = f"Installed {_listed(new)} on the worker{needed}."
-            if replaced := [p for p in _imported(self._catalog.packages) if p.name in changed]:
-                self._outdated |= {each.name: each for each in replaced}
-                if not self._has_news:
-                    names = formatting.listed([each.name for each in replaced])
-                    self._warn(f"The worker had imported another {names}. Run `%kcoral_restart`.")
+            known = set(self._outdated)
+            self._note_replaced(p for p in _imported(self._catalog.packages) if p.name in changed)
+            if self._outdated - known:
+                self._warn(_restart_advice(self._outdated))
 
     def _install(
         self, catalog: Catalog, names: list[str], progress: Callable[[str], None]
@@ -174,7 +205,7 @@ class WorkerPackages:
         is_ours = is_private(sys.prefix)
         installer = (Installer if is_ours else UsersInstaller)(catalog.index_options, progress)
         with self._lock, access_hook.suspended(), contextlib.ExitStack() as stack:
-            stack.callback(importlib.invalidate_caches)
+            stack.callback(self._finder.take_in_installed)
             stack.callback(self._renew_offer)
             situation = self._situation(catalog, names)
             names = [n for n in names if situation.notebook[n].origin is not Origin.PROJECT]
@@ -201,7 +232,11 @@ class WorkerPackages:
         notebook = {each.name: each for each in catalog.packages}
         if not is_private(sys.prefix):
             present = installed.distributions()
-            return Situation(notebook, present, {}, set(), present.keys() - set(asked_for))
+            others = present.keys() - set(asked_for)
+            kept = {
+                n for n in others if matching.may_serve_as_dependency(present[n], notebook.get(n))
+            }
+            return Situation(notebook, present, {}, set(), kept)
         # What the host's own PYTHONPATH has is no part of the environment.
         present = installed.distributions(p for p in sys.path if str(p).startswith(sys.prefix))
         # These came with kcoral-jupyter, at the notebook's versions, and most of them are running.
@@ -214,6 +249,7 @@ class WorkerPackages:
     def _renew_offer(self) -> None:
         if not self._catalog.packages:
             return
+        self._offered_at = self._env.changed_at()
         situation = self._situation(self._catalog)
         builds = _ways(situation)[0]
         self._offered = [
@@ -229,6 +265,8 @@ class WorkerPackages:
             {each.name: each.metadata for each in self._offered},
         )
         self._children().publish(offer=tuple(self._offer))
+        with contextlib.suppress(OSError):  # On a full disk, a command is simply not found.
+            commands.offer({name: each.name for each in self._offered for name in each.commands})
 
     def _ask(self, request: rpc.GetPackage) -> rpc.PackageFiles:
         try:
@@ -252,8 +290,21 @@ def _ways(situation: Situation) -> list[gpu_builds.Builds]:
 def _imported(entries: list[CatalogEntry]) -> list[CatalogEntry]:
     """Those of the packages that this process has imported from its environment."""
     names = set(installed.imported())
+    in_use = {
+        module for each in installed.everything() if each.name in names for module in each.modules
+    }
     found = installed.providing(list(sys.modules), entries)
-    return [each for each in found if each.name in names or each.origin is Origin.OWN]
+    found = [each for each in found if each.origin is not Origin.PROJECT]
+    return [
+        each for each in found if in_use.intersection(each.modules) or each.origin is Origin.OWN
+    ]
+
+
+def _restart_advice(names: Iterable[str]) -> str:
+    return (
+        f"The notebook's {formatting.listed(sorted(names))} has changed, and the worker still runs "
+        "what it had imported before. Run `%kcoral_restart`."
+    )
 
 
 class _ProgressLine:
