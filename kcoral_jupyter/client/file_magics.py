@@ -14,7 +14,7 @@ from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import FOLDER, root_of
 from kcoral_jupyter.files.laptop_writer import Demand
 from kcoral_jupyter.files.paths import is_hidden, parent, parents
-from kcoral_jupyter.files.patterns import PathSet
+from kcoral_jupyter.files.patterns import PathSet, is_pattern
 from kcoral_jupyter.files.privacy import SENT_BY_HAND, Reason
 from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.wire.files import ELSEWHERE, Origin
@@ -59,6 +59,8 @@ def _to_send(files: FileSync, word: str, plan: Plan) -> Iterator[str]:
         raise UsageError(f"There is no {word} in {os.getcwd()}.")
     known = PathSet(files.state.known_paths())
     for top in (_path_of(files, each) for each in found):
+        if folder.ignores_case and not (is_pattern(word) or files.state.is_known(top)):
+            top = folder.spelling(top)
         if top.removeprefix(root_of(top)).lstrip("/").partition("/")[0] == ".git":
             raise UsageError(
                 f"{folder.shown(top)} is not sent. The worker gets by itself what git needs to "
@@ -101,6 +103,7 @@ def fetch(files: FileSync, words: list[str], force: bool) -> None:
     names = {_path_of(files, word) for word in words}
     files.poll(to_track=names)
     state.look_again()
+    files.apply_renames()
     known = PathSet(filter(state.is_known, state.known_paths()))
     paths = {path for name in names for path in _to_fetch(files, known, name)}
     due = [path for path in sorted(paths) if _is_worth_fetching(files, path, force)]

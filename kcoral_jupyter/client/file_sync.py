@@ -214,7 +214,7 @@ class FileSync:
         if not self.downloads.fresh:
             return []
         self.state.look_again(self.downloads.fresh)
-        self._apply_renames()
+        self.apply_renames()
         plan = self.downloads.automatic(is_cell_running)
         self.notices.explain_results(plan)
         if plan.too_large:
@@ -267,7 +267,7 @@ class FileSync:
     def fetch_newer(self, names: Iterable[str], *, is_guess: bool) -> None:
         """Fetch the results that these paths or patterns match. Raises if it cannot."""
         with self.working():
-            self._apply_renames()
+            self.apply_renames()
             plan = self.downloads.needed(names, is_guess=is_guess)
             self.notices.explain(plan, "%kcoral_fetch")
             paths = [entry.path for entry in plan.entries]
@@ -278,7 +278,7 @@ class FileSync:
         """Update the local files that have a newer result, though no cell reads them."""
         with self.working():
             self.state.look_again()
-            self._apply_renames()
+            self.apply_renames()
             self._fetch({entry.path for entry in self.downloads.outdated()}, Demand.NOBODY)
             self.notices.flush()
 
@@ -368,14 +368,22 @@ class FileSync:
             self.poll()
         return failures
 
-    def _apply_renames(self) -> None:
+    def apply_renames(self) -> None:
         """Move files here as cells have moved them there, which sends no content."""
-        if renames := self.downloads.renames():
-            writer = self._new_writer(Demand.NOBODY)
-            with self._keeping_times(path for old, new in renames for path in (old, new.path)):
-                done = {old: new.path for old, new in renames if writer.rename(old, new)}
-            self.notices.renamed(done, writer.trashed)
-            self.state.look_again()
+        respelled = self.downloads.respellings()
+        moves = self.downloads.renames()
+        renames = [(old, new) for old, new in moves if respelled.get(old) != new.path]
+        if not (renames or respelled):
+            return
+        writer = self._new_writer(Demand.NOBODY)
+        with self._keeping_times(path for old, new in renames for path in (old, new.path)):
+            done = {old: new.path for old, new in renames if writer.rename(old, new)}
+        if respelled:
+            done |= writer.respell(respelled, self.downloads.deletions_below(respelled))
+            self.downloads.note_results(respelled.values())
+        self.notices.renamed(done, writer.trashed)
+        self.notices.fetched(writer.written, {})
+        self.state.look_again()
 
     def _new_writer(self, demand: Demand) -> LaptopWriter:
         return LaptopWriter(self.state, self._trash, demand, self.is_busy)

@@ -6,7 +6,7 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import path_literals, patterns, selection
 from kcoral_jupyter.files.decide import Action, has_same_content
 from kcoral_jupyter.files.folder import FOLDER
-from kcoral_jupyter.files.paths import parents
+from kcoral_jupyter.files.paths import folded, parents
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.privacy import Privacy, Reason
 from kcoral_jupyter.files.selection import Plan
@@ -131,7 +131,7 @@ class Downloads:
         """Each file that was moved as it is, with its version under the new name."""
         state = self._state
         found = []
-        for path in state.moved & state.newer.paths:
+        for path in state.removed & state.newer.paths:
             new = state.copy(state.copy(path).moved_to)
             is_due = state.action(path) is state.action(new.path) is Action.FETCH
             if self._is_below_removed_link(path):
@@ -139,6 +139,29 @@ class Downloads:
             if is_due and new.is_file and has_same_content(state.laptop(path), new):
                 found.append((path, new))
         return found
+
+    def respellings(self) -> dict[str, str]:
+        """The new spelling of each path that a cell has replaced by one in another letter case."""
+        state = self._state
+        if not state.folder.ignores_case:
+            return {}
+        return {
+            old: new
+            for old in state.removed & state.newer.paths
+            for new in state.newer.find(old)
+            if folded(new) == folded(old)
+            and state.copy(new).exists
+            and new not in state.index.stamps
+            and not (self._why_it_stays(state.copy(old)) or self._why_it_stays(state.copy(new)))
+        }
+
+    def deletions_below(self, respelled: dict[str, str]) -> list[FileEntry]:
+        """What has gone from respelled folders, and so must not move with them. Deepest first."""
+        state = self._state
+        gone = (state.removed & state.newer.paths) - respelled.keys()
+        below = (path for path in gone if not respelled.keys().isdisjoint(parents(path)))
+        due = (state.copy(path) for path in below if not self._is_below_removed_link(path))
+        return sorted(due, key=lambda entry: -len(entry.path))
 
     def _is_below_removed_link(self, path: str) -> bool:
         state = self._state

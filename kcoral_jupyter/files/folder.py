@@ -18,7 +18,7 @@ import xxhash
 
 from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.files.paths import is_hidden, is_transient, join, parents
+from kcoral_jupyter.files.paths import folded, is_hidden, is_transient, join, parents
 from kcoral_jupyter.wire.chunks import CHUNK
 from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, nothing
 from kcoral_jupyter.wire.project import SKELETON
@@ -170,14 +170,17 @@ class Folder:
 
     @functools.cached_property
     def ignores_case(self) -> bool:
-        """Whether the root's disk ignores letter case. A name is tried, so nothing is written."""
-        for place in (*map(self.place, self.children()), str(self.root)):
-            above, name = os.path.split(place)
-            other = name.swapcase()
-            if name.isascii() and other != name:
-                is_found = os.path.lexists(os.path.join(above, other))
-                return is_found and other not in os.listdir(above)
-        return False
+        return disk_ignores_case(self.root)
+
+    def spelling(self, path: str) -> str:
+        """A path as its folders list it. That takes a listing of each, so it is not for loops."""
+        found = root_of(path)
+        for name in filter(None, path.removeprefix(found).split("/")):
+            listed = self.children(found)
+            found = join(found, name)
+            if found not in listed and self.exists(found):
+                found = next((each for each in listed if folded(each) == folded(found)), found)
+        return found
 
     def entry(self, path: str, *, with_digest: bool = True) -> FileEntry:
         """Describe what is at `path` now: a file, a folder, a link or nothing."""
@@ -312,6 +315,17 @@ class Folder:
         if may_keep:
             self.digests[path] = stamp, hasher.hexdigest()
         return hasher.hexdigest()
+
+
+def disk_ignores_case(folder: Path) -> bool:
+    """Whether a folder's disk ignores letter case. A name is tried, so nothing is written."""
+    with contextlib.suppress(OSError):
+        for above, names in ((folder, os.listdir(folder)), (folder.parent, [folder.name])):
+            for name in names:
+                other = name.swapcase()
+                if name.isascii() and other != name and not is_transient(name):
+                    return os.path.lexists(above / other) and other not in os.listdir(above)
+    return False
 
 
 def root_of(path: str) -> str:

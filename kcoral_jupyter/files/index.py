@@ -8,7 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kcoral_jupyter.files import inotify
-from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, escaped, is_settled
+from kcoral_jupyter.files.folder import (
+    FOLDER,
+    Folder,
+    Stamp,
+    disk_ignores_case,
+    escaped,
+    is_settled,
+)
 from kcoral_jupyter.files.paths import is_transient, join, parent, parents
 
 
@@ -18,6 +25,9 @@ class Index:
     Only a true folder can be opened, so nothing is ever seen through a link. Where the system
     reports changes, finding them costs in proportion to their number. Elsewhere it costs a `stat`
     for each file.
+
+    Each path is spelled as its folder lists it. On a disk that ignores letter case, a `stat` alone
+    would still find `a` after its rename to `A`, so there the folders are always listed.
     """
 
     def __init__(self, folder: Folder) -> None:
@@ -141,6 +151,8 @@ class Index:
         linked = self._folder.linked.get(folder)
         if linked or folder in self._folder.roots:
             self._identities[folder] = self._identity(folder)
+            if self._events and disk_ignores_case(Path(self._folder.place(folder))):
+                self.close()
         if self._events and linked and inotify.is_networked(Path(linked)):
             self.close()
         try:
@@ -150,7 +162,6 @@ class Index:
             self.close()
         listed = set(self._folder.children(folder))
         for path in self._children.setdefault(folder, set()) | listed:
-            # Where names ignore case, a file that was renamed to `A` can still be found as `a`.
             self._update(path, is_listed=path in listed)
 
     def _update(self, path: str, is_listed: bool = True) -> None:

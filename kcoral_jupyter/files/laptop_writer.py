@@ -6,12 +6,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from kcoral_jupyter import atomic, home
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import selection
 from kcoral_jupyter.files.decide import Action, decide, has_same_content
+from kcoral_jupyter.files.paths import join, parent
 from kcoral_jupyter.files.sync_state import SyncState
 from kcoral_jupyter.files.trash import Trash
 from kcoral_jupyter.files.writer import Arrival, FileWriter, is_growth
@@ -54,7 +53,6 @@ class LaptopWriter(FileWriter):
         """Move a file as a cell has moved it. Returns False if its content must be fetched."""
         state = self._state
         source = self._folder.place(path)
-        old = state.agreed(path)
         try:
             target = self._target(new.path)
             if not has_same_content(state.on_disk(path), new):
@@ -67,9 +65,28 @@ class LaptopWriter(FileWriter):
             os.replace(source, target)
         except (OSError, CannotMove):
             return False
-        state.note_agreed(nothing(path))
-        state.note_agreed(replace(old, path=new.path))
+        state.note_renamed(path, new.path)
         return True
+
+    def respell(self, new_spellings: dict[str, str], deletions: list[FileEntry]) -> dict[str, str]:
+        """Give files and folders the letter case that cells have. Returns those that have it now.
+
+        This disk cannot hold the new name beside the old one, so the name changes first. Any change
+        of content is then an ordinary one. The `deletions` are of what such folders have lost.
+        """
+        self._place_batch(list(map(Arrival, deletions)))
+        done: dict[str, str] = {}
+        for old, new in sorted(new_spellings.items()):
+            if done.get(parent(old), parent(old)) != parent(new):
+                continue
+            source = self._folder.place(join(parent(new), old.rpartition("/")[2]))
+            target = self._folder.place(new)
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.lstat(source), os.lstat(target)):
+                    os.rename(source, target)
+                    self._state.note_renamed(old, new)
+                    done[old] = new
+        return done
 
     def withdraw(self, path: str) -> None:
         """Take back the beginning of a file whose rest stays on the server."""
@@ -100,6 +117,8 @@ class LaptopWriter(FileWriter):
         if not entry.exists and entry.path not in state.index.stamps:
             return False
         here = state.on_disk(entry.path)
+        if here.exists and not (here.folder and entry.folder):
+            self._refuse_other_spelling(entry.path)
         action = decide(agreed, here, entry)
         is_unchanged = has_same_content(here, agreed)
         is_result = here.is_file and is_unchanged and agreed.origin is Origin.CELL
@@ -117,6 +136,17 @@ class LaptopWriter(FileWriter):
         if here.is_file and agreed.writing is not Writing.OPEN and not entry.is_finished:
             return self._may_replace_finished(arrival)
         return True
+
+    def _refuse_other_spelling(self, path: str) -> None:
+        """Raise if what this disk finds at a path is what the worker knows by another name."""
+        if path in self._state.index.stamps or self._force:
+            return
+        if (ours := self._folder.spelling(path)) != path:
+            raise CannotMove(
+                f"this disk ignores letter case, and takes it for {self._folder.shown(ours)}. "
+                "Rename or delete it on the worker, or have it replace that one with "
+                f"`%kcoral_fetch --force {self._folder.typed(path)}`"
+            )
 
     def _may_replace_finished(self, arrival: Arrival) -> bool:
         path = arrival.entry.path

@@ -7,6 +7,7 @@ project holds whatever its user put there, and has the lenient rules of `Folder`
 import os
 import re
 import stat
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -53,6 +54,11 @@ def parent(path: str) -> str:
 
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
+
+
+def folded(path: str) -> str:
+    """What all spellings of a path have in common, whatever their letter case and Unicode form."""
+    return unicodedata.normalize("NFD", path).lower()
 
 
 def is_hidden(path: str) -> bool:

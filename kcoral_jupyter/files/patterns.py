@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from kcoral_jupyter.files.paths import join, parent, parents
+from kcoral_jupyter.files.paths import folded, join, parent, parents
 
 _MOST_VISITED = 200_000
 
@@ -89,3 +89,28 @@ class PathSet:
 
     def _exists(self, path: str) -> bool:
         return path in self._below.get(parent(path), ())
+
+
+class CaselessPathSet(PathSet):
+    """A set of paths in which `find` takes any spelling, as a disk that ignores case does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._folded = PathSet()
+        self._spellings: dict[str, set[str]] = {}
+
+    def add(self, path: str) -> None:
+        super().add(path)
+        self._folded.add(key := folded(path))
+        self._spellings.setdefault(key, set()).add(path)
+
+    def discard(self, path: str) -> None:
+        super().discard(path)
+        if others := self._spellings.pop(key := folded(path), set()) - {path}:
+            self._spellings[key] = others
+        else:
+            self._folded.discard(key)
+
+    def find(self, pattern: str, *, deep: bool = False) -> Iterator[str]:
+        for key in self._folded.find(folded(pattern), deep=deep):
+            yield from self._spellings[key]

@@ -9,7 +9,7 @@ from kcoral_jupyter.files.decide import DAMAGE, Action, decide, has_same_content
 from kcoral_jupyter.files.folder import FOLDER, Folder
 from kcoral_jupyter.files.index import Index
 from kcoral_jupyter.files.paths import is_transient, parent, parents
-from kcoral_jupyter.files.patterns import PathSet
+from kcoral_jupyter.files.patterns import CaselessPathSet, PathSet
 from kcoral_jupyter.files.privacy import Privacy
 from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin, Report, Writing, nothing
 
@@ -27,7 +27,7 @@ class SyncState:
         self.index = Index(folder)
         self.actions: dict[str, Action] = {}
         """The action for each path that is not in step."""
-        self.newer = PathSet()
+        self.newer = CaselessPathSet() if folder.ignores_case else PathSet()
         """The paths for which the laptop lacks a result: those to fetch, and conflicts."""
         self.absent: set[str] = set()
         """The paths that a remote cell must ask for before it uses them."""
@@ -41,8 +41,8 @@ class SyncState:
         """The paths that `compare` has looked at since they were last considered for sending."""
         self.results = PathSet()
         """The files in the copy that cells have made, whether or not they have come home."""
-        self.moved: set[str] = set()
-        """The paths from which a cell has moved something."""
+        self.removed: set[str] = set()
+        """The paths at which a cell has deleted something, or from which it has moved it."""
         self._privacy = privacy
         self._agreed: dict[str, FileEntry] = {}
         self._copy: dict[str, FileEntry] = {}
@@ -53,7 +53,8 @@ class SyncState:
         """Take what was known under an earlier worker, to tell what has become of its results."""
         self._agreed = earlier._agreed
         self._copy = {path: earlier.copy(path) for path in earlier.newer.paths}
-        self.newer = PathSet(self._copy)
+        for path in self._copy:
+            self.newer.add(path)
         self.unconfirmed = earlier.unconfirmed
         self.lost = earlier.lost
 
@@ -120,7 +121,7 @@ class SyncState:
             self._copy = {}
             self._agreed = {}
             self.results = PathSet()
-            self.moved = set()
+            self.removed = set()
             self._outward_links = set()
             self.absent_changes = None
         agreed = {each.path: each for each in report.agreed}
@@ -160,6 +161,11 @@ class SyncState:
         self.unconfirmed[entry.path] = recorded, entry
         self._agreed[entry.path] = entry
         self._to_compare.add(entry.path)
+
+    def note_renamed(self, old: str, new: str) -> None:
+        """Record that the laptop's file has another name, to which its history now belongs."""
+        self.note_agreed(replace(self.agreed(old), path=new))
+        self.note_agreed(nothing(old))
 
     def note_fetched(self, entry: FileEntry) -> None:
         """Record that the laptop now has a version that the worker has sent."""
@@ -227,7 +233,7 @@ class SyncState:
         self._copy[entry.path] = entry
         for paths, belongs in (
             (self.results, entry.is_file),
-            (self.moved, entry.moved_to),
+            (self.removed, not entry.exists),
             (self._outward_links, entry.link == ELSEWHERE),
         ):
             if belongs and entry.origin is Origin.CELL:

@@ -1,4 +1,9 @@
+import subprocess
+
 import pytest
+
+from tests.support.paths import ROOT
+from tests.support.programs import require
 
 
 @pytest.fixture
@@ -13,6 +18,27 @@ def notebook_in(tmp_path, open_notebook):
             (root / path).write_text(text)
         notebook = open_notebook(server, kernel, folder=root / cwd, state=tmp_path / "state", **env)
         notebook.root = root
+        return notebook
+
+    return open_
+
+
+@pytest.fixture(scope="session")
+def caseless_library(tmp_path_factory):
+    library = tmp_path_factory.mktemp("caseless") / "caseless.so"
+    source = ROOT / "tests/support/caseless.c"
+    subprocess.run([require("cc"), "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    return library
+
+
+@pytest.fixture
+def mac_with(notebook_in, server, caseless_library, tmp_path):
+    """Opens a notebook whose project has these files, on a disk that ignores letter case."""
+    env = {"LD_PRELOAD": str(caseless_library), "CASELESS": str(tmp_path / "project")}
+
+    def open_(files):
+        notebook = notebook_in(files, server, name="project", **env)
+        notebook.run("import glob, os, shutil, subprocess\nfrom pathlib import Path")
         return notebook
 
     return open_
