@@ -47,7 +47,7 @@ class FileRequests(access_hook.AccessListener):
         """The folder of the socket on which a fork asks the worker."""
         self._git = GitSkeletons(copy, files, channel)
         access_hook.add(self)
-        self._spellings = Spellings(copy.folder, files)
+        self._spellings = Spellings(copy.folder, files, self.unsynced)
 
     def close(self) -> None:
         for each in {self, self._spellings}.intersection(access_hook.listeners):

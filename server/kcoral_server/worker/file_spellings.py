@@ -5,6 +5,9 @@ A link for each other spelling would show in listings, so that a loop over `*.cs
 twice, and a removal or a rename would act on the link. So nothing is added to the copy: the
 functions that take a path are wrapped, and are given the spelling that the file has. An audit hook
 could not do this, as it cannot change an argument. A name that matches nothing stays as it is.
+
+A command is never changed, since nothing tells which of its words are paths: in `grep README.md
+readme.md` the first is not. The user is told of a word that may be one in another spelling.
 """
 
 import contextlib
@@ -12,22 +15,22 @@ import functools
 import os
 import pkgutil
 import re
-import subprocess
 import sys
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.folder import Folder, unescaped
+from kcoral_jupyter.files.paths import folded
 from kcoral_jupyter.files.patterns import is_pattern
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
 from kcoral_server.worker.file_sync import WorkerFileSync
+from kcoral_server.worker.unsynced_paths import UnsyncedPaths
 
 _IN_OS = "stat lstat access open listdir scandir chdir mkdir rmdir remove unlink rename replace"
 _TAKE_PATHS = {
-    "os": f"{_IN_OS} chmod utime truncate link readlink system",
+    "os": f"{_IN_OS} chmod utime truncate link readlink",
     "pathlib": " ".join(f"_NormalAccessor.{name}" for name in _IN_OS.split()),  # Python 3.10
     "glob": "_StringGlobber.scandir _StringGlobber.lstat",  # Python 3.13
     "shutil": "rmtree",
@@ -43,17 +46,17 @@ _TAKE_PATHS = {
 }
 """By module, the functions whose first argument is a path, or for `system` a command."""
 _TAKE_TWO = ("rename", "replace", ":link")
-_PATH = re.compile(r"/|[\w*]\.[A-Za-z]\w{0,10}$")
-"""A slash or an extension. Any other word of a command may well be no path."""
+_LONGEST_WORD = 1024
 _WORD = re.compile(r"""(?<=")[^"]+(?=")|(?<=')[^']+(?=')|[^\s"';=<>|&()]+""")
 
 
 class Spellings(access_hook.AccessListener):
     """Finds the spelling that a path has in the copy, or will have once it is fetched."""
 
-    def __init__(self, folder: Folder, files: WorkerFileSync) -> None:
+    def __init__(self, folder: Folder, files: WorkerFileSync, unsynced: UnsyncedPaths) -> None:
         self._folder = folder
         self._files = files
+        self._unsynced = unsynced
         self._pid = os.getpid()
         self._names: dict[str, dict[str, str]] = {}
         """By folder and folded name, the spelling. It spares a listing for each new file."""
@@ -69,6 +72,17 @@ class Spellings(access_hook.AccessListener):
 
     def before_command(self, words: list[str], cwd: str) -> None:
         self.forget()
+        for word in {each for text in words for each in (text, *_WORD.findall(text))}:
+            place = os.path.join(cwd, word)
+            with contextlib.suppress(OSError, ValueError):
+                if len(word) <= _LONGEST_WORD and (found := self.of(place)) != place:
+                    self._unsynced.note_misspelled(word, found.removeprefix(f"{cwd}/"), cwd)
+
+    def before_removal(self, place: str, moved_to: str) -> None:
+        """A rename may give a known name another spelling."""
+        above, name = os.path.split(os.path.abspath(moved_to))
+        if moved_to and (path := self._folder.path_of(above)) in self._names:
+            self._names[path][folded(name)] = name
 
     def forget(self) -> None:
         """Look at the folders again, since other programs may have added to them."""
@@ -83,10 +97,10 @@ class Spellings(access_hook.AccessListener):
         above = typed and self.of(typed)
         access_hook.tell("before_access", above or ".", False)  # Its names are known afterwards.
         names = self._names_in(above or ".")
-        known = names.get(_folded(name), name)
+        known = names.get(folded(name), name)
         is_absent = self._folder.path_of(os.path.join(above, known)) in self._files.absent.paths
         if not (is_absent or os.path.lexists(os.path.join(above, known))):
-            known = names[_folded(name)] = name  # It may be about to be made.
+            known = names[folded(name)] = name  # It may be about to be made.
         if (above, known) == (typed, name):
             return place  # To join the parts again would take a slash out of a URL.
         return os.path.join(above, known) + "/" * place.endswith("/")
@@ -100,12 +114,8 @@ class Spellings(access_hook.AccessListener):
                 access_hook.tell("before_access", os.path.join(above, access_hook.LISTING), False)
             absent = map(unescaped, self._files.absent.children(path))
             names = [*map(os.path.basename, absent), *os.listdir(above)]
-            self._names[path] = {_folded(name): name for name in names}
+            self._names[path] = {folded(name): name for name in names}
         return self._names[path]
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFD", name).lower()
 
 
 def respelled(path: Any) -> Any:
@@ -122,7 +132,7 @@ def respelled(path: Any) -> Any:
 
 
 def _each_respelled(typed: Sequence[Any], respell: Callable[[Any], Any]) -> list[Any]:
-    """Respell the arguments of one call, but not so that two meet, as in `mv a.txt A.txt`."""
+    """Respell the arguments of one call, but not so that two meet, as in `rename("a", "A")`."""
     found = list(map(respell, typed))
     first_typed: dict[str, str] = {}
     for index, each in enumerate(typed):
@@ -132,22 +142,13 @@ def _each_respelled(typed: Sequence[Any], respell: Callable[[Any], Any]) -> list
     return found
 
 
-def _in_command(command: Any) -> Any:
-    """A shell's command or a program's arguments, with the paths among them respelled."""
-    if isinstance(command, list | tuple):
-        return _each_respelled(command, _in_word)
-    if not isinstance(command, str) or re.search(r"\b(cd|pushd) ", command):
-        return command
-    words = iter(_each_respelled(_WORD.findall(command), _in_word))
-    return _WORD.sub(lambda _: next(words), command)
-
-
-def _in_word(word: Any) -> Any:
-    if isinstance(word, str) and not _PATH.search(word):
-        return word
-    if (found := respelled(word)) is not word:
-        access_hook.tell("before_access", os.fsdecode(found), False)  # No string names it so.
-    return found
+def _check_shell_escape(command: str) -> str:
+    """Have the words of a `!` line looked at, as no audit event gives them."""
+    for each in access_hook.listeners:
+        if isinstance(each, Spellings):
+            with access_hook.suspended():
+                each.before_command([command], ".")
+    return command
 
 
 class _Respelling(access_hook.Announcing):
@@ -157,7 +158,7 @@ class _Respelling(access_hook.Announcing):
         super().__init__(function)
         self._home = home
         self._count = 2 if home.endswith(_TAKE_TWO) else 1
-        self._respell = _in_command if home.endswith("system") else respelled
+        self._respell = _check_shell_escape if home.endswith("system") else respelled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -189,10 +190,3 @@ def _install() -> None:
     for module in filter(None, map(sys.modules.get, _TAKE_PATHS)):
         _wrap(module)
     ImportHook(lambda name: None, lambda spec: spec.name in _TAKE_PATHS, _wrapping_afterwards)
-    start = subprocess.Popen.__init__
-
-    @functools.wraps(start)
-    def respelling(self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
-        start(self, args if kwargs.get("cwd") else _in_command(args), *more, **kwargs)
-
-    subprocess.Popen.__init__ = respelling  # type: ignore[method-assign]

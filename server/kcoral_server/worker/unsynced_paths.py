@@ -29,6 +29,8 @@ class UnsyncedPaths:
         self._used: dict[str, str] = {}
         """By where each is here, how the notebook should look for it."""
         self._named: set[str] = set()
+        self._misspelled: dict[tuple[str, str], str] = {}
+        """By working directory and word of a command, the spelling that the copy has."""
         self._told: set[str] = set()
         self._began = 0.0
 
@@ -48,6 +50,10 @@ class UnsyncedPaths:
             return
         if not is_hidden(self._as_at_home(place).replace("../", "")):
             self._note(place)
+
+    def note_misspelled(self, word: str, spelling: str, cwd: str) -> None:
+        """Note a word of a command that is a path only where letter case is ignored."""
+        self._misspelled[os.path.abspath(cwd), word] = spelling
 
     def not_found(self) -> list[str]:
         """Those that are not here, for the notebook to check against its own disk."""
@@ -70,7 +76,21 @@ class UnsyncedPaths:
                 f"Between cells, a thread on the worker looked for {formatting.listed(missed)}, "
                 "which it lacked. Send such files ahead with `%kcoral_send`."
             )
+        if hints := self._take_spelling_hints():
+            found.append(
+                "Unlike your disk, a command on the worker tells letter case apart. If a path was "
+                f"meant, write {formatting.listed(hints)}."
+            )
         return found
+
+    def _take_spelling_hints(self) -> list[str]:
+        hints = set()
+        while self._misspelled:
+            (cwd, word), spelling = self._misspelled.popitem()
+            has_new, has_old = (os.path.lexists(os.path.join(cwd, p)) for p in (word, spelling))
+            if has_old or not has_new:  # Otherwise it was a rename, as by `mv a.JPG a.jpg`.
+                hints.add(f"`{escaped(spelling)}` for `{escaped(word)}`")
+        return sorted(hints)
 
     def _note(self, place: str) -> str:
         """Returns where the place is, or "" if it syncs or is the system's."""

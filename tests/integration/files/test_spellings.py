@@ -8,23 +8,12 @@ from tests.support.files import MARKED, contents, listing, unseen
 
 NFD = unicodedata.normalize("NFD", "résumé.txt")
 FILES = {"data/train.csv": "1", "data/deep/a.JPG": "2", "notes.txt": "3", NFD: "4"}
-# Only the probe needs to be fooled: all that reaches the laptop must be spelled as it is there.
-AS_A_MAC = """import os, unittest.mock
-def lexists(place, real=os.path.lexists):
-    above, name = os.path.split(place)
-    return real(place) or real(os.path.join(above, name.swapcase()))
-with unittest.mock.patch('os.path.lexists', lexists):
-    %kcoral_connect"""
 
 
 @pytest.fixture(params=["sent ahead", "fetched"])
-def mac(request, notebook_in, server):
+def mac(request, mac_with):
     ignored = {} if request.param == "sent ahead" else {".kcoralignore": "", ".gitignore": "*"}
-    files = FILES | (ignored or MARKED)
-    notebook = notebook_in(files, None, KCORAL_TOKEN=server.token, KCORAL_URL=server.url)
-    notebook.run(AS_A_MAC)
-    notebook.remote("import glob, os, shutil, subprocess\nfrom pathlib import Path")
-    return notebook
+    return mac_with(FILES | (ignored or MARKED))
 
 
 def test_any_spelling_reads(mac):
@@ -39,19 +28,31 @@ def test_any_spelling_reads(mac):
     assert mac.remote("len(list(Path('DATA').rglob('*')))").result == "3"
 
 
-def test_commands_and_forks_read(mac):
+def test_a_fork_reads(mac):
     pool = "with __import__('multiprocessing').get_context('fork').Pool(1) as pool:"
     read = f"{pool} print(pool.apply(Path.read_text, [Path({unseen('Data/DEEP/a.jpg')})]))"
     assert mac.remote(read).stdout == "2\n"
-    assert mac.remote("!cat 'Data/Train.csv'; echo Data").stdout.strip() == "1Data"
-    assert mac.remote("subprocess.check_output(['cat', 'NOTES.txt'])").result == "b'3'"
 
 
-def test_other_words_of_a_command_stay(mac):
-    words = "https://example.org/a.zip s/x//g Notes data//new.txt"
+def test_a_command_keeps_its_words(mac):
+    words = "https://example.org/a.zip s/x//g NOTES.txt Data/Train.csv data//new.txt"
     assert mac.remote(f"!echo {words}").stdout.strip() == words
-    code = "subprocess.check_output(['sh', '-c', 'echo Notes.txt'])"
+    cell = mac.remote("!echo NOTES.txt >> notes.txt; grep -c NOTES.txt notes.txt")
+    assert cell.stdout.strip() == "1"
+    code = "subprocess.check_output(['echo', 'Notes.txt'])"
     assert mac.remote(code).result == r"b'Notes.txt\n'"
+
+
+def test_another_spelling_in_a_command_is_pointed_out(mac):
+    for code, hint in {
+        "!test -f 'Data/Train.csv'": "`data/train.csv` for `Data/Train.csv`",
+        "!ls Data": "`data` for `Data`",
+        "os.system('cat <NOTES.txt')": "`notes.txt` for `NOTES.txt`",
+        "subprocess.run(['cat', 'a.jpg'], cwd='data/deep')": "`a.JPG` for `a.jpg`",
+    }.items():
+        assert hint in mac.remote(code).notices
+    cell = mac.remote("!cat data/train.csv; mv notes.txt Notes.txt")
+    assert "letter case" not in cell.notices
 
 
 def test_a_rename_can_change_only_the_case(mac):
@@ -75,9 +76,8 @@ def test_writing_makes_no_second_file(mac):
     assert {path: text for path, text in at_home.items() if path[0] not in ".p"} == wanted
 
 
-def test_a_miss_fetches_no_neighbour(notebook_in, server):
-    notebook = notebook_in(FILES, None, KCORAL_TOKEN=server.token, KCORAL_URL=server.url)
-    notebook.run(AS_A_MAC)
+def test_a_miss_fetches_no_neighbour(mac_with):
+    notebook = mac_with(FILES)
     notebook.remote(f"import glob, os\nos.path.exists({unseen('Data/no')}), glob.glob('*.none')")
     assert listing(notebook) == "[]"
 
