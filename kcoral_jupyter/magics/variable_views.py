@@ -4,6 +4,10 @@ A view reads the shell's namespace, where a value of the worker's is missing or 
 length of the view's request, each such name is bound to a stand-in. Views disagree about what they
 show of a value, but all show its type's name, so that is what says "ndarray on the worker". It also
 keeps them from treating the stand-in as an array.
+
+A view also runs the user's code, such as a `__repr__`, which could keep a stand-in that it finds in
+a global. So a value whose code reads such a name gets a stand-in too. If code that this search
+misses keeps one, it raises when it is used after the view.
 """
 
 import functools
@@ -26,21 +30,45 @@ _NOT_SHOWN = ("module", "function", "class")
 
 
 class _StandIn:
-    """Takes the place of a value of the worker's. Each type has a subclass with a name to show."""
+    """Takes the place of a value of the worker's. Each type has a subclass with a name to show.
 
-    __slots__ = ()
+    It can be used only while `is_shown` is set. What it has no method for fails in any case.
+    """
+
+    __slots__ = ("_is_shown",)
+
+    def __init__(self, is_shown: threading.Event | None) -> None:
+        self._is_shown = is_shown
 
     def __repr__(self) -> str:
+        self._refuse_if_kept()
         return type(self).__name__
+
+    def __bool__(self) -> bool:
+        self._refuse_if_kept()
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        self._refuse_if_kept()
+        return other is self
+
+    __hash__ = object.__hash__
 
     def __reduce__(self) -> str:
         raise TypeError(f"This {self} has not been fetched. Use it in a local cell first.")
 
+    def _refuse_if_kept(self) -> None:
+        if self._is_shown and not self._is_shown.is_set():
+            raise TypeError(
+                f"This is not the {type(self).__name__}, but what stood in for it in the editor's "
+                "view of the variables. Code that the view ran has kept it. Assign it again."
+            )
+
 
 @functools.cache
-def _stand_in(type_name: str) -> object:
+def _stand_in_class(label: str) -> type[_StandIn]:
     attributes = {"__slots__": (), "__module__": "builtins"}  # A view shows any other module.
-    return type(f"{type_name} on the worker", (_StandIn,), attributes)()
+    return type(label, (_StandIn,), attributes)
 
 
 class VariableViews:
@@ -51,6 +79,7 @@ class VariableViews:
         self._variables = variables
         self._sync = variables.sync
         self._earlier_threads: set[threading.Thread] | None = None
+        self._is_showing = threading.Event()
         # Spyder runs no code for its view. Its kernel reads a copy of the namespace.
         if copy := getattr(self._sync.shell, "_get_current_namespace", None):
             self._sync.shell._get_current_namespace = functools.partial(self._for_spyder, copy)
@@ -58,7 +87,7 @@ class VariableViews:
     def close(self) -> None:
         vars(self._sync.shell).pop("_get_current_namespace", None)
 
-    def stand_in(self, name: str) -> object | None:
+    def stand_in(self, name: str) -> _StandIn | None:
         """The stand-in for a name, if the worker has changed its value or may be doing so now."""
         replica = self._sync.replica
         binding = replica.table.bindings.get(name)
@@ -72,7 +101,7 @@ class VariableViews:
         is_away = is_in_reach and name not in replica.table.unannounced
         is_away |= name not in self._sync.shell.user_ns
         if is_away or mentions.outdated([name], replica.table) or self._holds_any(name, reach):
-            return _stand_in(binding.type_name)
+            return _stand_in_class(f"{binding.type_name} on the worker")(None)
         return None
 
     def _holds_any(self, name: str, reach: Reach) -> bool:
@@ -90,16 +119,32 @@ class VariableViews:
         if threading.current_thread() is not threading.main_thread():
             return
         self._sync.replica.names.refresh()
-        if stand_ins := self._stand_ins():
+        self._is_showing.set()
+        if classes := {name: type(each) for name, each in self._stand_ins().items()}:
             self._earlier_threads = set(threading.enumerate())
             in_use = (self._sync.threads.check() or Reach()).reads
-            for name in sorted(stand_ins.keys() - in_use):
-                self._sync.replica.names.cover(name, stand_ins[name])
+            classes = self._readers_of(classes.keys() - in_use) | classes
+            for name in sorted(classes.keys() - in_use):
+                self._sync.replica.names.cover(name, classes[name](self._is_showing))
+
+    def _readers_of(self, away: set[str]) -> dict[str, type[_StandIn]]:
+        """The class of stand-in for each other value whose code may read one of these names."""
+        found = {}
+        table = self._sync.replica.table
+        for name, binding in table.bindings.copy().items():
+            # An editor's own helpers begin with `_`, and read all names.
+            if not (name in away or name.startswith("_") or binding.type_name in _NOT_SHOWN):
+                walk = Walk(self._sync.context, table, code={}, limit=_MOST_WALKED, skip=away)
+                if walk.from_names([name]).names & away:
+                    found[name] = _stand_in_class(f"{binding.type_name} using the worker's values")
+        self._sync.context.scratch.clear()
+        return found
 
     def end(self) -> None:
         """Put the values back, once any thread of the view is done. VS Code's reads them on one."""
         earlier = self._earlier_threads
         if earlier is None:
+            self._is_showing.clear()
             return
         self._earlier_threads = None
         try:
@@ -107,6 +152,7 @@ class VariableViews:
                 if thread.is_alive() and not thread.name.startswith("kcoral"):
                     thread.join(_THREAD_TIMEOUT)
         finally:
+            self._is_showing.clear()
             self._sync.replica.names.refresh()
 
     def narrowed(self, wanted: CellUsage) -> CellUsage:
@@ -116,7 +162,7 @@ class VariableViews:
         deletes = wanted.texts & self._sync.replica.table.bindings.keys()
         return CellUsage(names=set(needs), writes=set(deletes), needs=needs, deletes=deletes)
 
-    def _stand_ins(self) -> dict[str, object]:
+    def _stand_ins(self) -> dict[str, _StandIn]:
         found = {}
         for name, binding in self._sync.replica.table.bindings.copy().items():
             is_shown = results.is_users(name) and binding.type_name not in _NOT_SHOWN

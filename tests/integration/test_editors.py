@@ -174,6 +174,30 @@ def test_a_thread_of_the_users_never_meets_a_stand_in(linked):
     assert linked.run("seen").result == "['ndarray']"
 
 
+CACHING = """class Report:
+    kept = None
+    def __repr__(self):
+        if self.kept is None:
+            self.kept, self.text = big, f'{big}'[:2]
+        return self.text"""
+
+
+def test_a_view_runs_no_code_that_would_meet_a_stand_in(linked):
+    linked.run(CACHING)
+    linked.run("reports, plain = [], [1]\nreport = Report.__new__(Report)\nreports.append(report)")
+    linked.remote("big[:] = 1")
+    view = from_thread(linked, DESCRIPTIONS)
+    assert (view["report"], view["plain"]) == ("Report using the worker's values", "[1]")
+    assert linked.run("repr(report), int(report.kept.sum())").result == "('[1', 1000000)"
+
+
+def test_a_stand_in_that_was_kept_cannot_be_used(linked):
+    hidden(linked, "_VSCODE_view = 1\nkept = [big]")
+    for use in ("print(kept[0])", "kept[0] == 0", "1 if kept[0] else 0", "f'{kept}'"):
+        assert "has kept it" in linked.fails(use, "TypeError").traceback
+    assert from_thread(linked, DESCRIPTIONS)["kept"] == "[ndarray on the worker]"
+
+
 def test_nothing_waits_for_a_background_cell(server, open_notebook, kernel, gate):
     notebook = open_notebook(server, kernel)
     notebook.run("losses, rate = [1], 0.1\nalias = {'losses': losses}")
