@@ -183,9 +183,8 @@ class LocalCells:
 
     def _enter(self, info: Any) -> None:
         self._depth += 1
-        if comment := marker.near_miss(info.raw_cell):
-            text = f"`{comment}` moves nothing, so this cell runs in the notebook. To run it on "
-            self._frontend.notify(notices.warning(text + "the worker, begin it with `# @kcoral`."))
+        if text := marker.near_miss(info.raw_cell):
+            self._frontend.notify(notices.warning(text))
 
     def _leave(self, result: Any) -> None:
         is_blank = result is not None and not (result.info.raw_cell or "").strip()

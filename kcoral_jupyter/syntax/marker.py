@@ -5,6 +5,8 @@ import re
 MAGIC_LINE = re.compile(r"\s*(?:%%kcoral|#\s*@(?i:kcoral))(?:[^\S\r\n]+(.*?))?\s*$")
 """A line with either spelling. Its group is the options."""
 _ATTEMPT = re.compile(r"(?im)^[ \t]*#+ *@ *k-?cor+al+:?( *-.*)?\s*$")
+_FIRST_LINE_ATTEMPT = re.compile(r"(?i)#+\s*(@\s*k-?cor+al+\b.*|kcoral:?(\s+-\S.*)?)")
+"""More counts on the first line. On a later one, such a comment is more likely prose."""
 
 
 def as_magic(lines: list[str]) -> list[str]:
@@ -15,10 +17,16 @@ def as_magic(lines: list[str]) -> list[str]:
 
 
 def near_miss(cell: str) -> str:
-    """A misplaced or misspelled marker, which would quietly leave its cell at home, or ""."""
-    first = cell.lstrip().partition("\n")[0]
+    """A warning of a misplaced or misspelled marker, which leaves its cell at home, or ""."""
+    first = cell.lstrip().partition("\n")[0].rstrip()
     if first.startswith("%%") or MAGIC_LINE.match(first):
         return ""
     before_long_strings = re.split("'''|\"\"\"", cell, maxsplit=1)[0]
-    found = _ATTEMPT.search(before_long_strings)
-    return found[0].strip() if found else ""
+    if _FIRST_LINE_ATTEMPT.fullmatch(first):
+        fault = f"`{first}` moves nothing"
+    elif found := _ATTEMPT.search(before_long_strings):
+        fault = f"`{found[0].strip()}` is not on the first line"
+    else:
+        return ""
+    advice = "To run it on the worker, begin it with `# @kcoral`."
+    return f"{fault}, so this cell runs in the notebook. {advice}"

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from kcoral_jupyter.syntax import magics
+from kcoral_jupyter.syntax import magics, plain_connect
 from kcoral_jupyter.syntax.marker import MAGIC_LINE
 
 _COMMAND = re.compile(rf"%({'|'.join(magics.COMMANDS)})(?:\s+(.*))?")
@@ -35,6 +35,8 @@ def split(code: str) -> list[Step]:
     """
     if "kcoral_" not in code or code.lstrip().startswith("%%") or magic_line(code) is not None:
         return [code]
+    if found := plain_connect.take(code):
+        return [MagicCall("kcoral_connect", found.line), *split(found.rest)]
     steps: list[Step] = []
     lines = code.splitlines(keepends=True)
     start = 0

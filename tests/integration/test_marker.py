@@ -37,17 +37,22 @@ def test_spellings_of_the_marker(line, options):
 
 
 @pytest.mark.parametrize(
-    "comment", ["## @kcoral", "# @ kcoral", "# @kcorral --time", "# @kcoral:", "# @kcoral--time"]
+    "comment",
+    [
+        *("## @kcoral", "# @ kcoral", "# @kcorral --time", "# @kcoral:", "# @kcoral--time"),
+        *("# @kcoral: gpu", "# @kcoral(gpu)", "# @kcorral gpu", "# kcoral", "#KCoral --time"),
+    ],
 )
 def test_a_misspelled_marker_is_a_near_miss(comment):
-    assert marker.near_miss(f"{comment}\r\nx = 1") == comment
+    assert marker.near_miss(f"{comment}\r\nx = 1").startswith(f"`{comment}` moves nothing")
     assert transformed(f"{comment}\nx = 1") == f"{comment}\nx = 1\n"
 
 
 @pytest.mark.parametrize(
     "cell",
     [
-        *("# %%kcoral", "# # @kcoral", "#@title Train", "# KCoral", "# @coral", "# @kcoral_x"),
+        *("# %%kcoral", "# # @kcoral", "#@title Train", "# @coral", "# @kcoral_x"),
+        *("# KCoral is fast", "# kcoral - a demo", "x\n# kcoral"),
         *("s = '''\n# @kcoral\n'''", "%%writefile a.py\n# @kcoral", "x\n# @kcoral marks a cell"),
     ],
 )
@@ -59,7 +64,8 @@ def test_other_comments_are_left_alone(cell):
 def test_a_misplaced_marker_is_pointed_out(open_notebook):
     notebook = open_notebook()
     cell = notebook.run("# Train.\n# @kcoral\nimport os\nos.getpid()")
-    assert cell.result == str(notebook.pid) and "runs in the notebook" in cell.notices
+    assert cell.result == str(notebook.pid)
+    assert "not on the first line, so this cell runs in the notebook" in cell.notices
 
 
 def test_it_means_what_the_magic_does(server, open_notebook, kernel):
@@ -120,3 +126,24 @@ def test_the_manuals_connect_cell(server, open_notebook, stock):
     ours.run("%unload_ext kcoral_jupyter")
     ours.run(CONNECT.replace("ssh://gpubox", server.url))
     assert ours.run(where).result != str(ours.pid)
+
+
+def test_the_manuals_connect_cell_in_the_proxy_kernel(server, open_notebook):
+    notebook = open_notebook(None, "kcoral", KCORAL_TOKEN=server.token)
+    cell = CONNECT.replace("ssh://gpubox", server.url)
+    assert server.url in notebook.run(cell + "x = 1").notices
+    assert notebook.run(cell + "x, shell is get_ipython()").result == "(1, True)"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        CONNECT.replace('find_spec("kcoral_jupyter")', "wants_gpu"),
+        CONNECT.replace('"ssh://gpubox"', "url"),
+        CONNECT.replace("    from IPython", "    prepare()\n    from IPython"),
+        "prepare()\n" + CONNECT,
+        CONNECT + "(",
+    ],
+)
+def test_a_connection_that_depends_on_code_is_left_to_the_worker(cell):
+    assert split.split(cell) == [cell]
