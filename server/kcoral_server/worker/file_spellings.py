@@ -132,13 +132,12 @@ def respelled(path: Any) -> Any:
 
 
 def _each_respelled(typed: Sequence[Any], respell: Callable[[Any], Any]) -> list[Any]:
-    """Respell the arguments of one call, but not so that two meet, as in `rename("a", "A")`."""
+    """Respell the paths of one call. A rename of a file to itself keeps the new name as typed."""
     found = list(map(respell, typed))
-    first_typed: dict[str, str] = {}
-    for index, each in enumerate(typed):
-        first = first_typed.setdefault(str(found[index]), str(each))
-        if found[index] is not each and first != str(each):
-            found[index] = os.path.join(os.path.dirname(found[index]), os.path.basename(each))
+    if len(found) == 2 and found[1] is not typed[1]:
+        old, new, wanted = (os.path.abspath(os.fsdecode(each)) for each in (*found, typed[1]))
+        if old == new:
+            found[1] = os.path.join(os.path.dirname(new), os.path.basename(wanted))
     return found
 
 

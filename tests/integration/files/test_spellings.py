@@ -59,6 +59,8 @@ def test_a_rename_can_change_only_the_case(mac):
     mac.remote("os.rename('Data/train.csv', 'DATA/Train.csv')\n!mv notes.txt Notes.txt")
     found = mac.remote("glob.glob('data/*.csv'), glob.glob('?otes.txt')").result
     assert found == "(['data/Train.csv'], ['Notes.txt'])"
+    mac.remote("os.rename('./data/', 'Data/'); os.rename('NOTES.txt', 'NOTES.txt')")
+    assert mac.remote("glob.glob('?ata'), glob.glob('N*')").result == "(['Data'], ['NOTES.txt'])"
 
 
 def test_writing_makes_no_second_file(mac):
