@@ -50,9 +50,11 @@ class UnavailableName:
                 "with the session. Assign it again."
             )
         if problem.startswith(" needs the package"):
-            pip = "%kcoral %pip" if on_worker else "%pip"
-            install = f"{pip} install {problem.split('`')[1]}"
-            return f"{refusal} it{problem} for {here}. Install it with `{install}`."
+            # This is a module's name, and an index's package of that name may be a stranger's.
+            advice = "Look up its name on the index, which may differ, and `%pip install` that."
+            if on_worker:
+                advice = f"Install it with `%kcoral_install {problem.split('`')[1]}`."
+            return f"{refusal} it{problem} for {here}. {advice}"
         if problem.endswith(BROKEN_GPU):
             advice = "Its content is lost. Run %kcoral_restart for a fresh worker."
         elif self.is_too_large:

@@ -6,6 +6,7 @@ import errno
 import multiprocessing.process
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import access_hook, project
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.paths import join
+from kcoral_jupyter.host.private_env import is_private
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire import rpc
@@ -144,9 +146,16 @@ def explain_error(error: BaseException, files: ProjectFiles | None, channel: Cha
         top = error.name.partition(".")[0]
         if (own := _ask_about(error.name, files, channel)) or project.locate_module(top):
             return own
-        return (
-            f"`{top}` is not installed on the worker. Install it with `%kcoral %pip install {top}`."
-        )
+        if top in sys.stdlib_module_names:
+            return f"`{top}` is a module of Python's own, which the worker's Python does not have."
+        lack = f"`{top}` is not installed on the worker"
+        if channel.has_client:
+            lack += ", and the notebook has no package with it either"
+        how = "with `%kcoral %pip install PACKAGE`"
+        if is_private(sys.prefix):
+            how = "in the notebook's environment, and the worker gets it too"
+        # An index's package of the module's name may be a stranger's.
+        return f"{lack}. Look up its package, whose name may differ. Install that {how}."
     if isinstance(error, FileNotFoundError):
         try:
             where = f"it looked on {socket.gethostname()}, from {os.getcwd()}."

@@ -213,7 +213,7 @@ def test_an_editable_package_imports(server, notebook_in, kernel, tmp_path):
         ("birds.wings", "is yours"),
         ("fish", "--mount"),
         ("loose", "sys.path"),
-        ("no_such_library", "pip install no_such_library"),
+        ("no_such_library", "pip install PACKAGE"),
     ):
         told = notebook.fails(f"{notebook.magic}import {module}", "ModuleNotFoundError").traceback
         assert hint in told and ("pip install" in told) == ("pip" in hint)

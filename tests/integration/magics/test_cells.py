@@ -83,7 +83,10 @@ def test_every_magic_has_help(notebook):
 
 def test_a_package_missing_on_the_worker(notebook):
     cell = notebook.fails(notebook.magic + "import not_installed_anywhere", "ModuleNotFoundError")
-    assert "%pip install not_installed_anywhere" in cell.traceback
+    assert "the notebook has no package with it either" in cell.traceback
+    assert "%pip install PACKAGE" in cell.traceback and "install not_" not in cell.traceback
+    cell = notebook.fails(notebook.magic + "import winreg", "ModuleNotFoundError")
+    assert "Python's own" in cell.traceback and "pip install" not in cell.traceback
 
 
 def test_the_line_magic(notebook):

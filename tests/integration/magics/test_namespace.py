@@ -92,7 +92,7 @@ def test_a_value_whose_package_the_worker_lacks(notebook, tmp_path):
         "thing = laptop_only.Thing()"
     )
     refused = notebook.fails("%%kcoral\nthing", "CannotMove")
-    assert "`thing`" in refused.traceback and "%pip install laptop_only" in refused.traceback
+    assert "`thing`" in refused.traceback and "%kcoral_install laptop_only" in refused.traceback
 
 
 @pytest.mark.parametrize("size", [10, 1_000_000])
