@@ -21,7 +21,8 @@ def add_commands(commands: Any) -> None:
     add = parser.add_argument
     add("--url", help="the server; by default KCORAL_URL, else a temporary one on this machine")
     add_home_option(parser)
-    add("--timeout", type=duration, default=120, metavar="TIME", help="for each cell (2m)")
+    limit = "for each cell, apart from installations (2m)"
+    add("--timeout", type=duration, default=120, metavar="TIME", help=limit)
 
 
 def _doctor(args: argparse.Namespace) -> int:
@@ -35,7 +36,8 @@ def _doctor(args: argparse.Namespace) -> int:
     for number in _STOP_SIGNALS:
         signal.signal(number, _interrupt_once)
     print(f"Checking {address if url else 'this machine, with a temporary server'}.", flush=True)
-    rows = runner.run(url, _COMMAND, args.timeout, report.print_row)
+    printer = report.Printer()
+    rows = runner.run(url, _COMMAND, args.timeout, printer.row, printer.progress)
     print(report.closing_line(rows))
     return int(any(row.status is report.Status.FAILED for row in rows))
 

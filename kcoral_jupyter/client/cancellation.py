@@ -10,6 +10,9 @@ If the server is silent after a press, the notebook is given back without it.
 
 import enum
 import math
+from typing import Any
+
+from kcoral_jupyter.display import notices
 
 _OFFER_AFTER = 2.0
 _KILL_AFTER = 1.0
@@ -31,6 +34,9 @@ class Cancellation:
 
     def __init__(self) -> None:
         self.was_pressed = self.timed_out = False
+        self._installations: set[str] = set()
+        """The display ids of the cell's installations that are under way."""
+        self._waits_for_gpu = False
         self._waiting_since: float | None = None
         self._unanswered = self._offered = self._gives_up = False
         self._deadline = self._offer_at = self._kill_at = math.inf
@@ -51,8 +57,18 @@ class Cancellation:
 
     def set_waiting(self, is_waiting: bool, now: float) -> None:
         """Time spent waiting for the GPU does not count towards the timeout."""
+        self._waits_for_gpu = is_waiting
+        self._update_clock(now)
+
+    def note_output(self, content: dict[str, Any], now: float) -> None:
+        """Nor does time spent installing packages, which the cell's output tells of."""
+        notices.track_installations(self._installations, content)
+        self._update_clock(now)
+
+    def _update_clock(self, now: float) -> None:
         if self._waiting_since is not None:
             self._deadline += now - self._waiting_since
+        is_waiting = self._waits_for_gpu or self._installations
         self._waiting_since = now if is_waiting else None
 
     def step(self, now: float, silence: float, is_running: bool) -> Action | None:

@@ -326,6 +326,7 @@ class WorkerClient:
             case exchange.CellBegan(cell):
                 self.resume.cell = cell
             case exchange.OutputArrived(message):
+                self.cancellation.note_output(message.content, time.monotonic())
                 self._show(message)
             case exchange.InputRequested(request):
                 self._answer_input(request)

@@ -1,7 +1,7 @@
 """Our own messages under a cell, and the pieces of HTML and text that they are made of."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ TEAL = "#14a3a3"
 AMBER = "#e09112"
 FAINT = "rgba(128,128,128,.22)"
 FONT = "font:12px/1.55 var(--jp-ui-font-family,system-ui,sans-serif)"
+_INSTALLING = "installing"
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,15 @@ class Notice:
     html: str
     banner_id: str = ""
     """For a session's banner, the `display_id` by which it is kept up to date."""
+    is_installing: bool = False
+    """Whether it shows an installation, for which time limits stand still until it is replaced."""
 
     def content(self, display_id: str | None = None) -> dict[str, Any]:
         """The content of a `display_data` message."""
         display_id = display_id or self.banner_id
         return {
             "data": {"text/plain": self.text, "text/html": self.html},
-            "metadata": {"kcoral": {}},
+            "metadata": {"kcoral": {_INSTALLING: True} if self.is_installing else {}},
             "transient": {"display_id": display_id} if display_id else {},
         }
 
@@ -39,6 +42,21 @@ NOTHING = Notice("", "")
 def quiet(text: str) -> Notice:
     """A notice in faint text, for what needs no action."""
     return Notice(text, f'<div style="{FONT};opacity:.7">{marked_up(text)}</div>')
+
+
+def installing(text: str) -> Notice:
+    """The progress of an installation. It must be replaced when that ends."""
+    return replace(quiet(text), is_installing=True)
+
+
+def track_installations(under_way: set[str], content: dict[str, Any]) -> None:
+    """Update the display ids of the installations `under_way` from an output message's content."""
+    match content:
+        case {"metadata": {"kcoral": dict(marks)}, "transient": {"display_id": str(display_id)}}:
+            if marks.get(_INSTALLING):
+                under_way.add(display_id)
+            else:
+                under_way.discard(display_id)
 
 
 def warning(text: str) -> Notice:

@@ -6,6 +6,7 @@ import queue
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
 from kcoral_jupyter import formatting
+from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError
 
 _START_LIMIT = 90
@@ -35,10 +37,14 @@ class CellOutput:
 
 
 class Notebook:
-    """One kernel. `close` ends it and its session, however far `start` got."""
+    """One kernel. `close` ends it and its session, however far `start` got.
 
-    def __init__(self, folder: Path) -> None:
+    `progress` is told how each installation on the host is getting on.
+    """
+
+    def __init__(self, folder: Path, progress: Callable[[str], None]) -> None:
         self._folder = folder
+        self._progress = progress
         self._running: str | None = None
         self._is_ready = False
         self._channels = contextlib.ExitStack()
@@ -60,11 +66,14 @@ class Notebook:
         self._is_ready = True
 
     def run(self, code: str, timeout: float) -> CellOutput:
-        """Run a cell to its end. Raises `NoAnswer` if that takes over `timeout` seconds."""
+        """Run a cell to its end. Raises `NoAnswer` if that takes over `timeout` seconds.
+
+        An installation is not timed: it may be gigabytes, and the installer ends one that stalls.
+        """
         self._running = self._client.execute(
             code, allow_stdin=sys.stdin.isatty(), stop_on_error=False
         )
-        return self._wait(timeout)
+        return self._wait(timeout, may_install=True)
 
     def close(self) -> None:
         try:
@@ -87,11 +96,12 @@ class Notebook:
                 if not self._running and not self.run(code, _DISCONNECT_LIMIT).error:
                     return
 
-    def _wait(self, timeout: float) -> CellOutput:
+    def _wait(self, timeout: float, may_install: bool = False) -> CellOutput:
         """Collect the running cell's output until the cell ends."""
         output = CellOutput()
         deadline = time.monotonic() + timeout
-        while time.monotonic() < deadline:
+        installations: set[str] = set()
+        while (may_install and installations) or time.monotonic() < deadline:
             if self._client.stdin_channel.msg_ready():  # The magics are asking for a token.
                 prompt = self._client.stdin_channel.get_msg()["content"]["prompt"]
                 self._client.input(getpass.getpass(prompt))
@@ -109,6 +119,11 @@ class Notebook:
                     output.printed += text
                 case {"metadata": {"kcoral": _}, "data": {"text/plain": text}}:
                     output.notice = text
+                    if may_install and installations:
+                        deadline = time.monotonic() + timeout
+                    notices.track_installations(installations, message["content"])
+                    if installations and text:
+                        self._progress(text)
                 case {"ename": name, "evalue": text}:
                     output.error = name
                     output.message = text

@@ -2,13 +2,16 @@
 
 import enum
 import shutil
+import sys
 import textwrap
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kcoral_jupyter.doctor.checks import CHECKS, DRIVER
 
 _NAME_WIDTH = max(len(check.name) for check in CHECKS)
+_LOG_EVERY = 5
 
 
 class Status(enum.Enum):
@@ -29,7 +32,34 @@ class Row:
     remedy: str = ""
 
 
-def print_row(row: Row) -> None:
+class Printer:
+    """Prints the rows, and on standard error the progress of the check that is under way."""
+
+    def __init__(self) -> None:
+        self._next_line_at = 0.0
+
+    def progress(self, text: str) -> None:
+        """Rewrite one line in a terminal. Elsewhere, add a line every few seconds."""
+        if sys.stderr.isatty():
+            _rewrite_line(text[: shutil.get_terminal_size().columns - 1])
+        elif time.monotonic() >= self._next_line_at:
+            self._next_line_at = time.monotonic() + _LOG_EVERY
+            print(text, file=sys.stderr, flush=True)
+
+    def row(self, row: Row) -> None:
+        self._next_line_at = 0.0
+        if sys.stderr.isatty():
+            _rewrite_line("")
+        _print_row(row)
+
+
+def _rewrite_line(text: str) -> None:
+    # Spaces, as an older Windows console would print an escape sequence.
+    blank = " " * (shutil.get_terminal_size().columns - 1)
+    print(f"\r{blank}\r{text}", end="", file=sys.stderr, flush=True)
+
+
+def _print_row(row: Row) -> None:
     label = f"{row.status.value:<7}  {row.name:<{_NAME_WIDTH}}  "
     width = max(shutil.get_terminal_size((100, 0)).columns - len(label), 40)
     lines = textwrap.wrap(row.detail, width, break_on_hyphens=False)

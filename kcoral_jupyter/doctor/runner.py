@@ -25,6 +25,7 @@ def run(
     command: list[str],
     timeout: float,
     show: Callable[[Row], None],
+    progress: Callable[[str], None],
     checks: Sequence[Check] = CHECKS,
 ) -> list[Row]:
     """Check the server at `url`, or else a temporary one, and show each row as it is finished."""
@@ -36,7 +37,7 @@ def run(
 
     with contextlib.ExitStack() as stack:
         try:
-            notebook = _open_notebook(stack, url, command, timeout)
+            notebook = _open_notebook(stack, url, command, timeout, progress)
             for check in checks:
                 has_failed = bool(rows) and rows[-1].status is Status.FAILED
                 if has_failed and rows[-1].name == CONNECTION.name:
@@ -53,7 +54,11 @@ def run(
 
 
 def _open_notebook(
-    stack: contextlib.ExitStack, url: str | None, command: list[str], timeout: float
+    stack: contextlib.ExitStack,
+    url: str | None,
+    command: list[str],
+    timeout: float,
+    progress: Callable[[str], None],
 ) -> Notebook:
     """Start a notebook, and a server if there is no `url`. Closing `stack` removes them."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kcoral-")))
@@ -63,7 +68,7 @@ def _open_notebook(
     if url is None:
         env.pop("KCORAL_TOKEN", None)
         url, console = stack.enter_context(temporary_server.serve(command, folder, env))
-    notebook = Notebook(home.make_private(folder / "notebook"))
+    notebook = Notebook(home.make_private(folder / "notebook"), progress)
     stack.callback(notebook.close)
     notebook.start(env | {"KCORAL_URL": url})
     name = f"doctor-{secrets.token_hex(4)}"

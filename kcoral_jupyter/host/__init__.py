@@ -4,5 +4,7 @@ The notebook sends these modules as text. They use only the standard library, as
 and import each other only as `from kcoral_jupyter.host.MODULE import NAME`.
 """
 
-MODULES = ("messages", "room", "places", "login", "indexes", "get_uv", "private_env", "start")
+MODULES = (
+    "messages", "room", "places", "login", "indexes", "get_uv", "progress", "private_env", "start",
+)  # fmt: skip
 """Each comes after those that it imports."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Iterator, NamedTuple
 
 from kcoral_jupyter.host.messages import HostError, tell
-from kcoral_jupyter.host.room import OTHER_HOME
+from kcoral_jupyter.host.room import OTHER_HOME, advice_for
 
 _OURS = "kcoral-jupyter"
 _RUNPOD_DISK = Path("/workspace")
@@ -27,9 +27,29 @@ def settle(home: str) -> Path:
         root = Path.home() / os.path.expanduser(os.path.expandvars(home)) / _OURS
         if "$" in str(root):
             raise HostError(f"--home {home} names a variable that is not set on the host.")
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _make_home(root, home)
         os.environ["KCORAL_HOME"] = os.environ["KCORAL_CACHE"] = str(root)
     return root / platform.machine() / "envs"
+
+
+def _make_home(root: Path, home: str) -> None:
+    """Create our folder in the chosen `home`, or say what is wrong with that."""
+    nearest = next(each for each in (root, *root.parents) if os.path.lexists(each))
+    advice = "Name a folder that you can write in."
+    if not os.path.isdir(nearest):
+        problem = f"{nearest} is not a folder"
+    elif os.statvfs(nearest).f_flag & os.ST_RDONLY:
+        problem = f"{nearest} is on a read-only disk"
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        problem = f"you may not write in {nearest}"
+    else:
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return
+        except OSError as error:
+            problem = f"no folder can be made in {nearest} ({error.strerror})"
+            advice = advice_for(error) or advice
+    raise HostError(f"--home {home} cannot be used: {problem}. {advice}")
 
 
 def _lasting_disk() -> str:

@@ -15,15 +15,18 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from typing import Callable, Iterator
 
 from kcoral_jupyter.host.get_uv import NO_INDEX, dead_extra_indexes, download_uv
 from kcoral_jupyter.host.indexes import has_index, normalized, uv_variables
 from kcoral_jupyter.host.messages import HostError, without_credentials
-from kcoral_jupyter.host.room import OTHER_HOME
+from kcoral_jupyter.host.progress import lines_of
+from kcoral_jupyter.host.room import MAKE_ROOM
 
 _ANY_PYTHON = ">=3.10"
 _UNREACHABLE = re.compile("Failed to fetch|error sending request")
@@ -57,20 +60,24 @@ def run_installer(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
     ) as process:
         try:
-            for line in filter(None, map(str.strip, process.stdout or ())):
-                last_lines.append(without_credentials(line))
-                progress(last_lines[-1])
+            for line in lines_of(process, progress):
+                last_lines.append(line)
         except BaseException:
             process.kill()
             raise
+    if (
+        process.returncode == -signal.SIGINT
+        and threading.current_thread() is threading.main_thread()
+    ):
+        raise KeyboardInterrupt  # It went to our whole process group, and we may have put ours off.
+    if process.returncode < 0:
+        raise HostError(f"The installer was ended by {signal.Signals(-process.returncode).name}.")
     if process.returncode:
         output = "\n    ".join(["", *last_lines])
         if _NO_ROOM.search(output):
-            raise HostError(f"The host ran out of room:{output}\n{OTHER_HOME}")
+            raise HostError(f"The host ran out of room:{output}\n{MAKE_ROOM}")
         if _UNREACHABLE.search(output):
             raise IndexUnreachable(f"The host could not reach a package index:{output}\n{NO_INDEX}")
         raise HostError(f"The installer failed:{output}")
@@ -179,7 +186,7 @@ class PrivateEnv:
         def make(*options: str) -> bool:
             """Make the environment, and return whether its Python has headers."""
             shutil.rmtree(self.path, ignore_errors=True)
-            self._uv("venv", "--no-project", *options, str(self.path))
+            self._uv("venv", "--quiet", "--no-project", *options, str(self.path))
             ask = "import sysconfig; print(sysconfig.get_path('include'))"
             include = os.fsdecode(subprocess.check_output([self.python, "-Ic", ask]).strip())
             return Path(include, "Python.h").exists()
@@ -200,7 +207,7 @@ class PrivateEnv:
             self._progress(f"Python {python} cannot be had here. Looking for another")
             only_present = "--no-python-downloads", "--no-project"
             try:
-                self._uv("venv", *only_present, "--python", _ANY_PYTHON, str(self.path))
+                self._uv("venv", "--quiet", *only_present, "--python", _ANY_PYTHON, str(self.path))
             except HostError:
                 raise HostError(
                     f"The host has no Python {_ANY_PYTHON}, and uv could not download one. Put one "

@@ -1,6 +1,7 @@
-"""Find a lack of disk space on the host before a download does."""
+"""Find a full or unusable disk on the host before a download does."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -9,7 +10,9 @@ from pathlib import Path
 
 from kcoral_jupyter.host.messages import HostError
 
-OTHER_HOME = "Connect with `--home PATH` to keep everything in another folder there."
+# This advice has to fit whether or not the user has given a `--home` already.
+OTHER_HOME = "Choose a folder on another disk with `--home PATH`."
+MAKE_ROOM = "Free some room there, or choose a folder on another disk with `--home PATH`."
 # Both commands print a disk's name, and then the KiB used, the soft limit and the hard limit.
 _QUOTA_COMMANDS = (["quota", "-w", "-f"], ["lfs", "quota", "-q", "-u", str(os.getuid())])
 _QUOTA_ROW = re.compile(r"^\s*\S*/\S*\s+(\d+)\*?\s+(\d+)\s+(\d+)", re.MULTILINE)
@@ -21,7 +24,7 @@ def require_room(folder: Path, size: int, what: str) -> None:
     if free < size:
         raise HostError(
             f"The host has no room for {what}: it needs about {size / 1e9:.2f} GB, and you have "
-            f"{free / 1e9:.2f} GB left in {folder}. {OTHER_HOME}"
+            f"{free / 1e9:.2f} GB left in {folder}. {MAKE_ROOM}"
         )
 
 
@@ -48,3 +51,12 @@ def require_runnable(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if os.statvfs(folder).f_flag & getattr(os, "ST_NOEXEC", 0):
         raise HostError(f"No program can run from {folder}, whose disk is noexec. {OTHER_HOME}")
+
+
+def advice_for(error: OSError) -> str:
+    """What to do about a failure to use a folder, or "" if another folder would not help."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return MAKE_ROOM
+    if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST):
+        return "Choose a folder that you can write in with `--home PATH`."
+    return ""

@@ -12,7 +12,7 @@ from kcoral_jupyter.host.login import login_environment
 from kcoral_jupyter.host.messages import HostError, ask, tell
 from kcoral_jupyter.host.places import Running, environment_of, running_sessions, settle
 from kcoral_jupyter.host.private_env import PrivateEnv
-from kcoral_jupyter.host.room import OTHER_HOME, require_room, require_runnable
+from kcoral_jupyter.host.room import advice_for, require_room, require_runnable
 
 _HAS_SERVER = "import importlib.util as u, sys; sys.exit(not u.find_spec('kcoral_server'))"
 _FIRST_SET_UP = 500_000_000
@@ -32,7 +32,7 @@ def main(request: "dict[str, Any]") -> None:
     except HostError as error:
         tell("error", str(error))
     except OSError as error:
-        tell("error", f"{error}. {OTHER_HOME}")
+        tell("error", f"{error}. {advice_for(error)}".strip())
 
 
 def _find(request: "dict[str, Any]", plain_path: "str | None") -> "list[str] | None":

@@ -85,7 +85,7 @@ def run_checks(monkeypatch, tmp_path):
         monkeypatch.setenv("KCORAL_TOKEN", server.token)
         monkeypatch.setenv("KCORAL_HOME", str(tmp_path / "client"))
         table = [checks.CONNECTION, *chosen]
-        rows = runner.run(server.url, [str(CLI)], timeout, lambda row: None, table)
+        rows = runner.run(server.url, [str(CLI)], timeout, lambda row: None, print, table)
         return [f"{row.status.value} {row.detail}" for row in rows[1:]]
 
     return run

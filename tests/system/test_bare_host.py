@@ -23,7 +23,7 @@ def test_one_line_is_the_whole_set_up(host, open_notebook, kernel):
     notebook = open_notebook(kernel=kernel, **host.env)
     cell = notebook.run(CONNECT)
     assert "Downloading uv" in cell.notices and "was installed on the host" in cell.notices
-    assert "(installed at first use)" in cell.notices
+    assert "(installed at first use)" in cell.notices and "Activate" not in cell.notices
     assert "Installed pandas" not in notebook.remote("pass").notices
     cell = notebook.remote(
         "print('begun')\nimport sys, pandas\nprint(pandas.__version__, sys.prefix)"
@@ -74,6 +74,8 @@ def test_the_projects_module_is_not_taken_for_a_package(host, open_notebook):
     assert cell.result == "True" and "Install" not in cell.notices
     cell = notebook.fails("%%kcoral\nimport pexpect, playwright", "ModuleNotFoundError")
     assert f"playwright {version('playwright')} could not be installed" in cell.traceback
+    said = notebook.fails("%%kcoral\nimport on_neither_side", "ModuleNotFoundError").traceback
+    assert "in the notebook's environment" in said and "pip install" not in said
 
 
 def test_an_interrupt_and_two_notebooks_at_once(host, open_notebook):

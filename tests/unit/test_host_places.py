@@ -11,7 +11,7 @@ import pytest
 
 from kcoral_jupyter.host import places, room
 from kcoral_jupyter.host.messages import HostError
-from kcoral_jupyter.host.private_env import PrivateEnv
+from kcoral_jupyter.host.private_env import PrivateEnv, run_installer
 from tests.support.server import closed_port
 
 
@@ -99,3 +99,34 @@ def test_a_dead_index_is_skipped_unless_the_notebook_names_it(tmp_path):
     hosts, named = (f"http://127.0.0.1:{closed_port()}/{each}" for each in "ab")
     os.environ["PIP_EXTRA_INDEX_URL"] = hosts
     assert uv_is_given(tmp_path, [("extra-index-url", named)])["UV_EXTRA_INDEX_URL"] == named
+
+
+def test_a_bad_home_is_named_with_its_fault(tmp_path, monkeypatch):
+    def refusal(home):
+        with pytest.raises(HostError, match=f"^--home {home} cannot be used: ") as refused:
+            places.settle(home)
+        return str(refused.value)
+
+    def full(*_, **__):
+        raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
+    (tmp_path / "file").touch()
+    for home in ("file", "file/below"):
+        assert f"{tmp_path}/file is not a folder. Name a folder that you can" in refusal(home)
+    monkeypatch.setattr(places.Path, "mkdir", full)
+    assert "(Disk quota exceeded). Free some room" in refusal("new")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere.
+    assert f"you may not write in {tmp_path}." in refusal("new")
+    monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_flag=os.ST_RDONLY))
+    assert f"{tmp_path} is on a read-only disk." in refusal("new")
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "text"),
+    [("INT", KeyboardInterrupt, None), ("KILL", HostError, "was ended by SIGKILL")],
+)
+def test_an_installer_that_is_stopped_has_not_failed(name, error, text):
+    said = []
+    with pytest.raises(error, match=text):
+        run_installer(["sh", "-c", f"printf 'a\\n\\nb'; kill -{name} $$"], {}, said.append)
+    assert said == ["a", "b"]

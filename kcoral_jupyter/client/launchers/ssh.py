@@ -204,7 +204,7 @@ class Ssh(Launcher):
                 if isinstance(value, Token):
                     return value
                 if kind == "progress" and line:
-                    line.set(notices.quiet(f"{self.address.host or 'Slurm'}: {value}"))
+                    line.set(notices.installing(f"{self.address.host or 'Slurm'}: {value}"))
                 elif kind == "note" and console:
                     console.notify(notices.quiet(value))
                 elif kind == "environment":

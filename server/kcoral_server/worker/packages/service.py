@@ -315,9 +315,10 @@ class _ProgressLine:
         self._publish = publish
         self._title = title
         self._id = ""
+        self._show(notices.installing(title))
 
     def update(self, text: str) -> None:
-        self._show(notices.quiet(f"{self._title}: {text}"))
+        self._show(notices.installing(f"{self._title}: {text}"))
 
     def close(self) -> None:
         if self._id:
