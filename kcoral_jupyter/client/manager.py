@@ -16,6 +16,7 @@ from kcoral_jupyter.client import commands, connect, saves
 from kcoral_jupyter.client.background import Failures
 from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.frontend import NotebookFrontend
+from kcoral_jupyter.client.launchers import homes, ssh_line
 from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.client.named_environment import NamedEnvironment
@@ -105,6 +106,8 @@ class SessionManager:
         if is_connecting:
             self._failure = "it was interrupted"
         try:
+            if is_connecting:
+                ssh_line.refuse(line)
             self.retry_if_saved(lambda: action(magics.COMMANDS[name].read(line)))
         except KCoralError as error:
             self._failure = str(error) if is_connecting else self._failure
@@ -235,6 +238,7 @@ class SessionManager:
         name = new.client.welcome.name
         self.target = Target(url, replace(hello, name=name, attach="", only_if_free=False), project)
         self._visited |= dict.fromkeys(filter(None, (new.id, name.casefold())), self.target)
+        homes.remember(url, (new.id, name))
         return new
 
     def _note_end(self, session: NotebookSession) -> None:
@@ -315,6 +319,12 @@ class SessionManager:
     # The magics that replace the session or its worker
 
     def _connect(self, args: Namespace) -> None:
+        if self._session and args.attach and _is_called(self._session, args.attach):
+            saves.attach_again(self._session, lambda: self._connect_as_asked(args))
+        else:
+            self._connect_as_asked(args)
+
+    def _connect_as_asked(self, args: Namespace) -> None:
         url = urls.parse(args.url) if args.url else self.default_address()
         if (args.duration or args.priority or args.env) and self.target and not args.url:
             url = self.target.url
@@ -323,6 +333,8 @@ class SessionManager:
             url = visited.url
             project = project if args.project or args.mount else visited.project
         url = url.with_flags(args)
+        if args.attach and not args.home:
+            url = homes.with_home_of(url, args.attach)
         hello = self._hello(resources(args), name=args.name or "", attach=args.attach or "")
         if self.target and self.target.url != url:
             self._environment.leave_server()
@@ -401,11 +413,15 @@ def _with_files(lost: str, session: NotebookSession) -> str:
     return lost.strip()
 
 
+def _is_called(session: NotebookSession, id_or_name: str) -> bool:
+    return id_or_name.casefold() in (session.id, session.client.welcome.name.casefold())
+
+
 def _describes(hello: Hello, session: NotebookSession, adds_variables: bool) -> bool:
     """Whether `%kcoral_connect` describes the session that is open, as on a second "Run All"."""
     name = session.client.welcome.name
     if hello.attach:
-        return hello.attach.casefold() in (session.id, name.casefold())
+        return _is_called(session, hello.attach)
     asked, held = (
         replace(each.terms, priority=None, duration=None) for each in (hello, session.hello)
     )

@@ -66,6 +66,8 @@ class NotebookSession:
         """None until a worker is joined, and if that runs in the notebook's own folder."""
         self.project = project
         self.is_waiting = False
+        self.is_being_attached = self.has_untold_loss = False
+        """While `saves.attach_again` runs, the report of a lost worker is left to that."""
         self.background: BackgroundCell | None = None
         """The cell that was left to run, until its results have been collected."""
         self.failures = failures
@@ -177,7 +179,11 @@ class NotebookSession:
         """Forget the worker. Returns what that means for the user."""
         was_joined = self.replication is not Replication.UNJOINED
         self._replication.fire("worker lost")
-        return self.variables.lose_worker(offer) if was_joined else ""
+        if not was_joined:
+            return ""
+        self.variables.lose_worker(offer)
+        self.has_untold_loss = self.is_being_attached
+        return "" if self.has_untold_loss else self.variables.losses(has_save=bool(offer))
 
     def check(self, wait: bool = False) -> None:
         """Tell the user if the worker died while no cell ran. With `wait`, reconnect first."""

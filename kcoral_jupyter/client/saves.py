@@ -1,6 +1,7 @@
 """The notebook's part in saving a session that goes on, and in getting saved values back."""
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from kcoral_jupyter import formatting
@@ -45,6 +46,27 @@ def recover(session: "NotebookSession", just_joined: bool) -> None:
                 session.hand_over(*payloads, message=request)
 
 
+def attach_again(session: "NotebookSession", attach: Callable[[], None]) -> None:
+    """Carry out an `--attach` to the notebook's own session, whose worker may have ended unseen.
+
+    What that has cost is told last, as only then is it known which values a save brings back.
+    """
+    session.is_being_attached = True
+    try:
+        try:
+            attach()
+        except WorkerDied as error:  # The attach was the first to find the worker gone.
+            if session.was_saved:
+                raise
+            session.warn(str(error))
+            attach()
+    finally:
+        session.is_being_attached = False
+        if session.has_untold_loss and (lost := session.variables.losses()):
+            session.warn(f"Not all that the last worker had has come back. {lost}")
+        session.has_untold_loss = False
+
+
 def offer(session: "NotebookSession", backup_age: float) -> str:
     return f"A save from {formatting.duration(backup_age)} ago is kept. {way_back(session)}"
 
@@ -62,6 +84,8 @@ def explain_death(session: "NotebookSession", error: WorkerDied) -> str:
         return f"{error} {problem or 'It was saved, for the next cell that needs it.'}"
     backup = "" if exchange.backup_age is None else offer(session, exchange.backup_age)
     lost = session.lose_worker(backup)
+    if session.is_being_attached:
+        return f"{error}\n{problem}".strip()
     gone = "session" if exchange.ended else "worker"
     then = f"Nothing was run again. Remote cells go on with a new {gone}."
     return "\n".join(filter(None, [str(error), problem, lost, then, backup]))

@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from kcoral_jupyter.client.notebook_session import NotebookSession
 
 
+def lost_sentence(has_save: bool) -> str:
+    """The words for names that went with a worker, with `{}` in place of the names."""
+    return "Lost with it, unless saved: {}." if has_save else "Lost with it: {}."
+
+
 class VariableSync:
     """What a session needs of the notebook's variables.
 
@@ -70,8 +75,11 @@ class VariableSync:
     def rescue(self, session: "NotebookSession") -> None:
         """Fetch what only the worker has, before it is ended."""
 
-    def lose_worker(self, offer: str) -> str:
-        """Forget the worker. Returns what that means. `offer` says how to get a save back."""
+    def lose_worker(self, offer: str) -> None:
+        """Forget the worker. `offer` says how to get a save back."""
+
+    def losses(self, has_save: bool = False) -> str:
+        """Words for what went with the last worker, and has not come back since."""
         return ""
 
     def accept_losses(self) -> None:

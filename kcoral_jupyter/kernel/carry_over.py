@@ -7,7 +7,7 @@ from typing import IO
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.client.notebook_session import NotebookSession
-from kcoral_jupyter.client.variable_sync import VariableSync
+from kcoral_jupyter.client.variable_sync import VariableSync, lost_sentence
 from kcoral_jupyter.errors import CannotMove, ConnectError
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import CHUNK
@@ -20,6 +20,7 @@ class CarryOver(VariableSync, Payload):
     def __init__(self) -> None:
         self.size = 0
         self._names: list[str] = []
+        self._lost: list[str] = []
         self._file: IO[bytes] | None = None
 
     def rescue(self, session: NotebookSession) -> None:
@@ -56,7 +57,10 @@ class CarryOver(VariableSync, Payload):
             self._file.close()
             self._file = None
 
-    def lose_worker(self, offer: str) -> str:
-        names = self._names
+    def lose_worker(self, offer: str) -> None:
+        self._lost = self._names
         self._names = []
-        return f"Lost with it: {formatting.names(names)}." if names else ""
+
+    def losses(self, has_save: bool = False) -> str:
+        names = set(self._lost).difference(self._names)
+        return lost_sentence(has_save).format(formatting.names(names)) if names else ""

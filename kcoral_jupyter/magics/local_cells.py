@@ -76,7 +76,7 @@ class LocalCells:
         if self._depth:
             self._trees.append(tree)
         is_needed = self._manager.session or self._manager.saved or self._variables.doubts
-        if is_needed and not _ends_background(tree):
+        if is_needed and not (_ends_background(tree) or _only_attaches(tree)):
             try:
                 wanted = self._read(tree)
                 if purpose is Purpose.ONE_VALUE:
@@ -213,6 +213,16 @@ def _ends_background(tree: ast.AST) -> bool:
     match tree:
         case ast.Module([ast.Expr(ast.Call(_, [ast.Constant(name), *_]) as call), *_]):
             return name in ("kcoral_wait", "kcoral_cancel") and "get_ipython" in ast.unparse(call)
+    return False
+
+
+def _only_attaches(tree: ast.AST) -> bool:
+    """Whether a cell is an `--attach` that reads no variable. It reports a lost worker itself."""
+    match tree:
+        case ast.Module(
+            [ast.Expr(ast.Call(_, [ast.Constant("kcoral_connect"), ast.Constant(line)]))]
+        ):
+            return "--attach" in str(line) and not {"$", "{"} & set(str(line))
     return False
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from kcoral_jupyter import formatting
 from kcoral_jupyter.client.notebook_session import NotebookSession
 from kcoral_jupyter.client.states import Replication
-from kcoral_jupyter.client.variable_sync import VariableSync
+from kcoral_jupyter.client.variable_sync import VariableSync, lost_sentence
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove, ConnectError, UsageError
@@ -61,6 +61,9 @@ class NamespaceSync(VariableSync):
         self._is_first_delta = False
         self._workers_names: set[str] = set()
         """The names that a worker has had, and that a save should therefore have."""
+        self._lost: set[str] = set()
+        self._changes: dict[str, set[str]] = {}
+        """Each sentence about the names that outlived the last worker, and those names."""
         self._backups = Backups(sync)
         self.doubts = Doubts(sync)
         self.threads = WorkerThreads(sync)
@@ -132,6 +135,8 @@ class NamespaceSync(VariableSync):
             self.threads.reach = received.message.threads
         self.sync.arrivals.check_parts(summary.arrived)
         self._workers_names.update(summary.arrived, summary.stayed)
+        for group in (self._lost, *self._changes.values()):
+            group.difference_update(summary.arrived, summary.stayed)
         self._backups.after_delta()
         self._is_first_delta = False
         self._traffic.note_received(summary, received.volume)
@@ -191,7 +196,7 @@ class NamespaceSync(VariableSync):
             self._notify(notices.quiet(f"Fetched {shown} ({formatting.size(size)})."))
         self._traffic = Traffic()
 
-    def lose_worker(self, offer: str) -> str:
+    def lose_worker(self, offer: str) -> None:
         self.sync.replica.unbind_unfilled()
         absent, outdated = self.sync.absent_and_outdated()
         in_doubt = self.sync.only_unchecked(outdated)
@@ -207,14 +212,17 @@ class NamespaceSync(VariableSync):
         self.sync.detach_peer()
         self._epoch = ""
         self.sync.lost.update(absent)
-        sentences = {
-            "Lost with it: {}.": absent,
+        self._lost = set(absent)
+        self._changes = {
             "Back to the notebook's older copy: {}.": set(outdated) - in_doubt,
             "Back to the notebook's copy, which may be older if a remote cell changed it: {}.": (
                 in_doubt
             ),
             "On the next worker, as here, {} will hold NumPy arrays.": plain,
         }
+
+    def losses(self, has_save: bool = False) -> str:
+        sentences = {lost_sentence(has_save): self._lost, **self._changes}
         return " ".join(text.format(formatting.names(of)) for text, of in sentences.items() if of)
 
     def accept_losses(self) -> None:
@@ -234,6 +242,8 @@ class NamespaceSync(VariableSync):
         with self._backups.recovering(self._session, request) as prepared:
             yield prepared
         self.doubts.dismiss(prepared[0].older_copies)
+        for group in self._changes.values():
+            group.difference_update(prepared[0].older_copies)
         self._traffic = Traffic()
 
     # For local cells

@@ -232,3 +232,11 @@ def _has_content(folder: Path) -> bool:
         return not folder.is_symlink() and bool(os.listdir(folder))
     except OSError:
         return False
+
+
+def other_home_hint() -> str:
+    """The advice for a session that a private server does not find."""
+    return (
+        f"It was looked for in {home.folder()}. If it was opened with another `--home PATH`, "
+        "attach with that too."
+    )

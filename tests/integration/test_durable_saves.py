@@ -48,6 +48,7 @@ def test_a_crash_costs_only_what_came_after_the_save(server, open_notebook, kern
     assert notebook.remote("big += 1\nlater = big * 2\nlock.locked()").result == "False"
     text, offer = crash(notebook)
     assert "`big`, `later` and `lock`" in text or "`big`, `later`, `lock`" in text
+    assert "Lost with it, unless saved:" in text
     notebook.run("small = 'newer'")
     assert "From the save of" in notebook.run(offer).notices
     assert notebook.remote("float(big[0]), small, 'later' in dir()").result == (
@@ -377,3 +378,26 @@ def test_a_token_made_again_does_not_inherit_sessions(start_server, open_noteboo
     other = open_notebook(KCORAL_TOKEN=server.new_token("Ann"))
     refused = other.fails(f"%kcoral_connect {server.url} --attach mine", "ConnectError")
     assert "You have no session 'mine'" in refused.traceback
+
+
+@pytest.mark.parametrize("victim", ["worker", pytest.param("server", marks=pytest.mark.system)])
+def test_an_attach_names_as_lost_only_what_does_not_come_back(
+    start_server, open_notebook, kernel, victim
+):
+    notebook = open_notebook(server := start_server(), kernel)
+    notebook.run("%kcoral_connect --name mine\nimport numpy\nweights = numpy.zeros(1_000_000)")
+    notebook.remote(BIG + "weights += 5")
+    notebook.run("%kcoral_save")
+    notebook.remote("later = big * 2")
+    if victim == "worker":
+        os.kill(pid := worker_pid(notebook), signal.SIGKILL)
+        eventually(lambda: is_gone(pid))
+    else:
+        server.process.kill()
+        server.process.wait()
+        start_server(port=server.port)
+    said = notebook.run("%kcoral_connect --attach mine").notices
+    assert re.search("From the save of .*`big`.*`weights`", said)
+    assert said.endswith("Lost with it: `later`.\n") and said.count("Lost") == 1
+    assert not re.search("older copy|--attach|new session", said)
+    assert notebook.run("len(big), int(weights[0])").result == "(1000000, 5)"

@@ -89,7 +89,7 @@ class User:
         assert bool(offer) == (self.saved is not None), report
         if offer:
             self.notebook.run(offer[1])
-        if offer and re.search(r"Lost with it: .*`held`", report):
+        if offer and re.search(r"Lost with it, unless saved: .*`held`", report):
             assert int(self.notebook.remote("print(held[0])").stdout) == self.saved
         self.notebook.run(SET_UP.format(self.cells))
 

@@ -1,6 +1,7 @@
 """Hosts and ssh configurations on which little more than `ssh HOST true` works."""
 
 import contextlib
+import getpass
 import os
 import socket
 import subprocess
@@ -256,3 +257,41 @@ def test_what_0_2_0_left_on_a_host_is_found(open_notebook, tmp_path):
         assert second.remote("x").result == "42"
         assert second.remote("import sys\nprint(sys.prefix)").stdout == f"{record.parent}\n"
         assert list(host.home.glob(".local/*/*/projects/*/*")) == [project]
+
+
+def test_an_attach_finds_the_home_or_else_asks_for_it(host, open_notebook, tmp_path):
+    laptop = {"KCORAL_HOME": str(tmp_path / "laptop"), **host.env}
+    with host.running():
+        first = open_notebook(**laptop)
+        said = first.fails(f"{CONNECT} --home {tmp_path}/known", "ConnectError").traceback
+        assert f"{tmp_path}/known is not a folder" in said
+        first.run(f"{CONNECT} --home {tmp_path}/disk --name Night")
+        first.remote("running = (n for n in [5])")
+        first.kill()
+        stranger = open_notebook(**host.env)
+        said = stranger.fails(f"{CONNECT} --attach night", "ConnectError").traceback
+        assert f"looked for in {tmp_path}/far" in said and "`--home PATH`" in said
+        second = open_notebook(**laptop)
+        second.run(f"{CONNECT} --attach night")
+        assert second.remote("next(running)").result == "5"
+        second.run(f"%kcoral_disconnect --discard\n{CONNECT} --name night")
+        second.remote("running = (n for n in [6])")
+        second.kill()
+        third = open_notebook(**laptop)
+        third.run(f"{CONNECT} --attach night")
+        assert third.remote("next(running)").result == "6"
+
+
+def test_a_providers_line_is_answered_with_what_works(host, open_notebook, kernel):
+    """The host's own config is replaced by the lines that the error gives."""
+    (host.folder / "config").write_text(
+        f"Host *\nHostKeyAlias known\nIdentitiesOnly yes\nUserKnownHostsFile {host.folder}/known\n"
+    )
+    line = f"ssh -p {host.port} -i {host.folder}/user {getpass.getuser()}@127.0.0.1"
+    with host.running():
+        notebook = open_notebook(kernel=kernel, **host.env)
+        said = notebook.fails(f"%kcoral_connect {line}", "UsageError").traceback
+        url, *config = (each for each in said.splitlines() if each.startswith(" "))
+        host.configure("\n".join(config))
+        notebook.run(f"%kcoral_connect {url}")
+        assert notebook.remote("6 * 7").result == "42"

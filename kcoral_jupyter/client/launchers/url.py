@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
 
+from kcoral_jupyter.client.launchers import ssh_line
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.wire.tokens import HTTP_PREFIX
@@ -104,6 +105,7 @@ def parse(url: str) -> Address:
             "A token does not belong in a URL or a notebook. Set KCORAL_TOKEN, or connect without "
             "it and be asked. Revoke this one if the notebook was shared."
         )
+    ssh_line.refuse(text)
 
     def malformed(why: str) -> UsageError:
         return UsageError(f"{text!r} is not a server's URL: {why}. {_FORMS}")

@@ -11,7 +11,7 @@ from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, Resources
 from kcoral_jupyter.wire.features import COPIES, FEATURES, release_mismatch
 from kcoral_jupyter.wire.packets import Ended, Hello, Welcome
 from kcoral_server.scheduling.scheduler import SlotRequest
-from kcoral_server.session_store import SessionDir
+from kcoral_server.session_store import SessionDir, other_home_hint
 from kcoral_server.sessions.detached_job import QUEUED, DetachedJob
 from kcoral_server.sessions.session import WAS_AWAY, Services, Session, State
 from kcoral_server.tokens import User
@@ -170,10 +170,11 @@ class Admission:
             return self._open(before.overridden_by(resources), user, session_dir)
         own = {each.id: each.name for each in session_dirs if each.owner == user.owner}
         listed = ", ".join([f"{id} ({name})" if name else id for id, name in own.items()][:10])
-        raise ConnectError(
-            f"You have no session {id_or_name!r} on this server. "
-            + (f"You have: {listed}." if own else "Connect without --attach to open one.")
-        )
+        advice = f"You have: {listed}." if own else "Connect without --attach to open one."
+        settings = self._services.settings
+        if settings.is_private and not settings.folder:  # It is at the far end of an ssh.
+            advice = f"{other_home_hint()} {advice}"
+        raise ConnectError(f"You have no session {id_or_name!r} on this server. {advice}")
 
     def _live(self) -> list[SessionDir]:
         """The folders of the sessions that can be attached to."""

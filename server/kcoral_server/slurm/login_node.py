@@ -84,7 +84,8 @@ def _session_named(id_or_name: str) -> SessionDir:
     found = [each for each in session_store.every() if each.matches(OPERATOR, id_or_name)]
     if not found:
         raise KCoralError(
-            f"You have no session {id_or_name!r} there. Connect without --attach to open one."
+            f"You have no session {id_or_name!r} there. {session_store.other_home_hint()} "
+            "Connect without --attach to open one."
         )
     return max(found, key=lambda each: (bool(each.server_pid), each.ended))
 

@@ -56,3 +56,28 @@ def test_a_bad_option_is_named(text, option, cause):
     with pytest.raises(UsageError, match=cause) as caught:
         url.parse(text).with_options([option])
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("ssh box", ["ssh://box"]),
+        ("ssh -p 20544 root@192.0.2.7 -L 8080:localhost:8080", ["ssh://root@192.0.2.7:20544"]),
+        ("ssh://me@box -p22 --name a", ["ssh://me@box:22"]),
+        ("ssh -l me 2001:db8::1", ["ssh://me@[2001:db8::1]"]),
+        (
+            "ssh -tt -i 'C:\\my keys\\a' -J gate -o IdentitiesOnly=yes box",
+            ["ssh://box", "Host box", 'IdentityFile "C:/my keys/a"', "ProxyJump gate"],
+        ),
+    ],
+)
+def test_an_ssh_command_is_answered_with_what_to_write(typed, advice):
+    with pytest.raises(UsageError) as refused:
+        url.parse(typed)
+    assert set(advice) <= {line.strip() for line in str(refused.value).splitlines()}
+
+
+def test_a_password_in_an_ssh_command_is_not_repeated():
+    with pytest.raises(UsageError) as refused:
+        url.parse("ssh://me:secret@box -p 22")
+    assert "secret" not in str(refused.value)
