@@ -28,8 +28,11 @@ _NEEDS_GPU = "if device == 'cpu': raise SkipTest('It needs a GPU that torch can 
 _NEEDS_LOCAL_TORCH = """if not find_spec('torch'): raise SkipTest('The notebook has no torch.')
 import torch"""
 _NEEDS_TORCH = """%%kcoral
-if not find_spec('torch'): raise SkipTest('The worker has no torch.')
-import torch"""
+try:
+    import torch
+except ModuleNotFoundError as error:
+    if error.name != 'torch': raise
+    raise SkipTest('The worker has no torch.')"""
 
 CONNECTION = Check("connection", "Check the URL, the token and the server's log.", [
     "%load_ext kcoral_jupyter",

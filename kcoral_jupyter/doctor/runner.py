@@ -87,6 +87,9 @@ def _run_check(notebook: Notebook, check: Check, first: list[str], timeout: floa
             return Row(check.name, Status.SKIPPED, output.message)
         if output.error == GpuUnusable.__name__ and check is not DRIVER:
             return Row(check.name, Status.SKIPPED, "It needs a torch that can use the GPU.")
+        if output.error == ModuleNotFoundError.__name__ and output.notice:
+            # The notice says why the package could not be installed, and what to do.
+            return Row(check.name, Status.FAILED, f"{output.message}. {output.notice}")
         if output.error != expected:
             reason = f"{output.error}: {output.message}" if output.error else f"No {expected}."
             reason = reason.removeprefix("AssertionError: ")

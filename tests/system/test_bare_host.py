@@ -1,5 +1,6 @@
 """`ssh://` to an account with an empty home, on a host that has only Python."""
 
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -7,6 +8,7 @@ from importlib.metadata import version
 import psutil
 import pytest
 
+from tests.support.notebook import BIN
 from tests.support.server import closed_port
 from tests.support.sshd import WHEELHOUSE, Host, wheelhouse
 
@@ -128,3 +130,12 @@ def test_an_environment_of_the_users_changes_only_when_asked(host, open_notebook
     assert f"beautifulsoup4 {version('beautifulsoup4')}" in notebook.run("%kcoral_install").notices
     assert notebook.remote("import bs4\nbs4.__version__").result == repr(version("beautifulsoup4"))
     assert "already has" in notebook.run("%kcoral_install bs4").notices
+
+
+def test_doctor_says_once_why_torch_cannot_be_installed(host, tmp_path):
+    env = os.environ | host.env | {"KCORAL_HOME": str(tmp_path / "laptop"), "COLUMNS": "2000"}
+    command = [BIN / "kcoral-jupyter", "doctor", "--url", "ssh://GpuBox"]
+    run = subprocess.run(command, env=env, capture_output=True, text=True)
+    (failed,) = (line for line in run.stdout.splitlines() if line.startswith("FAILED"))
+    assert "driver" in failed and "could not be installed on the worker" in failed
+    assert "Remedy" not in run.stdout and "Making an environment" in run.stderr

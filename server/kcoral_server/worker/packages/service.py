@@ -315,7 +315,7 @@ class _ProgressLine:
         self._publish = publish
         self._title = title
         self._id = ""
-        self._show(notices.installing(title))
+        self._show(notices.installing(""))  # It stops the clock of the cell's `--timeout`.
 
     def update(self, text: str) -> None:
         self._show(notices.installing(f"{self._title}: {text}"))
