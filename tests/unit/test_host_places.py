@@ -126,7 +126,12 @@ def test_a_bad_home_is_named_with_its_fault(tmp_path, monkeypatch):
     [("INT", KeyboardInterrupt, None), ("KILL", HostError, "was ended by SIGKILL")],
 )
 def test_an_installer_that_is_stopped_has_not_failed(name, error, text):
+    # A test run that a shell has put in the background ignores SIGINT, and so would its children.
+    installer = (
+        "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)\n"
+        f"print('a\\n\\nb', end='', flush=True); signal.raise_signal(signal.SIG{name})"
+    )
     said = []
     with pytest.raises(error, match=text):
-        run_installer(["sh", "-c", f"printf 'a\\n\\nb'; kill -{name} $$"], {}, said.append)
+        run_installer([sys.executable, "-c", installer], {}, said.append)
     assert said == ["a", "b"]
