@@ -17,7 +17,7 @@ LIBRARIES = (
 
 def torch(version, cuda=0, tag=LINUX):
     files = {
-        "torch/__init__.py": "",
+        "torch/__init__.py": "SAME_IN_EACH_BUILD = True",
         "torch/version.py": f"__version__ = {version!r}",
         "torch/_C.so": version + tag,
     }
