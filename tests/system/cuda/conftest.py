@@ -29,6 +29,7 @@ def simulated_server(tmp_path_factory):
     """It sees sm_90 cards and a fake driver. Its workers can import `metered_device`."""
     folder = tmp_path_factory.mktemp("gpu")
     shutil.copy(SUPPORT / "fake_nvml.py", folder / "pynvml.py")
+    shutil.copy(SUPPORT / "no_gpu_check.py", folder / "sitecustomize.py")
     for name in ("simulated_device.py", "metered_device.py"):
         shutil.copy(SUPPORT / name, folder)
     flags = ["-shared", "-Xcompiler=-fPIC", "-cudart=none", "-o", folder / "libcuda.so.1"]

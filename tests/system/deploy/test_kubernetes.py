@@ -170,13 +170,17 @@ def test_the_job_runs_its_notebook_on_the_server(cluster, deployment, tmp_path):
         text = cluster.get(kind.removesuffix("KeyRef"), where["name"])["data"][where["key"]]
         return base64.b64decode(text).decode() if kind == "secretKeyRef" else text
 
+    # The cards are made up, so torch would be refused on one.
+    text = (ROOT / "notebooks/quickstart.ipynb").read_text()
+    notebook = tmp_path / "notebook.ipynb"
+    notebook.write_text(text.replace('"%kcoral_connect"', '"%kcoral_connect --gpus 0"'))
     cluster.kubectl(
         *("create", "secret", "generic", "kcoral-token", "--from-file=token=/dev/stdin"),
         stdin=deployment.batch,
     )
     cluster.kubectl(
         *("create", "configmap", "kcoral-notebook", f"--from-literal=url={deployment.server.url}"),
-        f"--from-file=notebook.ipynb={ROOT / 'notebooks/quickstart.ipynb'}",
+        f"--from-file={notebook}",
     )
     pod, inputs, work = files.pod("job.yaml"), tmp_path / "input", tmp_path / "work"
     (container,), (volume,) = pod["containers"], pod["volumes"]

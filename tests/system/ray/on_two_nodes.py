@@ -88,7 +88,7 @@ def becomes(server, **statuses):
 
 
 def test_basics_give_the_same_answers(connect, stock, server):
-    notebook = connect("")
+    notebook = connect("--gpus 0")  # The cards are made up, so torch would be refused on one.
     for scenario in scenarios.read("basics"):
         scenarios.compare(*scenario.values, stock, notebook)
     assert "libtorch" not in Path(f"/proc/{server.process.pid}/maps").read_text()
