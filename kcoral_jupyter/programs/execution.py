@@ -10,7 +10,6 @@ from kcoral_jupyter.programs import result_codec
 from kcoral_jupyter.programs.job import Job, say
 from kcoral_jupyter.programs.result import ProgramResult
 from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.features import LIBRARIES, Peer, Unsupported
 from kcoral_jupyter.wire.rpc import Fault, ProgramEnded, RunProgram
 from kcoral_jupyter.wire.transfer import Payload, Received
 
@@ -68,7 +67,7 @@ class Execution:
 
     def run(self, launcher: Launcher) -> ProgramResult:
         try:
-            self.job.run(launcher, RunProgram(), [self._payload], self._receive, self._check)
+            self.job.run(launcher, RunProgram(), [self._payload], self._receive)
         except SessionEnded:
             raise
         except WorkerDied as death:
@@ -76,11 +75,6 @@ class Execution:
         if not self._ended:
             raise RequestError("The worker did not report on the program.", request_id=self.job.id)
         return self._result(self._ended)
-
-    def _check(self, worker: Peer) -> None:
-        has_library = any(each.get("kind") == "library" for each in self._instructions)
-        if has_library and LIBRARIES not in worker.features:
-            raise Unsupported(worker.lacks("library uploads"))
 
     def _write(self, stream: str, text: str) -> None:
         self._streams[stream].write(text)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kcoral_jupyter import Client, KCoralError, Program
+from kcoral_jupyter import Client, Program
 
 
 @pytest.fixture
@@ -18,11 +18,3 @@ def test_a_program_runs(client):
     program = Program()
     program.return_(key="x", value=program.upload(kind="bytes", value=b"1"))
     assert client.execute(program)["x"] == b"1"
-
-
-@pytest.mark.parametrize("version", ["0.1.0"], indirect=True)
-def test_a_library_is_refused_by_a_release_without_them(client, version):
-    program = Program()
-    program.upload(kind="library", value=b"")
-    with pytest.raises(KCoralError, match=f"{version}, which lacks library uploads"):
-        client.execute(program)
