@@ -14,7 +14,6 @@ from kcoral_jupyter.namespace.table import Binding, Key, SyncStatus, TrackedItem
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.steps import Step
-from kcoral_jupyter.wire import features
 
 Ask = Callable[[Callable[[], Delta], Chain], object]
 _MOST_MEASURED = 2000
@@ -29,7 +28,7 @@ class _Position(NamedTuple):
 
 def worth_reading_in_part(replica: Replica, cell: CellUsage) -> set[str]:
     """The names that a cell needs, and of which much is missing here."""
-    if features.LAZY_VALUES not in replica.context.peer.features or cell.everything:
+    if cell.everything:
         return set()
     replica.names.refresh()
     bindings = filter(None, map(replica.table.bindings.get, cell.needs))

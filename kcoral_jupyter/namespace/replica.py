@@ -44,7 +44,6 @@ from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import Unpickler
 from kcoral_jupyter.values.steps import Step
-from kcoral_jupyter.wire import features
 from kcoral_jupyter.wire.chunks import Reader
 
 _ATOM_NAMES = {cls.__name__ for cls in ATOMS}
@@ -229,8 +228,7 @@ class Replica:
 
     def _find_changes(self, snapshotter: Snapshotter, covered: Walk | None = None) -> None:
         """Only the worker leaves values unchecked: the notebook outlives it, and must be sure."""
-        may_put_off = self._is_worker and features.LAZY_VALUES in self.context.peer.features
-        budget = self.budgets.check if may_put_off else float("inf")
+        budget = self.budgets.check if self._is_worker else float("inf")
         unchanged = self.changes.find(snapshotter, covered, budget)
         self._walks.note_synced(item.key for item in unchanged)
 

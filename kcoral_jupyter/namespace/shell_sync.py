@@ -91,8 +91,6 @@ class ShellSync:
         """Start afresh with a new peer, which has none of the values that are here."""
         self.detach_peer()
         self.context.peer = peer
-        if self.context.unviewable:
-            self.context.peer_keeps_devices()
         self.process_state.same_folder = same_folder
         if folder and self.context.folder != folder:
             self.context.folder = folder

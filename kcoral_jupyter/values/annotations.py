@@ -15,7 +15,6 @@ from typing import Any
 from kcoral_jupyter.values.bytecode import PYTHON
 from kcoral_jupyter.values.codec import ImmutableCodec, Reduction
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.wire.features import LAZY_ANNOTATIONS
 
 _CLASS_FUNCTION = "__annotate_func__"
 _CLASS_CACHE = "__annotations_cache__"
@@ -70,7 +69,7 @@ def _options(reference: Any, context: Context) -> dict[str, Any]:
 
 
 def _can_stay_lazy(context: Context) -> bool:
-    return context.peer.python_minor == PYTHON and LAZY_ANNOTATIONS in context.peer.features
+    return context.peer.python_minor == PYTHON
 
 
 def _is_evaluated(function: Any) -> bool:

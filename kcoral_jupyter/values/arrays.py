@@ -19,7 +19,6 @@ from kcoral_jupyter.values.array_memory import (
 from kcoral_jupyter.values.codec import BulkyCodec, Reduction
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.memory import Memory
-from kcoral_jupyter.wire import features
 
 _SMALL = 1 << 10
 
@@ -31,7 +30,7 @@ class ArrayCodec(BulkyCodec):
         return None if type(obj) is np.ndarray else super().reference(obj, context)
 
     def is_leaf(self, obj: Array, context: Context) -> bool:
-        return obj.base is None and _is_small(obj, context)
+        return obj.base is None and _is_small(obj)
 
     def parts(self, obj: Array, context: Context) -> list[Any]:
         owner = _usable_owner(obj, context)
@@ -73,7 +72,7 @@ class ArrayCodec(BulkyCodec):
         return Reduction(make_view, (owner, offset, *layout), _fill, state)
 
     def reduce_copy(self, obj: Array, context: Context) -> Reduction:
-        if _is_small(obj, context):
+        if _is_small(obj):
             return Reduction(_make_small, (obj.dtype.str, obj.shape, obj.tobytes()))
         return self._reduce_with_content(obj)
 
@@ -147,14 +146,13 @@ def _usable_owner(array: Array, context: Context) -> Any:
     return owner
 
 
-def _is_small(array: Array, context: Context) -> bool:
+def _is_small(array: Array) -> bool:
     """Whether an array is plain, and no larger than the records that identity would take."""
     if type(array) is not np.ndarray or array.nbytes > _SMALL or array.dtype.kind not in "biufc":
         return False
     flags = array.flags
     is_named_exactly = array.dtype.char not in "qQ" and array.dtype.metadata is None  # By `.str`.
-    is_plain = flags.c_contiguous and flags.writeable and is_named_exactly
-    return is_plain and features.LAZY_VALUES in context.peer.features
+    return flags.c_contiguous and flags.writeable and is_named_exactly
 
 
 def _extras(array: Array) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from kcoral_jupyter.values import (
     virtual_subclasses,
 )
 from kcoral_jupyter.values.bytecode import PYTHON
-from kcoral_jupyter.values.class_statements import Statement, is_dunder
+from kcoral_jupyter.values.class_statements import Statement, is_dunder, statements
 from kcoral_jupyter.values.codec import ATOMS, ImmutableCodec, Reduction
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.functions import DefinitionCodec
@@ -59,7 +59,7 @@ class ClassCodec(DefinitionCodec):
         return None
 
     def needs_whole_arguments(self, obj: type, context: Context) -> bool:
-        return _statement(obj, context) is not None
+        return obj in statements
 
     def parts(self, obj: type, context: Context) -> list[Any]:
         fields = vars(obj).get("__dataclass_fields__", {}).values()
@@ -68,12 +68,12 @@ class ClassCodec(DefinitionCodec):
         found += _attributes_to_send(obj, context).values()
         found += (value for member in _member_fields(obj).values() for value in member.values())
         found += (value for each in _registrations(obj, context) for value in each.args)
-        if statement := _statement(obj, context):
+        if statement := statements.get(obj):
             found += class_replay.parts(statement, obj, context)
         return found
 
     def code(self, obj: type, context: Context) -> types.CodeType | None:
-        statement = _statement(obj, context)
+        statement = statements.get(obj)
         return class_replay.annotations_as_code(statement) if statement else None
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
@@ -82,7 +82,7 @@ class ClassCodec(DefinitionCodec):
                 f"The class `{obj.__name__}` was defined before %load_ext kcoral_jupyter, so its "
                 "library may set it up wrongly on the worker. Run the cell that defines it again."
             )
-        statement = _statement(obj, context)
+        statement = statements.get(obj)
         is_replayed = statement and "__dataclass_fields__" in statement.baseline
         recipe = None if is_replayed else _dataclass_recipe(obj, context)
         registered = virtual_subclasses.registered(obj)
@@ -90,8 +90,6 @@ class ClassCodec(DefinitionCodec):
         make = class_replay.reduce(statement, obj, context) if statement else _bare(obj, context)
         if key := context.set_up_keys.get(id(obj)):
             make = Reduction(library.find_set_up_value, (context, key))
-        if not context.peer_copies_state:
-            return make._replace(fill=_fill, state=state)
         extras = class_statements.ranks.get(obj), _registrations(obj, context)
         return make._replace(fill=_fill_and_register, state=(state, *extras))
 
@@ -127,10 +125,6 @@ def _make_alias(name: str, module: str, supertype: type) -> Any:
     return alias
 
 
-def _statement(cls: type, context: Context) -> Statement | None:
-    return class_statements.statements.get(cls) if context.peer_copies_state else None
-
-
 def _bare(cls: Any, context: Context) -> Reduction:
     """How to make a class that has only what cannot be added later."""
     where = cls.__name__, cls.__qualname__
@@ -142,17 +136,16 @@ def _bare(cls: Any, context: Context) -> Reduction:
         return Reduction(_make_namedtuple, args)
     elif typing.is_typeddict(cls):
         return Reduction(_make_typeddict, (*where, cls.__module__))
-    last = [context] if context.peer_copies_state else []
-    return Reduction(_make_class, (type(cls), *where, cls.__bases__, initial, *last))
+    return Reduction(_make_class, (type(cls), *where, cls.__bases__, initial, context))
 
 
 def _registrations(cls: type, context: Context) -> list[pytrees.Registration]:
     """The registrations of a class, less those that running its statement will make."""
-    found = pytrees.registrations(cls, context) if context.peer_copies_state else []
+    found = pytrees.registrations(cls, context)
     for base in virtual_subclasses.bases(cls):
         if context.is_users(base) or library.locate_definition(base):
             found.append(pytrees.Registration("abc", virtual_subclasses.register, (base,), {}))
-    statement = _statement(cls, context)
+    statement = statements.get(cls)
     return [each for each in found if not statement or each.package not in statement.registered]
 
 
@@ -215,7 +208,7 @@ def _set_since(cls: type, statement: Statement) -> dict[str, Any]:
 
 
 def _attributes_to_send(cls: type, context: Context) -> dict[str, Any]:
-    attributes = annotations.adapt_class(cls, _attributes(cls, _statement(cls, context)), context)
+    attributes = annotations.adapt_class(cls, _attributes(cls, statements.get(cls)), context)
     is_lazy = type(attributes.get("__doc__")).__module__ == "dataclasses"  # From Python 3.15.
     if is_lazy and context.peer.python_minor != PYTHON:
         attributes["__doc__"] = cls.__doc__
@@ -258,6 +251,7 @@ def _make_class(
     initial: dict[str, Any],
     context: Context | None = None,
 ) -> Any:
+    """Make an empty class. The saves of release 0.1.0 give no `context`."""
     return class_replay.create(
         meta, name, bases, {"__qualname__": qualname, **initial}, {}, context
     )
@@ -278,7 +272,7 @@ def _make_typeddict(name: str, qualname: str, module: str) -> Any:
 
 def _fill_and_register(cls: Any, state: Any) -> None:
     content, rank, registrations = state
-    _fill(cls, content, class_statements.statements.get(cls))
+    _fill(cls, content, statements.get(cls))
     pytrees.register(cls, registrations)
     if rank and cls not in class_statements.ranks:
         class_replay.take_rank(cls, rank)

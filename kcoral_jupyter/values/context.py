@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kcoral_jupyter.values.path_map import PathMap
-from kcoral_jupyter.wire import features
 from kcoral_jupyter.wire.environment import Environment
 
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -76,18 +75,6 @@ class Context:
     @property
     def peer_has_torch(self) -> bool:
         return "torch" in self.peer.packages
-
-    @property
-    def peer_copies_state(self) -> bool:
-        return features.WHOLE_STATE in self.peer.features
-
-    def peer_keeps_devices(self) -> bool:
-        """Whether the peer knows where a tensor belongs. If a worker does not, the user is told."""
-        is_known = features.DEVICE_RETURN in self.peer.features
-        if not (is_known or self.keep_devices):
-            lack = self.peer.as_peer("worker").lacks("the return of tensors to their GPU")
-            self.warnings.append(f"Some GPU tensors may reach the worker on the CPU. {lack}")
-        return is_known
 
     def secret_in(self, pieces: Iterable[Any]) -> str:
         """The name of an `unsavable` secret that one of these pickles holds, or else ""."""

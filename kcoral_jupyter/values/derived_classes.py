@@ -50,7 +50,7 @@ class PydanticClassCodec(DerivedClassCodec):
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
         reduction = super().reduce(obj, context)
-        if not (context.peer_copies_state and (edits := _edits(obj))):
+        if not (edits := _edits(obj)):
             return reduction
         state = context, reduction.fill, reduction.state, *map(dict, edits)
         return reduction._replace(fill=_fill_and_rebuild, state=state)

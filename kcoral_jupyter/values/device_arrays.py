@@ -18,7 +18,6 @@ from kcoral_jupyter.values.codec import BulkyCodec, Reduction, check_gpu
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.library import Location
 from kcoral_jupyter.values.memory import Memory
-from kcoral_jupyter.wire import features
 from kcoral_jupyter.wire.packets import Buffer
 
 # By the package of an array's class, what copies a NumPy array to the GPU.
@@ -160,8 +159,7 @@ def _travels_as_array(obj: Any, context: Context) -> bool:
 
     If not, it takes its own pickle, which keeps all that JAX knows of an array.
     """
-    is_known = features.DEVICE_ARRAYS in context.peer.features and _package(obj) in _UPLOADERS
-    if not (is_known and _interface(obj)):
+    if not (_package(obj) in _UPLOADERS and _interface(obj)):
         return False
     return not (_is_immutable(obj) and _uploader(obj)[0] in context.peer.packages)
 

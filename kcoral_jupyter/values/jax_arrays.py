@@ -15,15 +15,15 @@ class JaxArrayCodec(DeviceArrayCodec):
     """Codec for `jax.Array`."""
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
-        return _keep_width(obj, super().reduce(obj, context), context)
+        return _keep_width(obj, super().reduce(obj, context))
 
     def reduce_copy(self, obj: Any, context: Context) -> Reduction:
-        return _keep_width(obj, super().reduce_copy(obj, context), context)
+        return _keep_width(obj, super().reduce_copy(obj, context))
 
 
-def _keep_width(array: Any, reduction: Reduction, context: Context) -> Reduction:
+def _keep_width(array: Any, reduction: Reduction) -> Reduction:
     is_jaxs_own = reduction.make.__module__.startswith("jax.")
-    if is_jaxs_own and str(array.dtype) in _WIDE and context.peer_copies_state:
+    if is_jaxs_own and str(array.dtype) in _WIDE:
         return reduction._replace(make=_make_wide, args=(reduction.make, reduction.args))
     return reduction
 

@@ -15,7 +15,7 @@ class DispatcherCodec(DefinitionCodec):
         return [obj.py_func]
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
-        if not context.peer_copies_state or library.locate_definition(type(obj)) is None:
+        if library.locate_definition(type(obj)) is None:
             return super().reduce(obj, context)
         signatures = [] if obj._can_compile else [*obj.nopython_signatures]
         args = type(obj), obj.py_func, dict(obj.locals), dict(obj.targetoptions)

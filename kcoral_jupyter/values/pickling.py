@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import cloudpickle
 import xxhash
 
-from kcoral_jupyter.values import instances, library, objects, singletons, standard
+from kcoral_jupyter.values import instances, library, objects, renames, singletons, standard
 from kcoral_jupyter.values.codec import ATOMS, Codec, Identity, Reduction
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.registry import CONTAINERS, Codecs
@@ -125,7 +125,7 @@ class ObjectPickler:
         """The reduction of an ordinary object for which pickle's would not be right."""
         if type(obj).__dictoffset__ > 0:  # A `partial` pickles otherwise once anyone has asked.
             instances.attributes(obj)
-        if not (self.context.peer_copies_state and codec.is_ordinary(obj)):
+        if not codec.is_ordinary(obj):
             return None
         return objects.reduce(obj, codec, self.context, self.shares_attributes)
 
@@ -152,7 +152,7 @@ class ObjectPickler:
         pickled = Pickled(limit=limit)
         slow = self.numbering is not None and self.numbering.has_containers
         (_SlowPickler if slow else _Pickler)(self, pickled, opaque).dump(value)
-        if not slow and self.context.peer_copies_state and singletons.may_be_in(pickled.pieces):
+        if not slow and singletons.may_be_in(pickled.pieces):
             pickled = Pickled(limit=limit)
             _SlowPickler(self, pickled, opaque).dump(value)
         return pickled
@@ -173,7 +173,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._pickler = pickler
         self._refs = out.refs
         self._opaque = opaque
-        self._has_singletons = pickler.context.peer_copies_state
 
     def reducer_override(self, obj: Any) -> Any:
         pickler = self._pickler
@@ -214,8 +213,7 @@ class _SlowPickler(_Pickler):
 
     def persistent_id(self, obj: Any) -> int | None:
         if type(obj) not in CONTAINERS:
-            is_candidate = type(obj) in (float, str) and self._has_singletons
-            return singletons.number(obj) if is_candidate else None
+            return singletons.number(obj) if type(obj) in (float, str) else None
         if obj is self._pickler.context.namespace:
             return _NAMESPACE
         numbering = self._pickler.numbering
@@ -269,12 +267,21 @@ class Unpickler(pickle.Unpickler):
         # The unpickler's memo holds what is returned, so none of it may refer back to `self`.
         context = self.context
         may_import = self.may_import
-        if module == __name__:
+        if renames.present_place(module, name)[0] == __name__:
             return self.lookup if name == _numbered.__name__ else lambda: context
-        found = super().find_class(_local_module_name(module, may_import), name)
-        if found is library.resolve or found is standard.import_module:
-            return lambda home, *rest: found(_local_module_name(home, may_import), *rest)
+        found = super().find_class(*_local_place(module, name, may_import))
+        # These two take a module's name as an argument, which needs the same translation.
+        if found is library.resolve:
+            return lambda home, path, *kind: found(*_local_place(home, path, may_import), *kind)
+        if found is standard.import_module:
+            return lambda home: found(_local_place(home, "", may_import)[0])
         return found
+
+
+def _local_place(module: str, name: str, may_import: bool) -> library.Location:
+    """Where this side finds what a pickle calls `name` in `module`."""
+    module, name = renames.present_place(module, name)
+    return _local_module_name(module, may_import), name
 
 
 def _local_module_name(module: str, may_import: bool) -> str:

@@ -44,7 +44,6 @@ class StorageCodec(BulkyCodec):
         device = self.device(obj)
         if device:
             check_gpu(context)
-            context.peer_keeps_devices()
         if context.peer_has_torch:
             return Reduction(_make_storage, (context, nbytes, device or placement.home(obj)))
         is_unviewable = bool(device or _widened.get(obj))

@@ -314,17 +314,17 @@ def _graph(tensor: torch.Tensor) -> int | None:
     return _CROSSED if type(node).__name__ == "CrossedBackward" else node._sequence_nr()
 
 
-def _state(tensor: torch.Tensor, context: Context) -> Any:
+def _state(tensor: torch.Tensor) -> Any:
     hooks, later_hooks = _hooks(tensor)
     state = tensor.requires_grad, _graph(tensor), _grad(tensor), hooks, _extras(tensor)
-    return (*state, later_hooks) if later_hooks is not None and context.peer_copies_state else state
+    return (*state, later_hooks) if later_hooks is not None else state
 
 
 def _fill_step(tensor: torch.Tensor, device: str, context: Context) -> tuple[Any, Any]:
     """The function and state that fill a tensor, and move it to `device` if one is named."""
-    if device and context.peer_keeps_devices():
-        return _fill_on_device, (context, device, _state(tensor, context))
-    return _fill, _state(tensor, context)
+    if device:
+        return _fill_on_device, (context, device, _state(tensor))
+    return _fill, _state(tensor)
 
 
 def _as_class(cls: Any, tensor: torch.Tensor) -> Any:

@@ -22,8 +22,6 @@ class TypeObjectCodec(Codec):
         name = obj.__name__
         if home != "__main__" and vars(sys.modules.get(home, typing)).get(name) is obj:
             return Reduction(library.resolve, (home, name))
-        if isinstance(obj, typing.TypeVar) and not context.peer_copies_state:
-            return super().reduce(obj, context)
         return None
 
     def parts(self, obj: Any, context: Context) -> list[Any]:
@@ -31,8 +29,6 @@ class TypeObjectCodec(Codec):
         return [*args, *keywords.values()]
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
-        if not context.peer_copies_state:
-            return super().reduce(obj, context)
         args, keywords = _arguments(obj)
         cls: Any = type(obj)
         make = functools.partial(cls, obj.__name__, *args, **keywords)

@@ -6,7 +6,7 @@ import inspect
 
 import msgspec
 
-# A pickle holds these by module and name, so they can be neither moved nor renamed.
+# A pickle holds these by module and name, so moving one takes a row in `values/renames.py`.
 PICKLED = {
     "values.pickling": "_numbered _this_site",
     "values.library": "resolve find_set_up_value",
@@ -74,6 +74,14 @@ def pickled_names():
             obj = getattr(importlib.import_module(f"kcoral_jupyter.{module}"), name)
             found[f"{obj.__module__}:{obj.__qualname__}"] = _shape(obj)
     return found
+
+
+def shape_now(place):
+    """The shape of what the unpickler finds for `module:name`, as some release has stored it."""
+    from kcoral_jupyter.values import renames  # `record` runs this file in releases that lack it.
+
+    module, name = renames.present_place(*place.split(":"))
+    return _shape(getattr(importlib.import_module(module), name))
 
 
 def _shape(obj):

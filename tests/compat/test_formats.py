@@ -1,15 +1,35 @@
 """What a release put in its pickles and records still means the same."""
 
+import decimal
+import fractions
+
 import pytest
 from msgspec.structs import replace
 
-from kcoral_jupyter.values import library, pickling
+from kcoral_jupyter.values import library, pickling, renames
+from kcoral_jupyter.values.context import Context
 from tests.compat import releases, schema, values
 from tests.support.pair import HERE, Pair
 
 
-def test_names_in_pickles_keep_their_place_and_shape(version):
-    assert releases.formats(version)["pickled"].items() <= schema.pickled_names().items()
+def test_names_in_pickles_are_found_and_keep_their_shape(version):
+    stored = releases.formats(version)["pickled"]
+    assert {place: schema.shape_now(place) for place in stored} == stored
+
+
+@pytest.mark.parametrize("by_resolve", [False, True])
+def test_the_unpickler_follows_a_moved_module_and_a_renamed_class(by_resolve, monkeypatch):
+    monkeypatch.setitem(renames.RENAMED, "old", "fractions")
+    monkeypatch.setitem(renames.RENAMED, "old:Number", "decimal:Decimal")
+
+    def load(name):
+        data = f"cold\n{name}\n."
+        if by_resolve:
+            data = f"c{library.__name__}\nresolve\n(Vold\nV{name}\ntR."
+        return pickling.Unpickler(data.encode(), (), Context({}, HERE)).load()
+
+    assert load("Fraction") is fractions.Fraction
+    assert load("Number") is decimal.Decimal
 
 
 @releases.since("0.2.0")

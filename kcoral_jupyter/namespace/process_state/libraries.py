@@ -19,7 +19,6 @@ from kcoral_jupyter.namespace.process_state import (
 from kcoral_jupyter.values import plugins, wandb_runs
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.wire.features import SETTINGS
 
 Values = dict[str, Any]
 ENVIRONMENT = "os"
@@ -37,8 +36,6 @@ class Accessors(NamedTuple):
 
     read: Callable[[Any], Values]
     write: Callable[[Any, Values], None]
-    feature: str = ""
-    """What a peer must list, if the first release lacked this row."""
     has_removals: bool = False
     """Whether a key that has gone is sent, as None."""
     is_edited_by_imports: bool = False
@@ -177,20 +174,12 @@ def _write_decimal(decimal: Any, values: Values) -> None:
 
 ACCESSORS = {
     ENVIRONMENT: Accessors(
-        lambda _: environ.shared(),
-        _write_environment,
-        SETTINGS,
-        has_removals=True,
-        is_edited_by_imports=True,
+        lambda _: environ.shared(), _write_environment, has_removals=True, is_edited_by_imports=True
     ),
-    "warnings": Accessors(
-        warning_filters.read, warning_filters.write, SETTINGS, is_edited_by_imports=True
-    ),
+    "warnings": Accessors(warning_filters.read, warning_filters.write, is_edited_by_imports=True),
     "logging": Accessors(loggers.read, loggers.write, has_removals=True, is_edited_by_imports=True),
     "sys": Accessors(
-        lambda m: {"depth": m.getrecursionlimit()},
-        lambda m, v: m.setrecursionlimit(v["depth"]),
-        SETTINGS,
+        lambda m: {"depth": m.getrecursionlimit()}, lambda m, v: m.setrecursionlimit(v["depth"])
     ),
     "abc": Accessors(lambda _: dict(registrations.pairs), registrations.write),
     "functools": Accessors(lambda _: dict(cleared_caches.calls), cleared_caches.write),
@@ -204,7 +193,7 @@ ACCESSORS = {
     "locale": Accessors(
         lambda m: {name: m.setlocale(getattr(m, name)) for name in _LOCALE_PARTS}, _write_locale
     ),
-    "jax": Accessors(_read_jax, _write_jax, SETTINGS, starts_from_environment=True),
+    "jax": Accessors(_read_jax, _write_jax, starts_from_environment=True),
     "random": Accessors(lambda m: {"state": m.getstate()}, lambda m, v: m.setstate(v["state"])),
     "numpy": Accessors(lambda m: {**m.get_printoptions(), "errors": m.geterr()}, _write_numpy),
     "numpy.random": Accessors(_read_numpy_random, _write_numpy_random),

@@ -21,7 +21,7 @@ _STYLES = {logging.PercentStyle: "%", logging.StrFormatStyle: "{", logging.Strin
 
 
 def read(_: Any) -> dict[str, Any]:
-    """Each logger that is configured. `level` and `screen` are the root's, for release 0.1.0."""
+    """Return the state of each logger that is configured."""
     everything: dict[str, Any] = {"": logging.root, **logging.root.manager.loggerDict}
     values: dict[str, Any] = {
         _LOGGER + name: state
@@ -30,9 +30,7 @@ def read(_: Any) -> dict[str, Any]:
         and (each.level or each.handlers or each.disabled or not each.propagate)
         and (state := _state(each)) != _DEFAULT
     }
-    handlers = _state(logging.root)[-1]
-    screens = [(to, layout and layout[:2]) for to, _, layout in handlers if to.startswith("std")]
-    values |= {"level": logging.root.level, "screen": screens[:1], "off": _level_off()}
+    values["off"] = _level_off()
     values["names"] = dict(logging._levelToName)
     if custom := [name or "root" for name, each in everything.items() if _is_customised(each)]:
         values[NOTICE] = (
@@ -122,6 +120,7 @@ def _configure(handler: logging.Handler, wanted: _Handler) -> None:
 
 
 def _write_root_alone(values: dict[str, Any]) -> None:
+    """Apply `level` and `screen`, which are all that a save of release 0.1.0 has of logging."""
     for stream, layout in values.get("screen", ()):
         text, date = layout or ("%(message)s", None)
         style: Any = "%" if "%(" in text else "{" if "{" in text else "$"

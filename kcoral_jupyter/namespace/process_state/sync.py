@@ -28,7 +28,6 @@ from kcoral_jupyter.namespace.process_state.library_hooks import LibraryHooks
 from kcoral_jupyter.namespace.process_state.loggers import NOTICE
 from kcoral_jupyter.values import pickling
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.wire import features
 
 _SHELL = "__main__"
 _ABSENT = object()
@@ -130,8 +129,7 @@ class ProcessState:
         """Mirror in the namespace what cells have assigned in modules, and let libraries settle."""
         self.hooks.after_cell()
         self.attributes.publish()
-        if features.SETTINGS in self._context.peer.features:
-            self.assignments.publish()
+        self.assignments.publish()
 
     def has_urgent_change(self) -> bool:
         """Whether a cell has ended something that the other side must end too, as a tracked run."""
@@ -240,9 +238,7 @@ class ProcessState:
             self.attributes.rebase()
 
     def _loaded(self) -> list[str]:
-        known = ("", *self._context.peer.features)
-        rows = (name for name, row in ACCESSORS.items() if row.feature in known)
-        return [name for name in (_SHELL, *rows, *self._runs) if name in sys.modules]
+        return [name for name in (_SHELL, *ACCESSORS, *self._runs) if name in sys.modules]
 
     def _baseline(self, name: str) -> Values:
         return self._as_imported[name] | {user_modules.RUNS: self._runs[name]}
