@@ -209,7 +209,7 @@ class ShellSync:
         has_torch = "torch" in sys.modules or "torch" in usage.modules
         if self.is_worker and self.arrivals.uses_mps(usage) and has_torch:
             with contextlib.suppress(ImportError):  # The cell's own import will say why.
-                from kcoral_jupyter.values import apple_gpu
+                from kcoral_jupyter.values.libraries import apple_gpu
 
                 self._for_cell.enter_context(apple_gpu.AsOwnDevice())
         return usage

@@ -21,16 +21,16 @@ from kcoral_jupyter.wire.packets import Buffer
 _NAMESPACE = 0
 _MOST_KEPT = 200
 _LONGEST_KEPT = 16 << 10
-_OURS = __name__.rpartition(".")[0]
+_LIBRARIES = f"{__package__}.libraries"
 _REQUIRED_PACKAGES = {
-    f"{_OURS}.arrays": "numpy",
-    f"{_OURS}.device_arrays": "numpy",
-    f"{_OURS}.jax_arrays": "jax",
-    f"{_OURS}.numba_functions": "numba",
-    f"{_OURS}.stand_ins": "numpy",
-    f"{_OURS}.storages": "torch",
-    f"{_OURS}.tensors": "torch",
-    f"{_OURS}.triton_kernels": "triton",
+    f"{_LIBRARIES}.arrays": "numpy",
+    f"{_LIBRARIES}.device_arrays": "numpy",
+    f"{_LIBRARIES}.jax_arrays": "jax",
+    f"{_LIBRARIES}.numba_functions": "numba",
+    f"{_LIBRARIES}.stand_ins": "numpy",
+    f"{_LIBRARIES}.storages": "torch",
+    f"{_LIBRARIES}.tensors": "torch",
+    f"{_LIBRARIES}.triton_kernels": "triton",
 }
 """The third-party package without which each of these modules cannot rebuild anything."""
 _ONLY_IN_NUMPY_2 = {"numpy.rec": "numpy._core.records", "numpy.char": "numpy._core.defchararray"}

@@ -102,7 +102,7 @@ _TYPES: dict[Codec | str, str] = {
 A type goes by its top-level package and class name, which outlast a library's reorganisations.
 Where a package has several classes of one name, it goes by its module.
 A `*` stands for all the classes of a package.
-A codec that is given as text is imported on first use.
+A codec that is given as text is in `libraries`, and is imported on first use.
 """
 _CODECS = {name: codec for codec, names in _TYPES.items() for name in names.split()}
 
@@ -141,5 +141,5 @@ def _find(cls: type) -> Codec:
 
 @functools.cache
 def _load(name: str) -> Codec:
-    codec: Codec = pkgutil.resolve_name(f"{__package__}.{name}")()
+    codec: Codec = pkgutil.resolve_name(f"{__package__}.libraries.{name}")()
     return codec

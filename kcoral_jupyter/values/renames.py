@@ -5,7 +5,21 @@ release. So whoever moves or renames one that `tests/compat/schema.py` lists add
 `Unpickler.find_class` is the only reader of the table.
 """
 
-RENAMED: dict[str, str] = {}
+RENAMED = {
+    "kcoral_jupyter.values.archives": "kcoral_jupyter.values.libraries.archives",
+    "kcoral_jupyter.values.arrays": "kcoral_jupyter.values.libraries.arrays",
+    "kcoral_jupyter.values.derived_classes": "kcoral_jupyter.values.libraries.derived_classes",
+    "kcoral_jupyter.values.device_arrays": "kcoral_jupyter.values.libraries.device_arrays",
+    "kcoral_jupyter.values.event_writers": "kcoral_jupyter.values.libraries.event_writers",
+    "kcoral_jupyter.values.figures": "kcoral_jupyter.values.libraries.figures",
+    "kcoral_jupyter.values.jax_arrays": "kcoral_jupyter.values.libraries.jax_arrays",
+    "kcoral_jupyter.values.numba_functions": "kcoral_jupyter.values.libraries.numba_functions",
+    "kcoral_jupyter.values.stand_ins": "kcoral_jupyter.values.libraries.stand_ins",
+    "kcoral_jupyter.values.storages": "kcoral_jupyter.values.libraries.storages",
+    "kcoral_jupyter.values.tensors": "kcoral_jupyter.values.libraries.tensors",
+    "kcoral_jupyter.values.triton_kernels": "kcoral_jupyter.values.libraries.triton_kernels",
+    "kcoral_jupyter.values.wandb_runs": "kcoral_jupyter.values.libraries.wandb_runs",
+}
 """Maps an old `module`, or an old `module:name`, to the present one in the same form.
 
 Rows are not chained: when a module moves again, edit the rows that lead to it, and add one.

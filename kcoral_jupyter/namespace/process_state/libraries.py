@@ -16,9 +16,10 @@ from kcoral_jupyter.namespace.process_state import (
     torch_settings,
     warning_filters,
 )
-from kcoral_jupyter.values import plugins, wandb_runs
+from kcoral_jupyter.values import plugins
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries import wandb_runs
 
 Values = dict[str, Any]
 ENVIRONMENT = "os"

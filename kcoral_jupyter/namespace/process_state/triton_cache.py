@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from kcoral_jupyter.namespace.table import SyncStatus, Table
-from kcoral_jupyter.values.triton_kernels import LocalHook, mentions
+from kcoral_jupyter.values.libraries.triton_kernels import LocalHook, mentions
 
 Scope = dict[str, Any]
 

@@ -85,7 +85,7 @@ def run(args: WorkerArgs) -> None:
     # In our own environment, torch is not run until it has been compared with the notebook's.
     if args.warm and not is_private(sys.prefix):
         with contextlib.suppress(Exception):  # A cell that needs torch will hear why it fails.
-            importlib.import_module("kcoral_jupyter.values.tensors")
+            importlib.import_module("kcoral_jupyter.values.libraries.tensors")
 
     config = Config()
     config.Session.key = b""  # The sockets are in a folder that only the server can enter.

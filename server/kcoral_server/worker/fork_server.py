@@ -25,7 +25,8 @@ from kcoral_server.worker import app
 _LONGEST_REQUEST = 1 << 16
 _MOST_DESCRIPTORS = 32
 _IMPORTED_BY_A_KERNEL = (
-    "kcoral_jupyter.values.tensors", "ipykernel.debugger", "IPython.core.magics", "sqlite3",
+    "kcoral_jupyter.values.libraries.tensors", "ipykernel.debugger", "IPython.core.magics",
+    "sqlite3",
 )  # fmt: skip
 
 

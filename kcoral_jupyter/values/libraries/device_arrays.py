@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from kcoral_jupyter.values import library, stand_ins
-from kcoral_jupyter.values.array_memory import Array, raw_bytes
+from kcoral_jupyter.values import library
 from kcoral_jupyter.values.codec import BulkyCodec, Reduction, check_gpu
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries import stand_ins
+from kcoral_jupyter.values.libraries.array_memory import Array, raw_bytes
 from kcoral_jupyter.values.library import Location
 from kcoral_jupyter.values.memory import Memory
 from kcoral_jupyter.wire.packets import Buffer

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from kcoral_jupyter.values.codec import Identity
-from kcoral_jupyter.values.tensors import TorchModuleCodec
+from kcoral_jupyter.values.libraries.tensors import TorchModuleCodec
 
 
 class PretrainedModelCodec(TorchModuleCodec):

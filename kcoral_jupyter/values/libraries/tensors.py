@@ -12,17 +12,17 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.values import (
-    instances,
+from kcoral_jupyter.values import instances
+from kcoral_jupyter.values.codec import BulkyCodec, Codec, Immovable, Reduction, check_gpu
+from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries import (
     module_steps,
     placement,
     stand_ins,
     storages,
     tensor_memory,
 )
-from kcoral_jupyter.values.array_memory import Array, address, raw_bytes
-from kcoral_jupyter.values.codec import BulkyCodec, Codec, Immovable, Reduction, check_gpu
-from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries.array_memory import Array, address, raw_bytes
 from kcoral_jupyter.values.steps import Found, Step
 
 _CROSSED = -1

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from kcoral_jupyter.values.array_memory import Array, address, is_dense, raw_bytes
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries.array_memory import Array, address, is_dense, raw_bytes
 
 _SEARCH_LIMIT = 200_000
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from kcoral_jupyter.values.codec import Reduction
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.values.device_arrays import DeviceArrayCodec
+from kcoral_jupyter.values.libraries.device_arrays import DeviceArrayCodec
 
 _WIDE = ("float64", "int64", "uint64", "complex128")
 

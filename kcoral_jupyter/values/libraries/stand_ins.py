@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from kcoral_jupyter.values import arrays
-from kcoral_jupyter.values.array_memory import Array
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries import arrays
+from kcoral_jupyter.values.libraries.array_memory import Array
 
 
 def make_memory(context: Context, nbytes: int, unviewable: bool) -> Array:

@@ -8,7 +8,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from kcoral_jupyter.accelerator import is_tensor
 from kcoral_jupyter.values import instances
-from kcoral_jupyter.values.array_memory import (
+from kcoral_jupyter.values.codec import BulkyCodec, Reduction
+from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries.array_memory import (
     Array,
     address,
     as_ndarray,
@@ -16,8 +18,6 @@ from kcoral_jupyter.values.array_memory import (
     is_dense,
     raw_bytes,
 )
-from kcoral_jupyter.values.codec import BulkyCodec, Reduction
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.memory import Memory
 
 _SMALL = 1 << 10
@@ -123,7 +123,7 @@ def owner_of(array: Array, context: Context) -> Any:
         elif hasattr(base, "__array_interface__") and not isinstance(base, np.ndarray):
             base = getattr(base, "base", base)  # As `as_strided` leaves it.
         if is_tensor(base):
-            from kcoral_jupyter.values import tensor_memory  # It imports torch.
+            from kcoral_jupyter.values.libraries import tensor_memory  # It imports torch.
 
             return tensor_memory.owner_of(base, context)
         if not isinstance(base, np.ndarray):
@@ -176,7 +176,7 @@ def _make_copy(cls: Any, dtype: Any, shape: Any, order: Any) -> Any:
 def make_view(owner: Any, offset: int, cls: Any, dtype: Any, shape: Any, strides: Any) -> Any:
     """Rebuild an array as a view of another array or a torch storage, `offset` bytes in."""
     if not isinstance(owner, np.ndarray):
-        from kcoral_jupyter.values import tensor_memory  # It imports torch.
+        from kcoral_jupyter.values.libraries import tensor_memory  # It imports torch.
 
         owner = tensor_memory.flat(owner).numpy()
     if np.dtype(dtype).hasobject:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kcoral_jupyter.values import arrays
 from kcoral_jupyter.values.codec import BulkyCodec
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.libraries import arrays
 
 
 class DataFrameCodec(BulkyCodec):

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from kcoral_jupyter.values import placement, stand_ins
-from kcoral_jupyter.values.array_memory import raw_bytes
 from kcoral_jupyter.values.codec import BulkyCodec, Immovable, Reduction, check_gpu
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.values.memory import Memory
-from kcoral_jupyter.values.tensor_memory import (
+from kcoral_jupyter.values.libraries import placement, stand_ins
+from kcoral_jupyter.values.libraries.array_memory import raw_bytes
+from kcoral_jupyter.values.libraries.tensor_memory import (
     OpaqueStorage,
     exposes_storage,
     flat,
     opaque_storages,
     view,
 )
+from kcoral_jupyter.values.memory import Memory
 from kcoral_jupyter.wire.packets import Buffer
 
 _widened: weakref.WeakKeyDictionary[Any, torch.dtype | None] = weakref.WeakKeyDictionary()
