@@ -16,7 +16,6 @@ from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import ConnectError, UsageError
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.wire import admin
-from kcoral_jupyter.wire.packets import Hello
 
 
 def add_commands(commands: Any) -> None:
@@ -52,7 +51,6 @@ def reaching_server(args: argparse.Namespace) -> "contextlib.closing[Launcher]":
 def _ask(args: argparse.Namespace, admin_request: admin.AdminRequest) -> admin.ServerInfo:
     """Send a request to the server that the options name, and return its answer."""
     with reaching_server(args) as launcher:
-        connect.check_server(launcher, Hello("", admin_request=admin_request), Terminal())
         return connect.send_admin_request(launcher, admin_request, Terminal())
 
 

@@ -27,7 +27,6 @@ _PATIENCE = 120
 
 def check(launcher: Launcher, terms: Resources) -> None:
     """Raise if the server could never give a job this."""
-    connect.check_server(launcher, Hello.asking(terms, detached=True), Terminal())
     connect.send_admin_request(launcher, Validate(terms), Terminal())
 
 
@@ -38,7 +37,6 @@ def submit(
     if launcher.same_folder:
         raise UsageError("A detached job needs a server. Name it with --url, or in KCORAL_URL.")
     hello = Hello.asking(terms, name=name, detached=True)
-    connect.check_server(launcher, hello, Terminal())
     connection, welcome = connect.open_connection(launcher, hello, Terminal(), lambda *sent: sent)
     pieces = itertools.chain([framed(job)], *(each.pieces() for each in inputs))
     credit = WINDOW
@@ -74,7 +72,6 @@ class JobReader:
     def __init__(self, launcher: Launcher, id_or_name: str) -> None:
         self._launcher = launcher
         request = ReadJob(id_or_name, "log", 1 << 60)
-        connect.check_server(launcher, Hello("", admin_request=request), Terminal())
         answer = connect.send_admin_request(launcher, request, Terminal())
         self.info: SessionInfo = answer.requests[0]
 
