@@ -12,6 +12,7 @@ from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.client.launchers.base import Launcher
+from kcoral_jupyter.client.launchers.schemes import launcher_for
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import ConnectError, UsageError
 from kcoral_jupyter.syntax import options
@@ -43,9 +44,9 @@ def add_commands(commands: Any) -> None:
 def reaching_server(args: argparse.Namespace) -> "contextlib.closing[Launcher]":
     """The way to the running server that `--url` or the environment names."""
     url = (urls.parse(args.url) if args.url else urls.default()).with_flags(args)
-    if url.scheme == "local" and args.run is not _devices:
+    if url.is_embedded and args.run is not _devices:
         raise UsageError("This needs a running server. Name it with --url, or in KCORAL_URL.")
-    return contextlib.closing(connect.launcher_for(url, Terminal()))
+    return contextlib.closing(launcher_for(url, Terminal()))
 
 
 def _ask(args: argparse.Namespace, admin_request: admin.AdminRequest) -> admin.ServerInfo:

@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.launchers import url as urls
+from kcoral_jupyter.client.launchers.schemes import launcher_for
+from kcoral_jupyter.client.launchers.tcp import DEFAULT_PORT
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.programs import detached, tools
@@ -104,7 +105,7 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     # Leave in good order, or the tool would hold the GPU until the server misses us.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with contextlib.closing(connect.launcher_for(url, Terminal())) as launcher:
+        with contextlib.closing(launcher_for(url, Terminal())) as launcher:
             if not args.detach:
                 return run.run(launcher, payloads)
             job = StoredJob(request, args.timeout)
@@ -175,7 +176,7 @@ def _address(args: argparse.Namespace) -> urls.Address:
         host = f"[{host.strip('[]')}]"
     elif not re.fullmatch(r"[\w.-]+", host):
         raise UsageError("--host takes a name or an IP address alone. For a URL, use --url.")
-    url = urls.parse(f"tcp://{host}:{args.port or urls.DEFAULT_PORT}")
+    url = urls.parse(f"tcp://{host}:{args.port or DEFAULT_PORT}")
     if os.environ.get("KCORAL_URL", "").strip():
         say(f"warning: --host and --port override KCORAL_URL, so this goes to {url}")
     return url

@@ -13,6 +13,7 @@ from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.launchers import url
 from kcoral_jupyter.client.launchers.base import Launcher
+from kcoral_jupyter.client.launchers.schemes import launcher_for
 from kcoral_jupyter.errors import ConnectError, RequestError, SessionEnded, TokenError
 from kcoral_jupyter.programs.execution import Execution, Limits
 from kcoral_jupyter.programs.functions import P, R, RemoteFunction
@@ -140,7 +141,7 @@ class Client:
                 if not self._release.alive:
                     raise RuntimeError("This Client is closed. Make a new one.")
                 if not self._launcher:
-                    self._launcher = connect.launcher_for(self._address, Terminal())
+                    self._launcher = launcher_for(self._address, Terminal())
                     self._owned.callback(self._launcher.close)
             yield self._launcher
         except TokenError:

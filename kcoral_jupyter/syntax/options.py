@@ -14,7 +14,7 @@ from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, TOP_PRIORITY, Resources
 _LONGEST = 1e15
 _LEAST_MEMORY = 1e6
 _NO_SUCH_MAJOR = 30
-_INDEX_OPTIONS = ("index_url", "extra_index_url", "find_links")
+INDEX_OPTIONS = ("index_url", "extra_index_url", "find_links")
 
 
 def within(least: int, most: int) -> Callable[[str], int]:
@@ -158,7 +158,7 @@ def _time(text: str) -> str:
 HOST_OPTIONS: dict[str, Callable[[str], str]] = {
     "python": str,
     "home": str,
-    **dict.fromkeys(_INDEX_OPTIONS, _place_of_packages),
+    **dict.fromkeys(INDEX_OPTIONS, _place_of_packages),
     "slurm": _shell_words,
     "setup": str,
     "idle": _time,
@@ -179,7 +179,7 @@ def add_index_options(parser: argparse.ArgumentParser) -> None:
 def index_options(source: object) -> list[tuple[str, str]]:
     """Those options by pip's names, from an `Address` or from parsed arguments."""
     found = []
-    for name in _INDEX_OPTIONS:
+    for name in INDEX_OPTIONS:
         values = getattr(source, name)
         for value in filter(None, [values] if isinstance(values, str) else values):
             found.append((name.replace("_", "-"), value))

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from kcoral_jupyter.client.frontend import Asker
-from kcoral_jupyter.client.launchers.url import Address
+from kcoral_jupyter.client.frontend import Asker, Console
+from kcoral_jupyter.client.launchers.address import Address, Scheme
 from kcoral_jupyter.errors import ConnectError
-from kcoral_jupyter.wire.packets import Ended
+from kcoral_jupyter.wire.packets import Ended, Hello
 from kcoral_jupyter.wire.tokens import Token
 
 
@@ -24,6 +24,7 @@ class SessionOver(ConnectError):
 class Launcher:
     """Starts or reaches the server at an address. There is one subclass for each URL scheme."""
 
+    scheme = Scheme()
     same_folder = False
     """Whether the worker runs on this machine, in the notebook's own folder."""
     obstacle = ""
@@ -31,6 +32,11 @@ class Launcher:
 
     def __init__(self, address: Address) -> None:
         self.address = address
+
+    @classmethod
+    def start(cls, address: Address, console: Console, hello: Hello | None) -> "Launcher":
+        """Make the launcher. A subclass that needs the console or the request overrides this."""
+        return cls(address)
 
     def endpoint(self) -> str:
         """Where ZeroMQ can connect right now. This is asked before every attempt."""

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from kcoral_jupyter import home
-from kcoral_jupyter.client.launchers.url import Address
+from kcoral_jupyter.client.launchers.address import Address
 from kcoral_jupyter.errors import KCoralError
 
 _MOST_KEPT = 500

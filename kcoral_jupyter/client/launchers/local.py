@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from kcoral_jupyter.client.launchers.address import Address, Scheme
 from kcoral_jupyter.client.launchers.base import Launcher, NoServer
-from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.errors import ConnectError
 
 _NOT_ON_WINDOWS = (
@@ -21,6 +21,7 @@ _NOT_ON_WINDOWS = (
 class Local(Launcher):
     """A server that is a child of this process, and ends when our end of its input closes."""
 
+    scheme = Scheme("local", is_embedded=True)
     same_folder = True
 
     def __init__(self, address: Address) -> None:

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 
 from kcoral_jupyter.client.frontend import Console
-from kcoral_jupyter.client.launchers.base import SessionOver
+from kcoral_jupyter.client.launchers.address import Address, Scheme
+from kcoral_jupyter.client.launchers.base import Launcher, SessionOver
 from kcoral_jupyter.client.launchers.host_program import LOADER, HostProgram
 from kcoral_jupyter.client.launchers.ssh import LONGEST_PAUSE, LinkFailed, Ssh
-from kcoral_jupyter.client.launchers.url import Address
+from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.wire.batch import BatchRequest
 from kcoral_jupyter.wire.packets import Ended, Hello
@@ -20,6 +21,23 @@ from kcoral_jupyter.wire.tokens import Token
 
 class Slurm(Ssh):
     """One job, for one session. With no host in the address, this machine is the login node."""
+
+    scheme = Scheme(
+        "slurm://[user@]login-node",
+        (*Ssh.scheme.options, "slurm", "setup", "idle"),
+        needs_host=False,
+        logs_in=True,
+        is_batch=True,
+    )
+    _server_mode = "slurm"
+
+    @classmethod
+    def start(cls, address: Address, console: Console, hello: Hello | None) -> Launcher:
+        if hello is None or hello.only_if_free:
+            raise UsageError(
+                "A slurm:// URL submits a job for a notebook's cells, and serves only those."
+            )
+        return cls(address, console, hello)
 
     def __init__(self, address: Address, console: Console, hello: Hello) -> None:
         self._job = ""

@@ -13,14 +13,15 @@ from typing import Any
 
 from kcoral_jupyter.client.frontend import Asker, Console, LiveLine
 from kcoral_jupyter.client.launchers import release, ssh_options
+from kcoral_jupyter.client.launchers.address import Address, Scheme
 from kcoral_jupyter.client.launchers.askpass import Askpass
 from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.launchers.host_program import LOADER, HostProgram, StartRequest
-from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import ConnectError
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.version import __version__
+from kcoral_jupyter.wire.packets import Hello
 from kcoral_jupyter.wire.tokens import Token
 
 LONGEST_PAUSE = 15.0
@@ -61,6 +62,19 @@ class Ssh(Launcher):
     Without a `console`, nothing is asked and nothing is installed. `attach` names a session, whose
     server is the one to reach if it is running.
     """
+
+    scheme = Scheme(
+        "ssh://[user@]host[:port]", ("python", "home", *options.INDEX_OPTIONS), logs_in=True
+    )
+    _server_mode = "ssh"
+    """Which of `kcoral_server`'s entry points the host runs."""
+
+    @classmethod
+    def start(cls, address: Address, console: Console, hello: Hello | None) -> Launcher:
+        if hello is None:
+            return cls(address, console)
+        # Nobody is waiting for a session that is opened only if a slot is free.
+        return cls(address, None if hello.only_if_free else console, hello.attach)
 
     def __init__(self, address: Address, console: Console | None, attach: str = "") -> None:
         super().__init__(address)
@@ -135,7 +149,7 @@ class Ssh(Launcher):
             raise ConnectError("The tunnel was closed.")
         address = self.address
         request = StartRequest(
-            scheme=address.scheme,
+            scheme=self._server_mode,
             python=self._python(),
             home=address.home,
             attach=self._attach,

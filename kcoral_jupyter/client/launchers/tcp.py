@@ -8,17 +8,20 @@ from collections.abc import Iterator
 
 from kcoral_jupyter import home
 from kcoral_jupyter.client.frontend import Asker
+from kcoral_jupyter.client.launchers.address import Address, Scheme
 from kcoral_jupyter.client.launchers.base import Launcher, NoServer
-from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.errors import ConnectError, TokenError
 from kcoral_jupyter.wire.tokens import Token
 
+DEFAULT_PORT = 8000
 _TIMEOUT = 3
 _PROMPTS = 3
 
 
 class Tcp(Launcher):
     """A server that is running already, and needs a token."""
+
+    scheme = Scheme("tcp://host:port", default_port=DEFAULT_PORT)
 
     def __init__(self, address: Address) -> None:
         super().__init__(address)

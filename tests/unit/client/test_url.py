@@ -1,6 +1,9 @@
 import pytest
 
-from kcoral_jupyter.client.launchers import url
+from kcoral_jupyter.client.frontend import Terminal
+from kcoral_jupyter.client.launchers import schemes, url
+from kcoral_jupyter.client.launchers.address import Scheme
+from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.errors import UsageError
 
 
@@ -34,6 +37,33 @@ def test_what_is_refused(typed, cause):
     with pytest.raises(UsageError, match=cause) as refused:
         url.parse(typed)
     assert "secret" not in str(refused.value)
+
+
+def test_a_new_scheme_needs_only_a_launcher_and_a_row(monkeypatch):
+    class Pod(Launcher):
+        scheme = Scheme("pod://name", ("python",))
+
+    monkeypatch.setitem(schemes.LAUNCHERS, "pod", Pod)
+    address = url.parse("pod://trainer?python=/opt/python")
+    launcher = schemes.launcher_for(address, Terminal())
+    assert (type(launcher), launcher.address.python) == (Pod, "/opt/python")
+    with pytest.raises(UsageError, match="or pod://name"):
+        url.parse("pods://trainer")
+
+
+@pytest.mark.parametrize(
+    ("typed", "traits"),
+    [
+        ("local", {"is_embedded"}),
+        ("box", set()),
+        ("ssh://box", {"may_set_up_host"}),
+        ("ssh://box?python=python3", set()),
+        ("slurm://", {"may_set_up_host", "is_batch"}),
+    ],
+)
+def test_an_address_says_what_kind_of_server_it_names(typed, traits):
+    names = "is_embedded", "may_set_up_host", "is_batch"
+    assert {name for name in names if getattr(url.parse(typed), name)} == traits
 
 
 def test_options_survive_a_kernelspec():
