@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from kcoral_jupyter.errors import ConnectError
-from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, Resources
-from kcoral_jupyter.wire.features import COPIES, FEATURES, release_mismatch
-from kcoral_jupyter.wire.packets import Ended, Hello, Welcome
+from kcoral_jupyter.wire.packets import Ended, Hello
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir, other_home_hint
 from kcoral_server.sessions.detached_job import QUEUED, DetachedJob
@@ -33,8 +31,6 @@ class Admission:
 
     def admit(self, hello: Hello, user: User) -> Session | Ended:
         """The session that `hello` is to join, or else the one packet that answers it."""
-        if not hello.job and COPIES not in hello.features:  # Its sync would harm its own files.
-            raise ConnectError(release_mismatch(hello.version, __version__))
         for session in self.sessions.values():
             is_theirs = session.hello and session.hello.client == hello.client
             if is_theirs and user.may_use(session.request.owner):
@@ -56,14 +52,6 @@ class Admission:
         if session.state is State.ENDING:
             raise ConnectError(session.end_message.reason)
         return session
-
-    def welcome(self, session: Session) -> Welcome:
-        """The packet that tells a client which session it has joined."""
-        joined = session.session_dir
-        warning = self._services.backend.warning
-        return Welcome(
-            joined.id, joined.name, warning, session.is_busy, None, __version__, FEATURES
-        )
 
     def reserve(self, resources: Resources, user: User, name: str) -> Session:
         """Queue a session that holds its slots with no client."""

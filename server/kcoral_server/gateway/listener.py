@@ -11,7 +11,7 @@ from kcoral_jupyter.errors import KCoralError, ProtocolError, TokenError, UsageE
 from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.chunks import sliced
-from kcoral_jupyter.wire.features import FEATURES, Peer, Unsupported, refusal
+from kcoral_jupyter.wire.features import FEATURES
 from kcoral_jupyter.wire.packets import Frames, Hello, Packet
 from kcoral_server import logs
 from kcoral_server.gateway.admin_requests import AdminRequests
@@ -32,6 +32,7 @@ class Listener:
         self._keyring = None if services.settings.folder else Keyring()
         self._connections = services.connections
         self._admission = admission
+        self._backend = services.backend
         self.admin_requests = AdminRequests(services, admission)
         socket = services.connections.socket
         # ROUTER drops in silence past its high-water mark. Each session bounds what it sends.
@@ -88,8 +89,6 @@ class Listener:
 
     def _greet(self, route: bytes, packet: Packet, frame: Any) -> None:
         """Answer a connection's first packet, and join it to a session if it is admitted to one."""
-        if isinstance(unknown := packet.body, packets.Unknown):
-            raise Unsupported(refusal(unknown.name, Peer("client", unknown.version, ())))
         if not isinstance(packet.body, Hello):
             raise ProtocolError("A connection must begin with Hello.")
         user = self._keyring.user(frame.get("User-Id")) if self._keyring else User(OPERATOR)
@@ -108,8 +107,16 @@ class Listener:
             return
         self._connections.add(route, session.request)
         session.outbox.resume(packet)
-        session.outbox.send_now(self._admission.welcome(session))
+        session.outbox.send_now(self._welcome(session))
         session.outbox.flush()
+
+    def _welcome(self, session: Session) -> packets.Welcome:
+        """The packet that tells a client which session it has joined."""
+        joined = session.session_dir
+        warning = self._backend.warning
+        return packets.Welcome(
+            joined.id, joined.name, warning, session.is_busy, None, __version__, FEATURES
+        )
 
     def _refuse(self, route: bytes, error: Exception) -> None:
         """Tell a client why it is refused, close its connection, and end its session."""

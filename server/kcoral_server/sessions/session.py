@@ -19,7 +19,6 @@ from kcoral_jupyter import atomic, formatting
 from kcoral_jupyter.errors import KCoralError, ProtocolError, describe
 from kcoral_jupyter.wire import jupyter, packets
 from kcoral_jupyter.wire.admin import Status
-from kcoral_jupyter.wire.features import Peer, refusal
 from kcoral_jupyter.wire.packets import Body, Ended, Frames, Jupyter, Packet
 from kcoral_server import logs
 from kcoral_server.backends.base import Backend
@@ -134,7 +133,7 @@ class Session:
             if self.relay:
                 self.session_dir.open()
         if self.relay:
-            self.relay.change_client(hello.features, missed)
+            self.relay.change_client(missed)
             self.relay.start_worker(hello.is_proxy_kernel)
 
     def report_wait(self, reason: str) -> None:
@@ -199,9 +198,6 @@ class Session:
                 scheduler.extend(self.request, seconds)
             case packets.SetPriority(priority):
                 self.set_priority(priority)
-            case packets.Unknown(name):
-                client = Peer("client", self.hello.version if self.hello else "", ())
-                self.outbox.send(packets.Warn(refusal(name, client)))
             case _ if relay is None:
                 pass
             case packets.GetUsage():

@@ -1,10 +1,10 @@
 """Carry messages between a session's client and its worker, and know whether a cell is running."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from kcoral_jupyter.display import notices
-from kcoral_jupyter.wire import features, jupyter, packets
+from kcoral_jupyter.wire import jupyter, packets
 from kcoral_jupyter.wire.packets import Body, Frames, Jupyter
 from kcoral_server import logs
 from kcoral_server.backends.base import Allocation, Worker
@@ -36,7 +36,6 @@ class WorkerRelay:
         self.widgets = WidgetRecord()
         self._prompt: Frames = ()
         """The `input_request` that the running cell awaits an answer to."""
-        self._can_prompt_late = False
         self._id = request.id
         self._outbox = outbox
         self._on_exit = on_exit
@@ -74,26 +73,18 @@ class WorkerRelay:
             self.worker = self.allocation.start(self)
             self.send(packets.Assign(self._lease.visible_devices, is_proxy_kernel))
 
-    def change_client(self, client_features: Collection[str], missed: list[Frames]) -> None:
+    def change_client(self, missed: list[Frames]) -> None:
         """Prepare for a new client, which is sent `Ready` once any running cell has ended."""
         self._outbox.add_missed(self.widgets.before(missed) + missed)
-        self._can_prompt_late = features.LATE_INPUT in client_features
         self._catching_up = self.is_busy
         self.last_used = time.monotonic()
         self.send(packets.Start())
         if self.worker:
             self._unechoed_starts += 1
-        if self._prompt:
-            self._prompt_late()
+        if self._prompt:  # The new client answers the `input()` that the earlier one left open.
+            self._outbox.buffer.add(Jupyter("stdin"), self._prompt)
         if self._ready and not self.is_busy:
             self._outbox.buffer.add(self._ready, ())
-
-    def _prompt_late(self) -> None:
-        """Have this client answer an earlier one's `input()`, which is interrupted if it cannot."""
-        if self._can_prompt_late:
-            self._outbox.buffer.add(Jupyter("stdin"), self._prompt)
-        else:
-            self.interrupt()
 
     def interrupt(self) -> None:
         if self.worker:
@@ -179,7 +170,7 @@ class WorkerRelay:
         elif kind in jupyter.OUTPUTS or kind in jupyter.COMMS:
             outbox.add_missed([payload])
         elif kind == "input_request":
-            self._prompt_late()
+            outbox.buffer.add(Jupyter("stdin"), payload)
         if kind == "status" and b'"busy"' in bytes(payload[3]):
             outbox.flush_soon()  # A short cell's messages then wake the client only once.
         else:

@@ -7,14 +7,13 @@ import pytest
 import zmq
 
 from kcoral_jupyter.wire import jupyter, packets
-from kcoral_jupyter.wire.features import FEATURES
 from kcoral_jupyter.wire.packets import Packet, encode
 from kcoral_jupyter.wire.tokens import Token
 from tests.support.server import raw_client
 
 
 def hello():
-    return [encode(Packet(packets.Hello(uuid.uuid4().hex, features=FEATURES)))]
+    return [encode(Packet(packets.Hello(uuid.uuid4().hex)))]
 
 
 def unread_by_the_worker():

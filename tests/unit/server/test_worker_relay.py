@@ -15,8 +15,8 @@ def test_a_new_client_gets_no_chunk_of_an_earlier_ones_message():
         SlotRequest("ann", "lab", 0), MagicMock(gpus=[]), outbox, LeaseManager(), print
     )
     relay.start_worker(is_proxy_kernel=False)
-    relay.change_client((), [])
-    relay.change_client((), [])
+    relay.change_client([])
+    relay.change_client([])
     for whose in (b"first", b"second"):
         relay.on_message(Chunk(1, "more"), [whose])
         relay.on_message(Start(), [])
