@@ -9,17 +9,17 @@ from kcoral_jupyter import home
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.version import __version__
-from kcoral_server import logs, metrics
+from kcoral_server import logs, metrics, tasks
 from kcoral_server.backends.base import Backend
 from kcoral_server.backends.local import LocalBackend
 from kcoral_server.http.process import HttpOptions, HttpProcess
-from kcoral_server.loop import Loop
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
 from kcoral_server.tokens import Keyring, local_time
 
 
-def serve(
+@tasks.entry_point
+async def serve(
     host: str, port: int, metrics_port: int | None, http: HttpOptions | None, settings: Settings
 ) -> None:
     """Start a shared server, print how to connect to it, and run it until it is stopped."""
@@ -40,7 +40,7 @@ def serve(
     if http and http_process:
         loopback = "[::1]" if address.version == 6 else "127.0.0.1"
         own = loopback if address.is_unspecified else literal
-        http_process.start(server.loop, f"tcp://{own}:{port}", settings)
+        http_process.start(f"tcp://{own}:{port}", settings)
         scheme = "https" if http.cert else "http"
         lines.append(f"  For stock KCoral's clients: {scheme}://any:KEY@{name}:{http_process.port}")
         lines.append("  Make a key with: kcoral-jupyter token create NAME --http")
@@ -55,7 +55,7 @@ def serve(
         "Anyone but you on this machine needs a token: kcoral-jupyter token create NAME",
     ]
     print("\n".join(lines), flush=True)
-    server.run()
+    await server.run()
     if http_process:
         http_process.close()
 
@@ -83,15 +83,15 @@ def list_tokens() -> None:
     print(notices.columns(rows, indent=""))
 
 
-def _make_backend(loop: Loop, settings: Settings) -> Backend:
+def _make_backend(settings: Settings) -> Backend:
     """The backend that the settings ask for. Ray is imported only if it is needed."""
     if settings.ray is None:
-        return LocalBackend(loop, settings)
+        return LocalBackend(settings)
     try:
         from kcoral_server.backends.ray.backend import RayBackend
     except ModuleNotFoundError as error:
         raise UsageError(f"--ray needs Ray ({error}): pip install 'kcoral-jupyter[ray]'") from None
-    return RayBackend(loop, settings)
+    return RayBackend(settings)
 
 
 def _allow_many_files() -> None:

@@ -21,9 +21,9 @@ def event(name: str, /, *, quiet: bool = False, **fields: object) -> None:
     _log.log(logging.DEBUG if quiet else logging.INFO, name, extra={"fields": fields})
 
 
-def internal_error() -> None:
-    """Log the exception that is being handled, which is a fault of ours, with its traceback."""
-    _log.exception("internal error")
+def internal_error(error: BaseException | None = None) -> None:
+    """Log a fault of ours with its traceback: `error`, or else the one that is being handled."""
+    _log.error("internal error", exc_info=error or True)
 
 
 def later(name: str, /, **fields: object) -> None:

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Histogram,
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from kcoral_jupyter.errors import UsageError
+from kcoral_server import tasks
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.server import Server
 
@@ -34,13 +35,12 @@ class _Collector:
 
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._read()
+        tasks.repeat(1, self._read)
 
     def collect(self) -> list[Metric]:
         return self._readings
 
     def _read(self) -> None:
-        self._server.loop.later(1, self._read)
         self._readings = list(self._families())
 
     def _families(self) -> Iterator[Metric]:

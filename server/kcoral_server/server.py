@@ -1,7 +1,7 @@
 """Put the server's parts together, move the queue along, and stop when told to."""
 
+import asyncio
 import math
-import os
 import signal
 import threading
 import time
@@ -10,13 +10,13 @@ from collections.abc import Callable
 import zmq
 
 from kcoral_jupyter import formatting
-from kcoral_server import logs, pruning
+from kcoral_server import logs, pruning, tasks
 from kcoral_server.backends.base import Backend
 from kcoral_server.backends.local import LocalBackend
 from kcoral_server.gateway.admission import Admission
 from kcoral_server.gateway.listener import Listener
 from kcoral_server.kept_sessions import KeptSessions
-from kcoral_server.loop import Loop
+from kcoral_server.message_socket import MessageSocket
 from kcoral_server.scheduling.scheduler import Scheduler, SlotRequest
 from kcoral_server.session_store import SessionDir
 from kcoral_server.sessions.connections import Connections
@@ -43,7 +43,7 @@ class Server:
         self,
         endpoint: str,
         settings: Settings,
-        make_backend: Callable[[Loop, Settings], Backend] = LocalBackend,
+        make_backend: Callable[[Settings], Backend] = LocalBackend,
         *,
         should_stop: Callable[["Server"], bool] = lambda server: False,
         on_activation: Callable[[SlotRequest], None] = lambda request: None,
@@ -55,8 +55,8 @@ class Server:
         self._kept = KeptSessions()
         self._usage = UsageLedger(time.monotonic())
         self._starts: tuple[object, dict[SlotRequest, float]] = None, {}
-        self.loop = loop = Loop()
-        self.backend = make_backend(loop, settings)
+        self._stopped = asyncio.Event()
+        self.backend = make_backend(settings)
         self.scheduler = Scheduler(
             self.backend.capacity,
             time.monotonic,
@@ -64,32 +64,29 @@ class Server:
             settings.max_queued,
             settings.max_slots or math.inf,
         )
-        self.connections = Connections(loop.context.socket(zmq.ROUTER))
+        socket = MessageSocket.open(zmq.ROUTER, lambda frames: self.listener.receive(frames))
+        self.connections = Connections(socket)
         self.last_tick = time.monotonic()
         services = Services(
-            loop, settings, self.backend, self.scheduler, self._lease_manager, self.connections,
+            settings, self.backend, self.scheduler, self._lease_manager, self.connections,
             self._kept, self._usage, on_end=self._forget,
         )  # fmt: skip
         self.admission = Admission(services, self._advance)
         self.sessions = self.admission.sessions
-        self.listener = Listener(endpoint, services, self.admission)
+        self.listener: Listener = Listener(endpoint, services, self.admission)
 
-    def run(self) -> None:
+    async def run(self) -> None:
         """Serve until a signal or `stop`, and until every session has then ended."""
-        woken, wake = os.pipe()
-        os.set_blocking(wake, False)
-        signal.set_wakeup_fd(wake)
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: None)
-        self.loop.watch(woken, lambda: self.stop(now=len(os.read(woken, 64)) > 1))
-        self._tick()
+            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        tasks.repeat(_TICK, self._tick)
         if not self._settings.folder:
-            self._prune()
+            tasks.repeat(min(600, max(self._settings.keep_for / 2, 1)), self._prune)
         logs.event("started", quiet=True, endpoint=self.listener.endpoint)
-        self.loop.run()
+        await self._stopped.wait()
         self._usage.write()
         self.backend.close()
-        self.loop.close()
+        self.connections.socket.close()
         logs.event("stopped")
 
     def stop(self, *, now: bool = False) -> None:
@@ -159,18 +156,17 @@ class Server:
         if session.request.is_ready:
             for request in self.scheduler.queued:
                 request.is_ready |= request.id == session.request.id
-        self.loop.later(0, self._advance)
+        tasks.later(0, self._advance)
         self._stop_if_done()
 
     def _stop_if_done(self) -> None:
         """Whoever follows a job is first given the time to hear how it has ended."""
         if not (self.admission.is_open or self.sessions):
             is_followed = time.monotonic() - self.listener.admin_requests.followed_at < _LAST_READS
-            self.loop.later(_LAST_READS if is_followed else _CLOSE_DELAY, self.loop.stop)
+            tasks.later(_LAST_READS if is_followed else _CLOSE_DELAY, self._stopped.set)
 
     def _tick(self) -> None:
         """Do all that depends on the time, a few times a second."""
-        self.loop.later(_TICK, self._tick)
         self.last_tick = time.monotonic()
         logs.flush()
         self._lease_manager.step()
@@ -190,13 +186,12 @@ class Server:
             self._usage.count(self.scheduler.active, time.monotonic())
 
     def _prune(self) -> None:
-        """Delete the ended sessions that are past the limits, now and at intervals."""
+        """Delete the ended sessions that are past the limits."""
         settings = self._settings
 
         def is_wanted(session_dir: SessionDir) -> bool:
             return any(request.id == session_dir.id for request in list(self.sessions))
 
         self._kept.record_pending()
-        self.loop.later(min(600, max(settings.keep_for / 2, 1)), self._prune)
         args = settings.keep_for, settings.keep_bytes, is_wanted
         threading.Thread(target=pruning.prune, args=args, daemon=True).start()  # It may take long.

@@ -1,5 +1,6 @@
 """Servers for one user: inside a notebook's lifetime, or at the far end of their ssh."""
 
+import asyncio
 import contextlib
 import fcntl
 import hashlib
@@ -18,7 +19,7 @@ import psutil
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.multiplexer import Multiplexer
-from kcoral_server import logs
+from kcoral_server import logs, tasks
 from kcoral_server.runner.process import socket_root
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
@@ -27,22 +28,24 @@ from kcoral_server.tokens import Keyring
 _MANY_SLOTS = 64
 
 
-def embedded(path: str, folder: str) -> None:
+@tasks.entry_point
+async def embedded(path: str, folder: str) -> None:
     """Serve on a Unix socket, until standard input closes or the parent is gone."""
     settings = Settings(
         workers_per_gpu=_MANY_SLOTS, grace=float("inf"), is_private=True, folder=Path(folder)
     )
     parent = os.getppid()  # Watched too, as a forked child may hold the pipe open.
     server = Server(f"ipc://{path}", settings, should_stop=lambda _: os.getppid() != parent)
+    loop = asyncio.get_running_loop()
 
     def stop() -> None:
-        server.loop.unwatch(0)
+        loop.remove_reader(0)
         server.stop(now=True)
 
-    server.loop.watch(0, stop)
+    loop.add_reader(0, stop)
     print("ready", flush=True)
     try:
-        server.run()
+        await server.run()
     finally:
         shutil.rmtree(Path(path).parent, ignore_errors=True)
 
@@ -74,7 +77,8 @@ def relay(connect: Callable[[], socket.socket]) -> Iterator[str]:
     return streams.lines(connect)
 
 
-def detached() -> None:
+@tasks.entry_point
+async def detached() -> None:
     """Serve in the working directory, until there is neither a session nor a tunnel."""
     runtime_dir = Path.cwd()
     with open(runtime_dir / "server", "w") as lock, open(runtime_dir / "users", "w") as users:
@@ -87,7 +91,7 @@ def detached() -> None:
             show_presence(server)
             return not server.sessions and _try_lock(users)
 
-        Server(f"ipc://{runtime_dir / 'socket'}", settings, should_stop=should_stop).run()
+        await Server(f"ipc://{runtime_dir / 'socket'}", settings, should_stop=should_stop).run()
         lock.close()  # Before `users`, so that whoever waits for that can start the next server.
 
 

@@ -24,6 +24,7 @@ from kcoral_jupyter import home
 from kcoral_jupyter.errors import ConnectError, KCoralError, UsageError
 from kcoral_jupyter.wire.admin import TOP_PRIORITY
 from kcoral_jupyter.wire.tokens import HTTP_PREFIX, Token, fingerprint
+from kcoral_server.message_socket import MessageSocket
 
 OPERATOR = "(operator)"
 DEFAULT_WORKSPACE = "default"
@@ -174,32 +175,31 @@ class Keyring:
         return [user for user in self.users() if user.name.casefold() == name.casefold()]
 
 
-class Authenticator:
-    """Encrypts a listening socket with CURVE, and answers ZeroMQ's requests (ZAP) to admit peers.
+def authenticate(
+    socket: "zmq.Socket[Any]", secret_key: bytes, is_allowed: Callable[[str, str], bool]
+) -> MessageSocket:
+    """Encrypt a listening socket with CURVE, and answer ZeroMQ's requests (ZAP) to admit peers.
 
-    Without it, libzmq admits anyone who knows the socket's public key. Call `answer` whenever
-    `requests` is readable. `is_allowed` gets the fingerprint of a peer's key, and its address.
-    That fingerprint is then the `User-Id` of the peer's messages.
+    Without ZAP, libzmq admits anyone who knows the socket's public key. `is_allowed` gets the
+    fingerprint of a peer's key, and the peer's address. That fingerprint is then the `User-Id` of
+    the peer's messages. Returns the socket on which the requests arrive.
     """
 
-    def __init__(
-        self, socket: "zmq.Socket[Any]", secret_key: bytes, is_allowed: Callable[[str, str], bool]
-    ) -> None:
-        self._is_allowed = is_allowed
-        self.requests = socket.context.socket(zmq.REP)
-        self.requests.bind("inproc://zeromq.zap.01")
-        socket.curve_server = True
-        socket.curve_secretkey = secret_key
-        socket.zap_domain = b"kcoral"
-
-    def answer(self) -> None:
-        version, request, _, address, _, mechanism, *keys = self.requests.recv_multipart()
+    def answer(frames: list[memoryview]) -> None:
+        version, request, _, address, _, mechanism, *keys = map(bytes, frames)
         key = fingerprint(z85.encode(keys[0])) if mechanism == b"CURVE" else ""
         try:
-            status = b"200" if self._is_allowed(key, address.decode(errors="replace")) else b"400"
-        except TokenExpired:  # ZAP cannot give a reason. `Keyring.user` refuses its first packet.
+            status = b"200" if is_allowed(key, address.decode(errors="replace")) else b"400"
+        except TokenExpired:  # ZAP cannot give a reason. `Keyring.user` refuses the first packet.
             status = b"200"
-        self.requests.send_multipart([version, request, status, b"", key.encode(), b""])
+        requests.send([version, request, status, b"", key.encode(), b""])
+
+    requests = MessageSocket(socket.context.socket(zmq.REP), answer)
+    requests.raw.bind("inproc://zeromq.zap.01")
+    socket.curve_server = True
+    socket.curve_secretkey = secret_key
+    socket.zap_domain = b"kcoral"
+    return requests
 
 
 def _read(path: Path) -> User | None:

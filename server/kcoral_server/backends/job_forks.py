@@ -12,7 +12,6 @@ from pathlib import Path
 
 from kcoral_server import session_store
 from kcoral_server.backends.unclaimed import UnclaimedEvents
-from kcoral_server.loop import Loop
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.fork_client import ForkClient
 from kcoral_server.runner.launcher import WorkerSpawner, packages_stamp
@@ -24,13 +23,13 @@ class _ForkedWorker(UnclaimedEvents):
     """A worker that is forked before its job. Its folder goes when it does."""
 
     def __init__(
-        self, loop: Loop, spec: WorkerSpec, client: ForkClient, after_exit: Callable[[], None]
+        self, spec: WorkerSpec, client: ForkClient, after_exit: Callable[[], None]
     ) -> None:
         super().__init__()
         self._after_exit = after_exit
         self.folder = Path(tempfile.mkdtemp(dir=spec.folder))
         own = dataclasses.replace(spec, folder=self.folder, state_dir=None)
-        self.worker = WorkerProcess(loop, own, self, client.start_keeper)
+        self.worker = WorkerProcess(own, self, client.start_keeper)
 
     def on_exit(self, reason: str, stack: str) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -41,16 +40,15 @@ class _ForkedWorker(UnclaimedEvents):
 class JobForks:
     """An owner's fork server, and the worker that it has forked for the next job."""
 
-    def __init__(self, loop: Loop, spawner: WorkerSpawner, owner: str) -> None:
+    def __init__(self, spawner: WorkerSpawner, owner: str) -> None:
         self.owner = owner
-        self._loop = loop
         self._session_dir = session_store.new(owner)
         self._session_dir.open()
         # A job may write in this folder, but cannot put a link for the server in its place.
         self._spec = dataclasses.replace(
             spawner.spec(self._session_dir, None), state_dir=self._session_dir.files
         )
-        self._client = ForkClient(loop, self._spec)
+        self._client = ForkClient(self._spec)
         self._packages = packages_stamp(owner)
         self._is_closed = False
         self._last: _ForkedWorker | None = None
@@ -86,7 +84,7 @@ class JobForks:
         self._clean_up()
 
     def _fork(self) -> _ForkedWorker:
-        return _ForkedWorker(self._loop, self._spec, self._client, self._clean_up)
+        return _ForkedWorker(self._spec, self._client, self._clean_up)
 
     def _clean_up(self) -> None:
         if self._is_closed and (not self._last or self._last.worker.is_ending):

@@ -12,7 +12,6 @@ from kcoral_server import devices
 from kcoral_server.backends.base import Allocation, Worker
 from kcoral_server.backends.warm_pool import WarmPool
 from kcoral_server.devices import Gpu
-from kcoral_server.loop import Loop
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.launcher import WorkerSpawner
 from kcoral_server.scheduling.scheduler import SlotRequest
@@ -49,7 +48,7 @@ class _LocalAllocation:
 class LocalBackend:
     """The `Backend` for this machine's GPUs, or its CPU."""
 
-    def __init__(self, loop: Loop, settings: Settings) -> None:
+    def __init__(self, settings: Settings) -> None:
         gpus, self.warning = devices.choose(settings.device, settings.gpus)
         self.capacity = Slots(
             gpus, settings.workers_per_gpu, settings.num_workers, lambda gpu: gpu.gauge().used
@@ -59,8 +58,8 @@ class LocalBackend:
         hides_devices = bool(gpus) or settings.device == "cpu" or not settings.is_private
         if not hides_devices and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             self.warning += f". {_OTHER_DEVICES}"
-        self._spawner = WorkerSpawner(loop, settings, hides_devices=hides_devices)
-        self._warm_pool = WarmPool(loop, self._spawner, settings.spare_workers)
+        self._spawner = WorkerSpawner(settings, hides_devices=hides_devices)
+        self._warm_pool = WarmPool(self._spawner, settings.spare_workers)
 
     def summary(self) -> list[str]:
         slots = self.capacity

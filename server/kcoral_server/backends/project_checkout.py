@@ -6,12 +6,11 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from kcoral_server import project_store
+from kcoral_server import project_store, tasks
 from kcoral_server.cluster import messages
 from kcoral_server.cluster.connection import AgentConnection
 from kcoral_server.cluster.folder_transfer import FolderTransfer
 from kcoral_server.ipc import run_marks
-from kcoral_server.loop import Callback, Loop
 from kcoral_server.project_store import ProjectDir
 
 _returning: "set[ProjectCheckout]" = set()
@@ -23,14 +22,12 @@ class ProjectCheckout:
 
     def __init__(
         self,
-        loop: Loop,
         project_dir: ProjectDir,
         scratch: Path,
         connection: AgentConnection,
         on_failure: Callable[[str], None],
     ) -> None:
-        self.transfer = FolderTransfer(loop, scratch, connection, on_failure, messages.PROJECT)
-        self._loop = loop
+        self.transfer = FolderTransfer(scratch, connection, on_failure, messages.PROJECT)
         self._project_dir = project_dir
         self._scratch = scratch
         self._connection = connection
@@ -39,7 +36,7 @@ class ProjectCheckout:
     def send(self) -> None:
         """Have the agent fetch the copy, once an earlier session's is back."""
         if any(each._project_dir.path == self._project_dir.path for each in _returning):
-            self._loop.later(0.1, self.send)
+            tasks.later(0.1, self.send)
         else:
             opening = messages.OpenProject(self._project_dir.project)
             self.transfer.do(self._snapshot, lambda: self._connection.send(opening))
@@ -47,10 +44,10 @@ class ProjectCheckout:
     def expect_back(self) -> None:
         _returning.add(self)
 
-    def take_back(self, then: Callback) -> None:
+    def take_back(self, then: Callable[[], None]) -> None:
         self.transfer.pull(lambda: self.transfer.do(self._merge, then))
 
-    def close(self, then: Callback) -> None:
+    def close(self, then: Callable[[], None]) -> None:
         _returning.discard(self)
         self.transfer.do(lambda: shutil.rmtree(self._scratch, ignore_errors=True))
         self.transfer.close(then)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Body, Frames, Gauge
-from kcoral_server import logs, save_files
+from kcoral_server import logs, save_files, tasks
 from kcoral_server.backends.base import Worker
 from kcoral_server.backends.project_checkout import ProjectCheckout
 from kcoral_server.cluster import messages
@@ -16,7 +16,6 @@ from kcoral_server.cluster.folder_transfer import FolderTransfer
 from kcoral_server.cluster.handshake import AgentEndpoint
 from kcoral_server.cluster.messages import Message
 from kcoral_server.devices import Gpu
-from kcoral_server.loop import Callback, Loop
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.process import check_queue_size
 from kcoral_server.session_store import SessionDir
@@ -38,7 +37,6 @@ class RemoteAllocation:
 
     def __init__(
         self,
-        loop: Loop,
         host: str,
         gpus: list[Gpu],
         session_dir: SessionDir,
@@ -46,12 +44,11 @@ class RemoteAllocation:
     ) -> None:
         self.host = host
         self.gpus = gpus
-        self.connection = AgentConnection(loop, _TIMEOUT, self._on_message, self._lose)
-        self._loop = loop
+        self.connection = AgentConnection(_TIMEOUT, self._on_message, self._lose)
         self._session_dir = session_dir
         self._on_lost = on_lost
         self._transfer = FolderTransfer(
-            loop, session_dir.worker_dir, self.connection, self._fail, messages.SESSION
+            session_dir.worker_dir, self.connection, self._fail, messages.SESSION
         )
         self._backups: FolderTransfer | None = None
         self._project: ProjectCheckout | None = None
@@ -65,7 +62,7 @@ class RemoteAllocation:
         self._events: WorkerEvents | None = None
         self._kill_reason = ""
         self._is_paused = False
-        self._on_released: Callback | None = None
+        self._on_released: Callable[[], None] | None = None
 
     def open(self, agent: AgentEndpoint, secret_key: bytes) -> None:
         """Connect to the agent, which then fetches the session's folder."""
@@ -83,9 +80,7 @@ class RemoteAllocation:
         self._is_paused = False
         if (project_dir := self._session_dir.project_dir) and not self._project:
             scratch = self._session_dir.path / "project"
-            self._project = ProjectCheckout(
-                self._loop, project_dir, scratch, self.connection, self._fail
-            )
+            self._project = ProjectCheckout(project_dir, scratch, self.connection, self._fail)
             self._phase = _Phase.COPYING
             self._copying += 1
             self._project.send()
@@ -100,18 +95,18 @@ class RemoteAllocation:
             save_files.replace_backups(self._session_dir.worker_dir, scratch)
 
         scratch = self._session_dir.path / "backups"
-        transfer = FolderTransfer(self._loop, scratch, self.connection, finish, uuid.uuid4().hex)
+        transfer = FolderTransfer(scratch, self.connection, finish, uuid.uuid4().hex)
         self._backups = transfer
         transfer.pull(lambda: transfer.do(keep, finish))
 
-    def _stop_copying_backups(self, then: Callback) -> None:
+    def _stop_copying_backups(self, then: Callable[[], None]) -> None:
         if transfer := self._backups:
             self._backups = None
             transfer.close(then)
         else:
             then()
 
-    def release(self, keep: bool, then: Callback) -> None:
+    def release(self, keep: bool, then: Callable[[], None]) -> None:
         def flush() -> None:
             self._transfer.do(lambda: save_files.flush_all(self._session_dir.worker_dir), finish)
 
@@ -147,7 +142,7 @@ class RemoteAllocation:
             self._send(messages.KillWorker(reason))
         else:
             self._clear_pending()
-            self._loop.later(0, lambda: self._exit(reason))
+            tasks.later(0, lambda: self._exit(reason))
 
     def pause_output(self, paused: bool) -> None:
         if paused != self._is_paused:

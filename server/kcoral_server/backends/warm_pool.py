@@ -5,10 +5,9 @@ import sys
 
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.wire.project import Project
-from kcoral_server import logs, session_store
+from kcoral_server import logs, session_store, tasks
 from kcoral_server.backends.job_forks import JobForks
 from kcoral_server.backends.unclaimed import UnclaimedEvents
-from kcoral_server.loop import Loop
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.launcher import WorkerSpawner, packages_stamp
 from kcoral_server.runner.process import WorkerProcess
@@ -47,8 +46,7 @@ class WarmPool:
     As many owners may have a fork server, which starts their jobs' workers.
     """
 
-    def __init__(self, loop: Loop, spawner: WorkerSpawner, limit: int) -> None:
-        self._loop = loop
+    def __init__(self, spawner: WorkerSpawner, limit: int) -> None:
         self._spawner = spawner
         self._limit = limit
         self._idle: dict[str, _WarmWorker] = {}
@@ -75,11 +73,11 @@ class WarmPool:
         ):
             return forked
         if is_job and self._limit and sys.platform == "linux":  # macOS cannot fork after torch.
-            self._loop.later(_HEAD_START, lambda: self._prepare_forks(session_dir.owner))
+            tasks.later(_HEAD_START, lambda: self._prepare_forks(session_dir.owner))
         if not is_job:
             self._last_projects[session_dir.owner] = session_dir.project
         if self._limit:
-            self._loop.later(_HEAD_START, lambda: self._prepare(session_dir.owner))
+            tasks.later(_HEAD_START, lambda: self._prepare(session_dir.owner))
         warm = self._promised.get(session_dir.id)
         is_current = warm and warm.is_alive and warm.packages == packages_stamp(session_dir.owner)
         has_project = warm and warm.project == session_dir.project
@@ -98,6 +96,7 @@ class WarmPool:
             warm.worker.kill("")
 
     def close(self) -> None:
+        self._limit = 0
         for warm in list(self._idle.values()):
             self._drop(warm)
         for forks in list(self._forks.values()):
@@ -116,16 +115,16 @@ class WarmPool:
 
     def _prepare_forks(self, owner: str) -> None:
         """Start a fork server for `owner`. If there are too many, the oldest makes way."""
-        if owner in self._forks and self._forks[owner].is_alive:
+        if not self._limit or (owner in self._forks and self._forks[owner].is_alive):
             return
         if owner in self._forks or len(self._forks) >= self._limit:
             self._drop_forks(self._forks.get(owner) or next(iter(self._forks.values())))
         try:
-            forks = self._forks[owner] = JobForks(self._loop, self._spawner, owner)
+            forks = self._forks[owner] = JobForks(self._spawner, owner)
         except (KCoralError, OSError) as error:
             logs.event("could not start a fork server", error=str(error))
         else:
-            self._loop.later(_LIFETIME, lambda: self._drop_forks(forks))
+            tasks.later(_LIFETIME, lambda: self._drop_forks(forks))
 
     def _drop_forks(self, forks: JobForks) -> None:
         if self._forks.get(forks.owner) is forks:
@@ -145,7 +144,7 @@ class WarmPool:
         except (KCoralError, OSError) as error:
             logs.event("could not start a worker ahead", error=str(error))
         else:
-            self._loop.later(_LIFETIME, lambda: self._drop(warm))
+            tasks.later(_LIFETIME, lambda: self._drop(warm))
 
     def _drop(self, warm: _WarmWorker) -> None:
         """Kill a warm worker and delete its folder, unless a session has been given them."""

@@ -1,5 +1,6 @@
 """What Ray's actor runs on a node. It reads an `AgentConfig`, and prints one line of answer."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -8,10 +9,9 @@ import msgspec
 import zmq
 
 from kcoral_jupyter.version import __version__
-from kcoral_server import devices
+from kcoral_server import devices, tasks
 from kcoral_server.cluster.agent import Agent
 from kcoral_server.cluster.handshake import AgentConfig, AgentEndpoint, NodeInfo
-from kcoral_server.loop import Loop
 from kcoral_server.runner.launcher import WorkerSpawner
 
 
@@ -23,7 +23,7 @@ def probe(config: AgentConfig) -> None:
     found = devices.discover()
     names = found.names()
     gpus = [next(iter(found.named(name)), None) for name in names]
-    spawner = WorkerSpawner(Loop(), config.settings)
+    spawner = WorkerSpawner(config.settings)
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     aliases = dict(zip(listed, names, strict=True)) if len(listed) == len(names) else {}
     warnings = found.problems(names)
@@ -42,23 +42,27 @@ def serve(config: AgentConfig, address: str) -> None:
         os._exit(0)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Or workers inherit Ray's block on SIGINT.
     devices.discover()  # Starts NVML, for the gauges.
-    loop = Loop()
+    _run_agent(config, address)
+
+
+@tasks.entry_point
+async def _run_agent(config: AgentConfig, address: str) -> None:
+    loop = asyncio.get_running_loop()
     public_key, secret_key = zmq.curve_keypair()
-    agent = Agent(loop, WorkerSpawner(loop, config.settings))
+    agent = Agent(WorkerSpawner(config.settings))
 
     def on_actor_end() -> None:
-        loop.unwatch(sys.stdin.fileno())
+        loop.remove_reader(sys.stdin.fileno())
         if not agent.connection.has_met_peer:
             agent.stop()
 
-    loop.watch(sys.stdin.fileno(), on_actor_end)
+    loop.add_reader(sys.stdin.fileno(), on_actor_end)
     endpoint = agent.connection.listen(address, secret_key, config.server_key)
     try:
         _answer(AgentEndpoint(endpoint, public_key))
     except BrokenPipeError:
         on_actor_end()
-    loop.run()
-    loop.close()
+    await agent.stopped.wait()
 
 
 def _answer(answer: NodeInfo | AgentEndpoint) -> None:

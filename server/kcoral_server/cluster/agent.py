@@ -1,5 +1,6 @@
 """On a node: run one session's workers for the server, and leave nothing behind."""
 
+import asyncio
 import contextlib
 import fcntl
 import os
@@ -15,12 +16,11 @@ from kcoral_jupyter import home
 from kcoral_jupyter.errors import ProtocolError, describe
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Body, Frames
-from kcoral_server import save_files
+from kcoral_server import save_files, tasks
 from kcoral_server.cluster import messages
 from kcoral_server.cluster.connection import AgentConnection
 from kcoral_server.cluster.folder_transfer import FolderTransfer
 from kcoral_server.devices import Gpu
-from kcoral_server.loop import Loop
 from kcoral_server.project_store import ProjectDir
 from kcoral_server.runner.launcher import WorkerSpawner
 from kcoral_server.runner.process import WorkerProcess
@@ -34,19 +34,17 @@ _MIN_AGE_TO_SWEEP = 60
 class Agent:
     """Starts and kills workers as the server says, and forwards their messages both ways."""
 
-    def __init__(self, loop: Loop, spawner: WorkerSpawner) -> None:
-        self.connection = AgentConnection(
-            loop, _TIMEOUT, self._on_message, lambda reason: self.stop()
-        )
-        self._loop = loop
+    def __init__(self, spawner: WorkerSpawner) -> None:
+        self.connection = AgentConnection(_TIMEOUT, self._on_message, lambda reason: self.stop())
+        self.stopped = asyncio.Event()
         self._spawner = spawner
         self._session_dir = SessionDir(_claim_folder(), owner="", name="", server_pid=os.getpid())
         self._transfer = FolderTransfer(
-            loop, self._session_dir.worker_dir, self.connection, self._fail, messages.SESSION
+            self._session_dir.worker_dir, self.connection, self._fail, messages.SESSION
         )
         self._project_path = self._session_dir.path / "project"
         self._project_transfer = FolderTransfer(
-            loop, self._project_path, self.connection, self._fail, messages.PROJECT
+            self._project_path, self.connection, self._fail, messages.PROJECT
         )
         self._backups: FolderTransfer | None = None
         self._project_dir: ProjectDir | None = None
@@ -70,7 +68,7 @@ class Agent:
 
     def _finish(self) -> None:
         self._session_dir.discard()
-        self._loop.stop()
+        self.stopped.set()
 
     def _fail(self, reason: str) -> None:
         self.connection.send(messages.AgentFailed(reason))
@@ -115,7 +113,7 @@ class Agent:
             self._backups.close(lambda: None)
         folder = self._session_dir.worker_dir
         self._backups = FolderTransfer(
-            self._loop, folder, self.connection, self._fail, name, save_files.BACKUPS
+            folder, self.connection, self._fail, name, save_files.BACKUPS
         )
         return self._backups
 
@@ -128,7 +126,7 @@ class Agent:
             self._fail(f"a worker could not start ({describe(error)})")
 
     def _tick(self) -> None:
-        self._loop.later(1, self._tick)
+        tasks.later(1, self._tick)
         self._send_readings()
 
     def _send_readings(self) -> None:

@@ -5,18 +5,17 @@ is never made again, so no message can go missing in silence.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 import zmq
 
-from kcoral_jupyter import zmq_io
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Frames
 from kcoral_jupyter.wire.tokens import fingerprint
+from kcoral_server import tasks
 from kcoral_server.cluster.messages import Heartbeat, Message
-from kcoral_server.loop import Loop
-from kcoral_server.tokens import Authenticator
+from kcoral_server.message_socket import MessageSocket
+from kcoral_server.tokens import authenticate
 
 _ACK_EVERY = 256 << 10
 _BROKE = "the connection to it broke"
@@ -32,25 +31,23 @@ class AgentConnection:
 
     def __init__(
         self,
-        loop: Loop,
         timeout: int,
         on_message: Callable[[Message, Frames], None],
         on_lost: Callable[[str], None],
     ) -> None:
         self.unacked = 0
         """Bytes on their way. It is for the sender to bound them."""
-        self._loop = loop
         self._timeout = timeout
         self._on_message = on_message
         self._on_lost = on_lost
         self._sent = self._received = self._acked = self._silence = 0
-        self._socket: zmq.Socket[Any] = loop.context.socket(zmq.DEALER)
+        self._messages = MessageSocket.open(zmq.DEALER, self._receive)
+        self._socket = self._messages.raw
         self._socket.sndhwm = 0
         self._socket.rcvhwm = 32
         self._socket.linger = 0
-        self._sockets: list[zmq.Socket[Any]] = []
-        self._add(self._socket, self._receive)
-        loop.later(1, self._heartbeat)
+        self._sockets = [self._messages]
+        tasks.later(1, self._heartbeat)
 
     @property
     def has_met_peer(self) -> bool:
@@ -60,8 +57,8 @@ class AgentConnection:
     def listen(self, address: str, secret_key: bytes, peer: bytes) -> str:
         """Listen for the server, whose public key is `peer`. Returns the endpoint."""
         socket = self._socket
-        authenticator = Authenticator(socket, secret_key, lambda key, _: key == fingerprint(peer))
-        self._add(authenticator.requests, authenticator.answer)
+        zap = authenticate(socket, secret_key, lambda key, _: key == fingerprint(peer))
+        self._sockets.append(zap)
         socket.ipv6 = ":" in address
         socket.bind(f"tcp://[{address}]:*" if ":" in address else f"tcp://{address}:*")
         return socket.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -75,7 +72,7 @@ class AgentConnection:
         socket.reconnect_ivl = -1
         socket.ipv6 = "[" in endpoint
         monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._add(monitor, lambda: self.lose(_BROKE))
+        self._sockets.append(MessageSocket(monitor, lambda _: self.lose(_BROKE)))
         socket.connect(endpoint)
 
     def send(self, message: Message, payload: Frames = ()) -> None:
@@ -86,10 +83,7 @@ class AgentConnection:
         if self._socket.closed:
             return
         frames = [msgspec.msgpack.encode(message), *payload]
-        try:
-            zmq_io.send(self._socket, frames)
-        except zmq.Again:  # Asking first would not do, as the connection may break in between.
-            return
+        self._messages.send(frames)
         self._sent += (weight := packets.weight(frames))
         self.unacked += weight
 
@@ -103,28 +97,23 @@ class AgentConnection:
         if not self._socket.closed:
             self._socket.monitor(None, 0)
         while self._sockets:
-            self._loop.unwatch(socket := self._sockets.pop())
-            socket.close(0)
+            socket = self._sockets.pop()
+            socket.raw.linger = 0
+            socket.close()
 
-    def _add(self, socket: "zmq.Socket[Any]", on_readable: Callable[[], None]) -> None:
-        """Watch a socket, and close it with the connection."""
-        self._sockets.append(socket)
-        self._loop.watch(socket, on_readable)
-
-    def _receive(self) -> None:
-        for frames in zmq_io.waiting(self._socket):
-            self._silence = 0
-            self._received += packets.weight(frames)
-            try:
-                message = _decoder.decode(frames[0])
-            except msgspec.DecodeError as error:
-                self.lose(f"it sent something unreadable ({error})")
-                return
-            if isinstance(message, Heartbeat):
-                self.unacked = self._sent - message.received
-            if self._received - self._acked > _ACK_EVERY:
-                self._acknowledge()
-            self._on_message(message, frames[1:])
+    def _receive(self, frames: list[memoryview]) -> None:
+        self._silence = 0
+        self._received += packets.weight(frames)
+        try:
+            message = _decoder.decode(frames[0])
+        except msgspec.DecodeError as error:
+            self.lose(f"it sent something unreadable ({error})")
+            return
+        if isinstance(message, Heartbeat):
+            self.unacked = self._sent - message.received
+        if self._received - self._acked > _ACK_EVERY:
+            self._acknowledge()
+        self._on_message(message, frames[1:])
 
     def _acknowledge(self) -> None:
         self._acked = self._received
@@ -136,9 +125,9 @@ class AgentConnection:
         self._silence += 1
         if self._silence > self._timeout:
             self.lose(f"it has not answered for {self._timeout} s")
-        elif self.has_met_peer and not zmq_io.can_send(self._socket):
+        elif self.has_met_peer and not self._messages.can_send:
             # The end that listens cannot use a monitor, which also reports refused strangers.
             self.lose(_BROKE)
         else:
-            self._loop.later(1, self._heartbeat)
+            tasks.later(1, self._heartbeat)
             self._acknowledge()

@@ -9,10 +9,10 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from kcoral_jupyter.errors import describe
+from kcoral_server import tasks
 from kcoral_server.cluster import folder_format
 from kcoral_server.cluster.connection import AgentConnection
 from kcoral_server.cluster.messages import Batch, GetBatch
-from kcoral_server.loop import Callback, Loop
 
 _T = TypeVar("_T")
 _IN_FLIGHT = 4
@@ -27,7 +27,6 @@ class FolderTransfer:
 
     def __init__(
         self,
-        loop: Loop,
         folder: Path,
         connection: AgentConnection,
         on_failure: Callable[[str], None],
@@ -35,16 +34,15 @@ class FolderTransfer:
         pattern: str = "*",
     ) -> None:
         self.name = name
-        self._loop = loop
         self._connection = connection
         self._on_failure = on_failure
         self._outgoing = folder_format.pack(folder, pattern)
         self._incoming = folder_format.Unpacker(folder)
         self._disk = ThreadPoolExecutor(1)
-        self._on_arrival: Callback | None = None
+        self._on_arrival: Callable[[], None] | None = None
         self._is_closed = False
 
-    def pull(self, then: Callback) -> None:
+    def pull(self, then: Callable[[], None]) -> None:
         """Replace the folder with the other end's, and call `then`."""
         self._on_arrival = then
         for _ in range(_IN_FLIGHT):
@@ -60,14 +58,14 @@ class FolderTransfer:
             then = self._on_arrival if message.is_last else self._request_batch
             self._on_disk(functools.partial(self._incoming.add, message), lambda _: then())
 
-    def do(self, work: Callable[[], object], then: Callback = lambda: None) -> None:
+    def do(self, work: Callable[[], object], then: Callable[[], None] = lambda: None) -> None:
         """Do other work on disk, in order with the copying."""
         self._on_disk(work, lambda _: then())
 
-    def close(self, then: Callback) -> None:
+    def close(self, then: Callable[[], None]) -> None:
         """Stop copying, and call `then` once nothing touches the folder any more."""
         self._is_closed = True
-        self._loop.when_done(self._disk.submit(self._incoming.discard), lambda _: then())
+        tasks.when_done(self._disk.submit(self._incoming.discard), lambda _: then())
         self._disk.shutdown(wait=False)
 
     def _request_batch(self) -> None:
@@ -89,4 +87,4 @@ class FolderTransfer:
                 then(done.result())
 
         if not self._is_closed:
-            self._loop.when_done(self._disk.submit(work), finish)
+            tasks.when_done(self._disk.submit(work), finish)

@@ -6,7 +6,6 @@ from typing import Any
 
 import zmq
 
-from kcoral_jupyter import zmq_io
 from kcoral_jupyter.errors import KCoralError, ProtocolError, TokenError, UsageError, describe
 from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire import packets
@@ -18,7 +17,7 @@ from kcoral_server.gateway.admin_requests import AdminRequests
 from kcoral_server.gateway.admission import Admission
 from kcoral_server.sessions.session import Services, Session
 from kcoral_server.settings import MAX_PACKETS_A_SECOND
-from kcoral_server.tokens import OPERATOR, Authenticator, Keyring, User
+from kcoral_server.tokens import OPERATOR, Keyring, User, authenticate
 
 
 class Listener:
@@ -34,7 +33,7 @@ class Listener:
         self._admission = admission
         self._backend = services.backend
         self.admin_requests = AdminRequests(services, admission)
-        socket = services.connections.socket
+        socket = services.connections.socket.raw
         # ROUTER drops in silence past its high-water mark. Each session bounds what it sends.
         socket.sndhwm = 0
         socket.rcvhwm = 32
@@ -43,14 +42,12 @@ class Listener:
         socket.tcp_keepalive = 1
         socket.ipv6 = "[" in endpoint
         if self._keyring:
-            authenticator = Authenticator(socket, self._keyring.secret_key, self._has_token)
-            services.loop.watch(authenticator.requests, authenticator.answer)
+            authenticate(socket, self._keyring.secret_key, self._has_token)
         try:
             socket.bind(endpoint)
         except zmq.ZMQError as error:
             raise _cannot_listen(endpoint, error) from None
         self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        services.loop.watch(socket, self._receive)
 
     def _has_token(self, key: str, address: str) -> bool:
         assert self._keyring
@@ -59,23 +56,24 @@ class Listener:
             logs.event("unknown token", address=address)
         return is_known
 
-    def _receive(self) -> None:
-        for first, *frames in zmq_io.waiting(self._connections.socket):
-            route = bytes(first)
-            self.bytes_received += sum(map(len, frames))
-            if route in self._connections.closed:
-                continue
-            try:
-                packet, payload = packets.decode(frames)
-                if route in self._connections.open:
-                    self._dispatch(route, packet, payload)
-                else:
-                    self._greet(route, packet, frames[0].obj)
-            except (KCoralError, OSError) as error:
-                self._refuse(route, error)
-            except Exception as error:
-                logs.internal_error()
-                self._refuse(route, KCoralError(f"The server failed: {describe(error)}"))
+    def receive(self, message: list[memoryview]) -> None:
+        """Take one message from the socket. Whatever goes wrong ends only its own connection."""
+        first, *frames = message
+        route = bytes(first)
+        self.bytes_received += sum(map(len, frames))
+        if route in self._connections.closed:
+            return
+        try:
+            packet, payload = packets.decode(frames)
+            if route in self._connections.open:
+                self._dispatch(route, packet, payload)
+            else:
+                self._greet(route, packet, frames[0].obj)
+        except (KCoralError, OSError) as error:
+            self._refuse(route, error)
+        except Exception as error:
+            logs.internal_error()
+            self._refuse(route, KCoralError(f"The server failed: {describe(error)}"))
 
     def _dispatch(self, route: bytes, packet: Packet, payload: Frames) -> None:
         """Give a packet to the session that its connection belongs to."""

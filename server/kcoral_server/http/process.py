@@ -12,8 +12,7 @@ import msgspec
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import UsageError
-from kcoral_server import logs
-from kcoral_server.loop import Loop
+from kcoral_server import logs, tasks
 from kcoral_server.settings import Settings
 
 _EXTRA = "python_multipart", "starlette", "uvicorn"
@@ -73,7 +72,7 @@ class HttpProcess:
         self._options = options
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, loop: Loop, endpoint: str, settings: Settings) -> None:
+    def start(self, endpoint: str, settings: Settings) -> None:
         """Start the child, and start another within a second whenever it has died."""
         # The sandbox hides --cache-dir only while the cache is on.
         cache = settings.cache_dir if settings.cache_bytes else None
@@ -84,7 +83,6 @@ class HttpProcess:
         )
 
         def keep_running() -> None:
-            loop.later(1, keep_running)
             if self._child and self._child.poll() is None:
                 return
             if self._child:
@@ -97,7 +95,7 @@ class HttpProcess:
                 start_new_session=True,  # After Ctrl+C, running programs still get their answers.
             )
 
-        keep_running()
+        tasks.repeat(1, keep_running)
 
     def close(self) -> None:
         """Have the child send its last answers, and wait until it has gone."""

@@ -10,7 +10,6 @@ import msgspec
 import psutil
 
 from kcoral_server.ipc.launch import ForkRequest, WorkerArgs
-from kcoral_server.loop import Loop
 from kcoral_server.runner.spec import Keeper, WorkerSpec, reap
 
 _SCRATCH = ("tmp", "dev/shm")
@@ -19,8 +18,7 @@ _SCRATCH = ("tmp", "dev/shm")
 class ForkClient:
     """Starts a fork server in the sandbox that `spec` describes, and has it fork keepers."""
 
-    def __init__(self, loop: Loop, spec: WorkerSpec) -> None:
-        self._loop = loop
+    def __init__(self, spec: WorkerSpec) -> None:
         prefix, python, env = spec.command()
         self._is_sandboxed = bool(prefix)
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -75,7 +73,7 @@ class ForkClient:
         self._socket.close()
         with contextlib.suppress(OSError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        reap(self._loop, self._process)
+        reap(self._process)
 
     def _scratch_files(self) -> list[int]:
         if not self._is_sandboxed:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import ConnectError
-from kcoral_server.loop import Loop
 from kcoral_server.project_store import ProjectDir
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.process import WorkerProcess, socket_root
@@ -38,9 +37,8 @@ class WorkerSpawner:
     Without `hides_devices`, a worker inherits `CUDA_VISIBLE_DEVICES`, unless it has --gpus 0.
     """
 
-    def __init__(self, loop: Loop, settings: Settings, *, hides_devices: bool = True) -> None:
+    def __init__(self, settings: Settings, *, hides_devices: bool = True) -> None:
         self._hides_devices = hides_devices
-        self._loop = loop
         self._settings = settings
         self._cache = settings.cache_dir or home.folder("cache")
         self._sandbox = None
@@ -76,7 +74,7 @@ class WorkerSpawner:
         warm: bool = False,
     ) -> WorkerProcess:
         """Start a worker for a session. A `warm` one imports torch while it waits."""
-        return WorkerProcess(self._loop, self.spec(session_dir, project_dir, warm), events)
+        return WorkerProcess(self.spec(session_dir, project_dir, warm), events)
 
     def spec(
         self, session_dir: SessionDir, project_dir: ProjectDir | None, warm: bool = False

@@ -1,5 +1,6 @@
 """A worker process on this machine, and the sockets and pipes that lead to it."""
 
+import asyncio
 import codecs
 import contextlib
 import functools
@@ -8,7 +9,6 @@ import shutil
 import signal
 import socket as sockets
 import tempfile
-from collections import defaultdict, deque
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,14 @@ import msgspec
 import psutil
 import zmq
 
-from kcoral_jupyter import formatting, zmq_io
+from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire import jupyter, packets, shared_memory
 from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
 from kcoral_server.ipc import run_marks
 from kcoral_server.ipc.launch import CHANNELS, WorkerArgs
 from kcoral_server.ipc.output_pipe import PipeReader
-from kcoral_server.loop import Loop
+from kcoral_server.message_socket import MessageSocket
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.spec import StartKeeper, WorkerSpec, reap, spawn_keeper
 from kcoral_server.settings import MAX_QUEUED_FOR_WORKER
@@ -38,22 +38,21 @@ class WorkerProcess:
 
     def __init__(
         self,
-        loop: Loop,
         spec: WorkerSpec,
         events: WorkerEvents,
         start_keeper: StartKeeper = spawn_keeper,
     ) -> None:
         self.pid = 0
-        self._events = events
+        self.events = events
+        """Who hears from the worker. The pool changes this when a session takes a spare."""
+        self._loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[None] = self._loop.create_future()
         self._record = spec.project_dir.record if spec.project_dir else spec.state_dir
         self._mounted = spec.mounted_folders()
-        self._loop = loop
         self._private = Path(tempfile.mkdtemp(prefix="kcoral-", dir=socket_root()))
         self._reader = PipeReader()
         self._paused = False
         self._kill_reason = ""
-        self._queued: defaultdict[object, deque[Frames]] = defaultdict(deque)
-        self._queued_bytes = 0
         self._decoders = {
             name: codecs.getincrementaldecoder("utf-8")("replace") for name in ("stdout", "stderr")
         }
@@ -73,7 +72,7 @@ class WorkerProcess:
             self._close_pipes()
             raise
         self._sockets = {channel: self._connect(channel) for channel in CHANNELS}
-        loop.watch(self._keeper.stdout.fileno(), self._read_keeper)
+        self._loop.add_reader(self._keeper.stdout.fileno(), self._read_keeper)
         for pipe in self._pipes.values():
             os.set_blocking(pipe, False)
         self._watch_pipes()
@@ -95,22 +94,9 @@ class WorkerProcess:
         else:
             socket = self._sockets["post"]
             frames = [packets.encode(Packet(body)), *payload]
-        if zmq_io.can_send(socket) and not self._queued[socket]:
-            zmq_io.send(socket, frames)
-            return
-        self._queued[socket].append(frames)
-        self._queued_bytes += packets.weight(frames)
-        check_queue_size(self._queued_bytes)
-        if len(self._queued[socket]) == 1:
-            self._loop.later(0.002, functools.partial(self._send_queued, socket))
-
-    def _send_queued(self, socket: "zmq.Socket[Any]") -> None:
-        queue = self._queued[socket]
-        while queue and not socket.closed and zmq_io.can_send(socket):
-            self._queued_bytes -= packets.weight(queue[0])
-            zmq_io.send(socket, queue.popleft())
-        if queue and not socket.closed:
-            self._loop.later(0.01, functools.partial(self._send_queued, socket))
+        socket.send(frames)
+        if socket.queued_bytes:
+            check_queue_size(sum(each.queued_bytes for each in self._sockets.values()))
 
     def interrupt(self) -> None:
         if self.pid:
@@ -167,40 +153,38 @@ class WorkerProcess:
             )
         return args, passed
 
-    def _connect(self, channel: str) -> "zmq.Socket[Any]":
-        socket: zmq.Socket[Any] = self._loop.context.socket(zmq.DEALER)
-        socket.sndhwm = 8
-        socket.linger = 0
-        socket.identity = b"server"  # A kernel sends `input_request` to whoever sent the cell.
-        socket.connect(f"ipc://{self._private}/{channel}")
-        self._loop.watch(socket, functools.partial(self._read_socket, channel))
+    def _connect(self, channel: str) -> MessageSocket:
+        socket = MessageSocket.open(zmq.DEALER, functools.partial(self._on_frames, channel))
+        socket.raw.sndhwm = 8
+        socket.raw.linger = 0
+        socket.raw.identity = b"server"  # A kernel sends `input_request` to whoever sent the cell.
+        socket.raw.connect(f"ipc://{self._private}/{channel}")
         return socket
 
     def _watch_pipes(self) -> None:
         for name, pipe in self._pipes.items():
             if self._paused:
-                self._loop.unwatch(pipe)
+                self._loop.remove_reader(pipe)
             else:
-                self._loop.watch(pipe, functools.partial(self._read_pipe, name))
+                self._loop.add_reader(pipe, self._read_pipe, name)
 
-    def _read_socket(self, channel: Any) -> None:
-        for frames in zmq_io.waiting(self._sockets[channel]):
-            self._read_pipe("records")  # What was printed before it goes first.
-            try:
-                if channel == "post":
-                    packet, payload = packets.decode(frames)
-                    self._on_packet(packet.body, payload)
-                else:
-                    self._events.on_message(Jupyter(channel), jupyter.strip_routing(frames))
-            except (ProtocolError, ValueError) as error:
-                self.kill(f"was stopped, because it sent something unreadable ({error})")
+    def _on_frames(self, channel: Any, frames: list[memoryview]) -> None:
+        self._read_pipe("records")  # What was printed before the message goes first.
+        try:
+            if channel == "post":
+                packet, payload = packets.decode(frames)
+                self._on_packet(packet.body, payload)
+            else:
+                self.events.on_message(Jupyter(channel), jupyter.strip_routing(frames))
+        except (ProtocolError, ValueError) as error:
+            self.kill(f"was stopped, because it sent something unreadable ({error})")
 
     def _on_packet(self, body: Body, payload: Frames) -> None:
         if isinstance(body, packets.Ready):
             body = msgspec.structs.replace(body, rings=f"/proc/{os.getpid()}/fd/{self._shared}")
         if self._rings:
             body, payload = self._rings.get(body, payload)
-        self._events.on_message(body, payload)
+        self.events.on_message(body, payload)
 
     def _read_pipe(self, name: str) -> None:
         """Deliver what is in one pipe. Records are read first, which keeps output in order."""
@@ -213,7 +197,7 @@ class WorkerProcess:
         except ProtocolError as error:
             self.kill(f"was stopped, because {error}")
         if name != "records" and (text := self._decoders[name].decode(self._read(name))):
-            self._events.on_text(name, None, text)
+            self.events.on_text(name, None, text)
 
     def _read(self, name: str) -> bytes:
         try:
@@ -221,16 +205,16 @@ class WorkerProcess:
         except BlockingIOError:
             return b""
         if not data:
-            self._loop.unwatch(self._pipes[name])
+            self._loop.remove_reader(self._pipes[name])
         return data
 
     def _deliver(self, record: list[bytes]) -> None:
         """Report one record of the output pipe, which is text or a Jupyter message."""
         if len(record) == 3:
             name, parent, text = record
-            self._events.on_text(name.decode(), parent, text.decode(errors="replace"))
+            self.events.on_text(name.decode(), parent, text.decode(errors="replace"))
         else:
-            self._events.on_message(Jupyter("iopub"), record)
+            self.events.on_message(Jupyter("iopub"), record)
 
     def _read_keeper(self) -> None:
         """Read the keeper's next line: first the worker's process id, then its exit status."""
@@ -243,29 +227,29 @@ class WorkerProcess:
                 os.killpg(self.pid, signal.SIGKILL)
         for name in ("stdout", "stderr"):
             self._read_pipe(name)
-        for channel in self._sockets:
-            self._read_socket(channel)
+        for socket in self._sockets.values():
+            socket.poll()
         stack = os.pread(self._stack.fileno(), 100_000, 0).decode(errors="replace")
         reason = self._kill_reason or _describe_exit(int(line) if line else -signal.SIGKILL)
         self._close()
         if self._record:
             run_marks.note_death(self._record, self.pid)
-        self._events.on_exit(reason, stack)
+        self.exited.set_result(None)
+        self.events.on_exit(reason, stack)
 
     def _close(self) -> None:
         self.kill("")
-        self._loop.unwatch(self._keeper.stdout.fileno())
+        self._loop.remove_reader(self._keeper.stdout.fileno())
         self._keeper.stdout.close()
         for socket in self._sockets.values():
-            self._loop.unwatch(socket)
             socket.close()
         self._close_pipes()
         if self._keeper.process:
-            reap(self._loop, self._keeper.process)
+            reap(self._keeper.process)
 
     def _close_pipes(self) -> None:
         for pipe in self._pipes.values():
-            self._loop.unwatch(pipe)
+            self._loop.remove_reader(pipe)
             os.close(pipe)
         self._pipes.clear()
         self._rings = None

@@ -1,5 +1,6 @@
 """What a worker is started with, and how its keeper is spawned."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -14,7 +15,6 @@ import psutil
 from kcoral_jupyter import home
 from kcoral_server import keeper
 from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.loop import Loop
 from kcoral_server.project_store import ProjectDir, skeleton_place
 from kcoral_server.runner.sandbox import Sandbox
 
@@ -120,9 +120,6 @@ def spawn_keeper(spec: WorkerSpec, args: WorkerArgs, passed: list[int]) -> Keepe
     return Keeper(process.stdin, process.stdout, process)
 
 
-def reap(loop: Loop, process: "subprocess.Popen[bytes]") -> None:
-    """Collect a process once it has exited, without holding up a running loop."""
-    if not loop.running:
-        process.wait()
-    elif process.poll() is None:
-        loop.later(0.05, lambda: reap(loop, process))
+def reap(process: "subprocess.Popen[bytes]") -> None:
+    """Collect a process that is about to exit, without holding up the loop."""
+    asyncio.get_running_loop().run_in_executor(None, process.wait)

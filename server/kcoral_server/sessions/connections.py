@@ -1,13 +1,10 @@
 """Which client connection belongs to which session, and how to send on it."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-import zmq
-
-from kcoral_jupyter import zmq_io
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Ended, Frames, Packet
+from kcoral_server.message_socket import MessageSocket
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.settings import MAX_PACKETS_A_SECOND
 
@@ -35,7 +32,7 @@ class Connections:
     A session is known here by its request, and has at most one connection at a time.
     """
 
-    socket: "zmq.Socket[Any]"
+    socket: MessageSocket
     bytes_sent: int = 0
     open: dict[bytes, tuple[SlotRequest, RateLimit]] = field(default_factory=dict)
     closed: dict[bytes, None] = field(default_factory=dict)
@@ -74,4 +71,4 @@ class Connections:
     def send_to(self, route: bytes, packet: Packet, payload: Frames = ()) -> None:
         frames = [packets.encode(packet), *payload]
         self.bytes_sent += sum(map(len, frames))
-        zmq_io.send(self.socket, [route, *frames])
+        self.socket.send([route, *frames])

@@ -15,6 +15,7 @@ from kcoral_jupyter.wire.jobs import TOOL_TEXT
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Body, Ended, Frames, Packet
 from kcoral_jupyter.wire.transfer import Transfer
+from kcoral_server import tasks
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir
 from kcoral_server.sessions.session import Services, Session, State
@@ -83,7 +84,7 @@ class DetachedJob(Session):
             super()._transmit(packet, payload)
             return
         if not self._unread:
-            self._services.loop.later(0, self._read)
+            tasks.later(0, self._read)
         self._unread.append((packet, payload))
 
     def _read(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from kcoral_jupyter.wire import jupyter, packets
 from kcoral_jupyter.wire.packets import Body, Frames, Packet
 from kcoral_jupyter.wire.replay import ReplayBuffer
-from kcoral_server.loop import Loop
+from kcoral_server import tasks
 from kcoral_server.sessions.output_buffer import OutputBuffer
 from kcoral_server.settings import MAX_BUFFERED_OUTPUT
 
@@ -26,14 +26,12 @@ class Outbox:
 
     def __init__(
         self,
-        loop: Loop,
         transmit: Callable[[Packet, Frames], None],
         pause_output: Callable[[bool], None],
         is_job: bool,
     ) -> None:
         self.buffer = OutputBuffer(MAX_BUFFERED_OUTPUT)
         self._transmit = transmit
-        self._loop = loop
         self._pause_output = pause_output
         self._is_job = is_job
         self._replay = ReplayBuffer()
@@ -115,7 +113,7 @@ class Outbox:
 
         if not self._flush_due:
             self._flush_due = True
-            self._loop.later(_FLUSH_DELAY, flush)
+            tasks.later(_FLUSH_DELAY, flush)
 
     def tick(self) -> None:
         """Flush, and ping a client that has been sent nothing for a while."""

@@ -23,7 +23,6 @@ from kcoral_jupyter.wire.packets import Body, Ended, Frames, Jupyter, Packet
 from kcoral_server import logs
 from kcoral_server.backends.base import Backend
 from kcoral_server.kept_sessions import KeptSessions
-from kcoral_server.loop import Loop
 from kcoral_server.scheduling.scheduler import Scheduler, SlotRequest
 from kcoral_server.session_store import SessionDir
 from kcoral_server.sessions.connections import Connections
@@ -61,7 +60,6 @@ class State(enum.IntEnum):
 class Services:
     """What all of a server's sessions share."""
 
-    loop: Loop
     settings: Settings
     backend: Backend
     scheduler: Scheduler
@@ -83,7 +81,7 @@ class Session:
         self.request = request
         self.state = State.QUEUED
         self.end_message = Ended("The session was closed.")
-        self.outbox = Outbox(services.loop, self._transmit, self._pause_output, bool(request.job))
+        self.outbox = Outbox(self._transmit, self._pause_output, bool(request.job))
         self.hello: packets.Hello | None = None
         """Of the client that has the session, if any."""
         self.relay: WorkerRelay | None = None

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from kcoral_server import logs, private_installs, single_user
+from kcoral_server import logs, private_installs, single_user, tasks
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
 from kcoral_server.slurm import commands
@@ -28,7 +28,8 @@ def _seconds_left() -> float | None:
     return found.seconds_left
 
 
-def serve(path: str, idle_timeout: str) -> None:
+@tasks.entry_point
+async def serve(path: str, idle_timeout: str) -> None:
     """Serve until the session has ended, which ends the job."""
     folder = JobFolder(Path(path))
     left = _seconds_left()
@@ -59,4 +60,4 @@ def serve(path: str, idle_timeout: str) -> None:
     server = Server("tcp://0.0.0.0:*", settings, should_stop=should_stop)
     recorded = recorded._replace(port=int(server.listener.endpoint.rpartition(":")[2]))
     folder.record_server(recorded)
-    server.run()
+    await server.run()

@@ -3,7 +3,6 @@
 import pytest
 
 from kcoral_server import session_store
-from kcoral_server.loop import Loop
 from kcoral_server.runner.launcher import NoSandbox, WorkerSpawner
 from kcoral_server.settings import Settings
 from tests.support.http import Http, calling, problem
@@ -47,10 +46,10 @@ def test_a_session_from_when_none_was_chosen_is_not_restored(start_broken, open_
         assert explains(open_notebook(**env).fails(attach, "ConnectError").traceback)
 
 
-def test_a_node_refuses_by_itself(tmp_path, monkeypatch, cleanup):
+def test_a_node_refuses_by_itself(tmp_path, monkeypatch):
     """Its sandbox may have worked when the server asked."""
     monkeypatch.setenv("KCORAL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", broken_bubblewrap(tmp_path))
-    spawner = WorkerSpawner(cleanup(Loop()), Settings(sandbox=True))
+    spawner = WorkerSpawner(Settings(sandbox=True))
     with pytest.raises(NoSandbox):
         spawner.spec(session_store.new("alice"), None)

@@ -1,43 +1,57 @@
+import asyncio
+import contextlib
+
 import pytest
 import zmq
 
 from kcoral_server.cluster import messages
 from kcoral_server.cluster.connection import AgentConnection
-from kcoral_server.loop import Loop
+
+
+@pytest.fixture(autouse=True)
+def own_context(monkeypatch):
+    """A context has one address for ZAP, which each test's listener binds."""
+    with zmq.Context() as context:
+        monkeypatch.setattr(zmq.Context, "instance", lambda: context)
+        yield
 
 
 @pytest.mark.parametrize("wrong_key", [None, "the server's", "the agent's"])
-def test_each_end_must_be_who_the_other_expects(cleanup, wrong_key):
-    loop, events = cleanup(Loop()), []
+def test_each_end_must_be_who_the_other_expects(wrong_key):
     server, agent, other = (zmq.curve_keypair() for _ in range(3))
-
-    def note(event, *_):
-        events.append(event)
-        loop.running = False
-
-    endpoint = cleanup(AgentConnection(loop, 60, note, note)).listen(
-        "127.0.0.1", agent[1], server[0]
-    )
-    connection = cleanup(AgentConnection(loop, 60, note, note))
     secret_key = (other if wrong_key == "the server's" else server)[1]
-    connection.connect(endpoint, secret_key, (other if wrong_key == "the agent's" else agent)[0])
-    connection.send(messages.StartWorker())
-    loop.run()
-    assert events == ["the connection to it broke" if wrong_key else messages.StartWorker()]
+    expected_key = (other if wrong_key == "the agent's" else agent)[0]
+
+    async def first_event():
+        events = asyncio.Queue()
+
+        def note(event, *_):
+            events.put_nowait(event)
+
+        with (
+            contextlib.closing(AgentConnection(60, note, note)) as listener,
+            contextlib.closing(AgentConnection(60, note, note)) as connection,
+        ):
+            endpoint = listener.listen("127.0.0.1", agent[1], server[0])
+            connection.connect(endpoint, secret_key, expected_key)
+            connection.send(messages.StartWorker())
+            return await events.get()
+
+    expected = "the connection to it broke" if wrong_key else messages.StartWorker()
+    assert asyncio.run(first_event()) == expected
 
 
-def test_the_agent_notices_when_the_server_hangs_up(cleanup):
-    loop, reasons = cleanup(Loop()), []
+def test_the_agent_notices_when_the_server_hangs_up():
     server, agent = (zmq.curve_keypair() for _ in range(2))
 
-    def on_lost(reason):
-        reasons.append(reason)
-        loop.running = False
+    async def hang_up():
+        lost = asyncio.Future()
+        connection = AgentConnection(60, print, print)
+        listener = AgentConnection(60, lambda *_: connection.close(), lost.set_result)
+        connection.connect(listener.listen("127.0.0.1", agent[1], server[0]), server[1], agent[0])
+        connection.send(messages.StartWorker())
+        assert not listener.has_met_peer
+        assert await lost == "the connection to it broke"
+        assert listener.has_met_peer
 
-    connection = cleanup(AgentConnection(loop, 60, print, print))
-    listener = cleanup(AgentConnection(loop, 60, lambda *_: connection.close(), on_lost))
-    connection.connect(listener.listen("127.0.0.1", agent[1], server[0]), server[1], agent[0])
-    connection.send(messages.StartWorker())
-    assert not listener.has_met_peer
-    loop.run()
-    assert listener.has_met_peer and reasons == ["the connection to it broke"]
+    asyncio.run(hang_up())

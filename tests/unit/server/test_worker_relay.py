@@ -10,7 +10,7 @@ from kcoral_server.sessions.worker_relay import WorkerRelay
 def test_a_new_client_gets_no_chunk_of_an_earlier_ones_message():
     """The worker goes on sending until it reads `Start`, and two clients may come before that."""
     heard = []
-    outbox = Outbox(MagicMock(), lambda _, payload: heard.extend(payload), MagicMock(), False)
+    outbox = Outbox(lambda _, payload: heard.extend(payload), MagicMock(), False)
     relay = WorkerRelay(
         SlotRequest("ann", "lab", 0), MagicMock(gpus=[]), outbox, LeaseManager(), print
     )

@@ -17,7 +17,6 @@ from kcoral_server.backends.ray.nodes import Node
 from kcoral_server.backends.remote import RemoteAllocation
 from kcoral_server.cluster.handshake import AgentConfig
 from kcoral_server.devices import Gpu
-from kcoral_server.loop import Loop
 from kcoral_server.runner.launcher import NoSandbox
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU
@@ -30,19 +29,18 @@ _MAX_PER_GPU = 100  # Ray rounds a share to 1/10,000, so past this one more migh
 class RayBackend:
     """The `Backend` for a Ray cluster, where each session has an actor and an agent."""
 
-    def __init__(self, loop: Loop, settings: Settings) -> None:
+    def __init__(self, settings: Settings) -> None:
         assert settings.ray is not None
         if settings.gpus:
             raise UsageError("--gpus makes no sense with --ray: each node offers what Ray sees.")
         if settings.workers_per_gpu > _MAX_PER_GPU:
             raise UsageError(f"With --ray, --workers-per-gpu can be at most {_MAX_PER_GPU}.")
-        self._loop = loop
         self._settings = settings
         public_key, self._secret_key = zmq.curve_keypair()
         config = AgentConfig(public_key, dataclasses.replace(settings, log_dir=None, quotas=()))
         self._api = RayApi(settings.ray, config)
         planned = [Node.planned(*shape) for shape in settings.scale_to]
-        self._membership = Membership(loop, self._api, planned, self._on_node_left)
+        self._membership = Membership(self._api, planned, self._on_node_left)
         self.capacity = RayCapacity(self._api, self._membership, settings)
         self._allocations: dict[str, tuple[Node, RemoteAllocation]] = {}
         if settings.device == "gpu" and self.warning:
@@ -103,9 +101,7 @@ class RayBackend:
             self._membership.check(reservation.node, timeout=0)
             on_lost(reason)
 
-        allocation = RemoteAllocation(
-            self._loop, reservation.node.host, reservation.gpus, session_dir, lose
-        )
+        allocation = RemoteAllocation(reservation.node.host, reservation.gpus, session_dir, lose)
         allocation.open(reservation.agent, self._secret_key)
         self._allocations[session_dir.id] = reservation.node, allocation
         return allocation

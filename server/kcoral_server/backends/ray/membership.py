@@ -4,6 +4,7 @@ Each node is probed when it joins. Ray takes a frozen node for alive for a minut
 is in doubt is probed again, and avoided until it answers.
 """
 
+import asyncio
 import concurrent.futures
 import functools
 import math
@@ -12,11 +13,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 
 from kcoral_jupyter.errors import KCoralError, describe
-from kcoral_server import logs
+from kcoral_server import logs, tasks
 from kcoral_server.backends.ray.api import RayApi
 from kcoral_server.backends.ray.nodes import Node
 from kcoral_server.cluster.handshake import NodeInfo
-from kcoral_server.loop import Loop
 
 _TIMEOUT = 10
 _FIRST_TIMEOUT = 30
@@ -27,15 +27,15 @@ class Membership:
     """The cluster's nodes, which are listed again every second, and the `planned` kinds."""
 
     def __init__(
-        self, loop: Loop, api: RayApi, planned: Iterable[Node], on_left: Callable[[Node], None]
+        self, api: RayApi, planned: Iterable[Node], on_left: Callable[[Node], None]
     ) -> None:
         self.nodes = {node.id: node for node in planned}
         self._on_left = on_left
-        self._loop = loop
         self._api = api
         self._probes: dict[Node, Future[NodeInfo]] = {}
         self._fitting: dict[tuple[int, str], set[Node]] = {}
         self._update(api.nodes())
+        tasks.spawn(self._follow())
         concurrent.futures.wait(self._probes.values(), _FIRST_TIMEOUT)
         for node, probe in list(self._probes.items()):
             if probe.done():
@@ -70,14 +70,17 @@ class Membership:
         node.answer_due = min(node.answer_due, time.monotonic() + timeout)
         if node not in self._probes:
             probe = self._probes[node] = self._api.probe(node.id)
-            self._loop.when_done(probe, functools.partial(self._on_probed, node))
+            tasks.when_done(probe, functools.partial(self._on_probed, node))
 
-    def _poll(self) -> None:
-        self._loop.when_done(self._api.nodes(), self._update)
+    async def _follow(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            listing = self._api.nodes()
+            await asyncio.gather(asyncio.wrap_future(listing), return_exceptions=True)
+            self._update(listing)
 
     def _update(self, listing: Future[list[Node]]) -> None:
         """Take in Ray's list of nodes."""
-        self._loop.later(1, self._poll)
         if error := listing.exception():
             logs.event("could not list Ray's nodes", error=describe(error))
             return
@@ -115,6 +118,6 @@ class Membership:
             if node.problem != str(error):
                 logs.event("node cannot be used", host=node.host, reason=str(error))
             node.problem = str(error)
-            self._loop.later(_RETRY, lambda: self.check(node))
+            tasks.later(_RETRY, lambda: self.check(node))
         else:  # Ray could not run the probe, as happens on a node that is dying.
-            self._loop.later(2, lambda: self.check(node))
+            tasks.later(2, lambda: self.check(node))
