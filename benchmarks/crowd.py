@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks.bench import Bench
-from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.background import Failures
 from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers import url
+from kcoral_jupyter.client.launchers import schemes, url
 from kcoral_jupyter.client.named_environment import NamedEnvironment
 from kcoral_jupyter.client.notebook_session import NotebookSession, VariableSync
 from kcoral_jupyter.files.project import LocalProject
@@ -40,7 +39,7 @@ def serve(clients: int) -> float:
 
         def join(name: str, priority: int) -> NotebookSession:
             hello = Hello("", is_proxy_kernel=True, name=name, priority=priority)
-            launcher = connect.launcher_for(url.parse(server.url), Headless())
+            launcher = schemes.launcher_for(url.parse(server.url), Headless())
             project = LocalProject(server.home / "none", server.home / "none")
             project.root.mkdir(exist_ok=True)
             helpers = VariableSync(), print, project, NamedEnvironment(()), Failures()

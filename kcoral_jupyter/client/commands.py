@@ -15,7 +15,7 @@ from kcoral_jupyter.errors import imitation
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.syntax.options import index_options
-from kcoral_jupyter.wire import features, rpc
+from kcoral_jupyter.wire import rpc
 
 if TYPE_CHECKING:
     from kcoral_jupyter.client.manager import SessionManager
@@ -97,9 +97,6 @@ def _forward(manager: "SessionManager", args: Namespace) -> None:
     if not session.running:
         with session.waiting():
             session.ensure_worker()
-    worker = session.client.await_worker().environment
-    if features.FORWARDING not in worker.features:
-        raise features.Unsupported(worker.as_peer("worker").lacks("`%kcoral_forward`"))
     is_here = session.client.launcher.same_folder and args.local in (None, args.port)
     ports = session.client.ports
     with interrupts.raising():

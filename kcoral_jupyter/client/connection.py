@@ -17,7 +17,6 @@ from kcoral_jupyter.client.launchers.base import Launcher, NoServer, SessionOver
 from kcoral_jupyter.client.waker import Waker
 from kcoral_jupyter.errors import ConnectError, KCoralError, ProtocolError, TokenError, describe
 from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.features import COPIES, FIRST_VERSION, Peer, Unsupported, release_mismatch
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Body, Frames, Hello, Packet, Ping, Welcome
 from kcoral_jupyter.wire.replay import ReplayBuffer
@@ -68,7 +67,6 @@ class Connection:
         self._sort = sort
         self._watch = watch
         self._replay = ReplayBuffer()
-        self._server = Peer("server", FIRST_VERSION, ())
         self._outgoing: queue.SimpleQueue[tuple[Body, Frames]] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[Arrival | None] = queue.SimpleQueue()
         self._opened: queue.SimpleQueue[Welcome | KCoralError] = queue.SimpleQueue()
@@ -84,20 +82,11 @@ class Connection:
 
     def open(self) -> Welcome:
         """Connect, and wait for the server's answer to `hello`."""
-        attaches = bool(self._hello.attach)
         self._thread.start()
         try:
             outcome = interrupts.take(self._opened)
             if isinstance(outcome, KCoralError):
                 raise outcome
-            self._server = Peer("server", outcome.version, outcome.features)
-            if self._hello.project and COPIES not in outcome.features:
-                raise Unsupported(release_mismatch(self._hello.version, outcome.version))
-            self._server.check(self._hello)
-        except Unsupported:  # The server has ignored an option, and opened a session without it.
-            self.send(packets.Close("keep" if attaches else "leave"))
-            self.close(2)
-            raise
         except BaseException:
             self.close(0)
             raise
@@ -113,8 +102,7 @@ class Connection:
         return max((self._last_listened or time.monotonic()) - self._last_heard, 0)
 
     def send(self, body: Body, payload: Frames = ()) -> None:
-        """Queue a packet, from any thread. Raises `Unsupported` if the server would not know it."""
-        self._server.check(body)
+        """Queue a packet, from any thread."""
         self._outgoing.put((body, payload))
         self._waker.wake()
 
@@ -234,7 +222,10 @@ class Connection:
             self._send_due(dealer)
 
     def _on_packet(self, frames: Frames) -> None:
-        packet, payload = packets.decode(frames)
+        try:
+            packet, payload = packets.decode(frames)
+        except packets.OtherProtocol as error:
+            raise (ProtocolError if self._hello.resume else ConnectError)(str(error)) from None
         body = packet.body
         self._last_heard = time.monotonic()
         match body:

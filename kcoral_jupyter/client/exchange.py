@@ -16,12 +16,9 @@ from kcoral_jupyter.client import crash_report
 from kcoral_jupyter.client.states import PHASES, Machine, Phase
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.wire import jupyter, packets, rpc
-from kcoral_jupyter.wire.features import Peer
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Body, Frames, JupyterChannel
 from kcoral_jupyter.wire.transfer import Incoming, Outgoing, Payload, Transfer
-
-_NO_WORKER = Peer("worker", "", ())
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ class Exchange:
         self.backup_age: float | None = None
         """Once a worker is lost, the age in seconds of the session's last backup."""
         self.cell: _Cell | None = None
-        self.transfer = Transfer(_NO_WORKER)
+        self.transfer = Transfer()
         self._dedup_from = dedup_from
         self._phase = Machine(Phase.STARTING, PHASES)
         self._numbers = itertools.count(1)
@@ -117,7 +114,6 @@ class Exchange:
 
     def call(self, message: rpc.Rpc, payloads: Iterable[Payload], receipt: rpc.Receipt) -> None:
         """Open an exchange that runs no code. `next_rpc` will give the answer."""
-        self.transfer.peer.check(message)
         self._phase.fire("call")
         self._call = next(self._numbers)
         if self.phase is Phase.CALLING:  # During a cell, the worker is listening already.
@@ -138,8 +134,6 @@ class Exchange:
         payloads: Iterable[Payload],
     ) -> None:
         """Open a cell's exchange. The request goes ahead, while the payloads are being made."""
-        self.transfer.peer.check(metadata)
-        self.transfer.peer.check(message)
         number = next(self._numbers)
         request.metadata["kcoral"] = msgspec.to_builtins(metadata) | {"exchange": number}
         packet = encode("shell", request)
@@ -177,7 +171,7 @@ class Exchange:
                 self._phase.fire("ready")
                 self.ready = body
                 dedup_from = self._dedup_from if body.has_cache else float("inf")
-                self.transfer = Transfer(body.environment.as_peer("worker"), dedup_from=dedup_from)
+                self.transfer = Transfer(dedup_from=dedup_from)
             case packets.Died(reason, stack):
                 said = "" if self.ready else "".join(self._startup_output)
                 lines = f"The worker {reason}.", crash_report.users_frames(stack), said
@@ -251,5 +245,5 @@ class Exchange:
     def _lose_worker(self, trigger: str) -> None:
         self._phase.fire(trigger)
         self.ready = self.cell = None
-        self.transfer = Transfer(_NO_WORKER)
+        self.transfer = Transfer()
         self._startup_output.clear()

@@ -16,7 +16,7 @@ from kcoral_jupyter.client import commands, connect, saves
 from kcoral_jupyter.client.background import Failures
 from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.frontend import NotebookFrontend
-from kcoral_jupyter.client.launchers import homes, ssh_line
+from kcoral_jupyter.client.launchers import homes, schemes, ssh_line
 from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.client.named_environment import NamedEnvironment
@@ -213,9 +213,9 @@ class SessionManager:
         """Open a session. Any that is open is left only once the server has accepted this one."""
         url, hello, project = target
         hello = replace(hello, project=project.for_server())
-        if url.scheme in ("ssh", "slurm") and not url.python:
+        if url.may_set_up_host:
             start_package_scan()
-        launcher = connect.launcher_for(url, self.frontend, hello)
+        launcher = schemes.launcher_for(url, self.frontend, hello)
         helpers = self.frontend, self._variables, self.run_magic, project, self._environment
         new = NotebookSession(launcher, hello, *helpers, self._failures, previous)
         try:
@@ -354,7 +354,7 @@ class SessionManager:
                 if hello.attach:
                     saves.recover(old, just_joined=not was_open)
                 return
-            is_in_the_way = old.address == url or url.scheme == "slurm"
+            is_in_the_way = old.address == url or url.is_batch
             if (
                 is_in_the_way and not hello.attach
             ):  # It may hold the slot or the name that is asked for.
@@ -369,7 +369,7 @@ class SessionManager:
 
     def _change_terms(self, session: NotebookSession, asked: Hello) -> None:
         """Apply `--duration` and `--priority` to the session that is open."""
-        if asked.duration and session.address.scheme == "slurm":
+        if asked.duration and session.address.is_batch:
             if asked.duration != session.hello.duration:
                 session.hello = replace(session.hello, duration=asked.duration)
                 self.tell("A running job's time limit stays. The next job asks for the new one.")

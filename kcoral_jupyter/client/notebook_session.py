@@ -26,7 +26,7 @@ from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.syntax.options import index_options
-from kcoral_jupyter.wire import features, rpc
+from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.background import BOUND, INHERITED, Reach
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
@@ -337,9 +337,7 @@ class NotebookSession:
         if files:
             files.before_cell()
         code = request.content["code"]
-        has_settings = features.SETTINGS in self.client.await_worker().environment.features
-        # To a worker that lacks the option, any name will do for the cell to be refused.
-        environment = dict.fromkeys(() if has_settings else self._environment.asked)
+        environment: dict[str, str | None] = {}
         run = rpc.RunCell(
             options.inputs,
             options.cards,
@@ -366,9 +364,9 @@ class NotebookSession:
         def payloads() -> Iterator[Payload]:
             self._replication.fire("handed over")
             deltas = variables.for_cell(code, options.inputs)
-            if has_settings:  # Only now is it known what the cell reaches. `run` has not gone yet.
-                source = "\n".join([*options.set_up, code])
-                environment.update(self._environment.for_cell(source, variables.strings_in_reach()))
+            # Only now is it known what the cell reaches. `run` has not gone yet.
+            source = "\n".join([*options.set_up, code])
+            environment.update(self._environment.for_cell(source, variables.strings_in_reach()))
             yield from deltas
 
         self.client.start_cell(request, metadata, run, payloads())

@@ -15,7 +15,6 @@ from kcoral_jupyter.host.indexes import normalized
 from kcoral_jupyter.packages import catalog, contents, installed
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.features import FOLLOWS_PACKAGES
 from kcoral_jupyter.wire.packages import Catalog, CatalogEntry
 from kcoral_jupyter.wire.project import short_hash
 from kcoral_jupyter.wire.transfer import Received
@@ -56,7 +55,7 @@ class PackageSync:
 
     def new_catalog(self) -> Catalog | None:
         """What a worker that installs by itself has yet to hear."""
-        if FOLLOWS_PACKAGES not in self._worker.features:
+        if not self._worker.follows_packages:
             return None
         if (found := self._describe()) == self._sent:
             return None
@@ -71,8 +70,6 @@ class PackageSync:
 
     def differences(self) -> list[list[str]]:
         """The name, our version and the worker's, of each imported package where those differ."""
-        if "Install" not in self._worker.features:
-            return []
         there = self._install([], [])
         self.promised -= there.versions.keys()
         here = {each.name: each.release for each in installed.everything()}

@@ -18,8 +18,8 @@ class ResumeState:
     """The id of the last cell that began, until its reply has come."""
     error: Message | None = None
     """That cell's error, from the output that was missed."""
-    finished_cell: str | None = None
-    """The last cell that the worker ran with no error. Release 0.1.0 does not say."""
+    finished_cell: str = ""
+    """The last cell that the worker ran with no error."""
     answered_cell: str = ""
     """The last cell that this notebook had the worker's reply to."""
     begun_cell: str | None = None
@@ -37,7 +37,7 @@ class ResumeState:
 
     def error_of(self, cell: str) -> dict[str, Any] | None:
         """After a rejoin, the content of the error of a cell that was cut off."""
-        if not self.error and self.cell == cell and self.finished_cell in (cell, None):
+        if not self.error and self.cell == cell and self.finished_cell == cell:
             return None
         return (self.error or jupyter.error("SessionEnded", _UNFINISHED)).content
 

@@ -41,9 +41,8 @@ def recover(session: "NotebookSession", just_joined: bool) -> None:
     """Add the values that earlier workers have saved, and this one lacks."""
     with session.waiting():
         session.ensure_worker()
-        if "Recover" in session.client.await_worker().environment.features:
-            with session.variables.recovering(rpc.Recover(just_joined)) as (request, payloads):
-                session.hand_over(*payloads, message=request)
+        with session.variables.recovering(rpc.Recover(just_joined)) as (request, payloads):
+            session.hand_over(*payloads, message=request)
 
 
 def attach_again(session: "NotebookSession", attach: Callable[[], None]) -> None:

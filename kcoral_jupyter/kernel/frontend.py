@@ -94,9 +94,9 @@ class KernelFrontend:
 
     def kernel_info(self, worker: Environment | None) -> dict[str, Any]:
         """The `kernel_info_reply` for a worker, or for this machine before there is one."""
-        ipykernel = worker and worker.packages.get("ipykernel")  # Release 0.1.0 does not say.
+        own_version = ipykernel_internals.installed_version()
         subshells = ipykernel_internals.has_subshells(
-            ipykernel or ipykernel_internals.installed_version()
+            worker.packages["ipykernel"] if worker else own_version
         )
         return {
             "status": "ok",

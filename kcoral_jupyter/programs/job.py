@@ -14,7 +14,6 @@ from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import RequestError, WorkerDied
 from kcoral_jupyter.wire import jobs, rpc
-from kcoral_jupyter.wire.features import Peer
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Hello
 from kcoral_jupyter.wire.rpc import CellMetadata, Rpc
@@ -63,19 +62,15 @@ class Job(Terminal):
         message: Rpc,
         payloads: list[Payload],
         take: Callable[[Received], None],
-        check: Callable[[Peer], object] = bool,
     ) -> None:
-        """Run the job to its end, and close its session. `take` gets the worker's RPCs.
-
-        `check` gets the worker before anything is sent, and raises if that cannot do the job.
-        """
+        """Run the job to its end, and close its session. `take` gets the worker's RPCs."""
         opened = time.monotonic()
         client = WorkerClient(launcher, self._hello, self, ResumeState())
         with contextlib.closing(client), client.deferring_interrupts():
             self._cancellation = client.cancellation
             if self._is_abandoned:
                 raise KeyboardInterrupt
-            check(client.await_worker().environment.as_peer("worker"))
+            client.await_worker()
             self.has_worker = True
             self.queued = time.monotonic() - opened
             request = Message.new("execute_request", {"code": "", "silent": True})

@@ -6,26 +6,23 @@ from importlib import metadata
 from msgspec import Struct
 
 from kcoral_jupyter.version import __version__
-from kcoral_jupyter.wire.features import FEATURES, FIRST_VERSION, Peer
 
 
 class Environment(Struct, frozen=True):
-    """One side's Python, its main packages by version, and its features."""
+    """One side's Python, and its main packages by version."""
 
     MAIN_PACKAGES = ("numpy", "torch", "jax", "pandas", "scikit-learn", "matplotlib")
 
     python: str
     packages: dict[str, str]
-    features: list[str] = []
+    follows_packages: bool = False
+    """Whether it is a private environment, which installs what the notebook's catalog has."""
 
     @classmethod
     def here(cls) -> "Environment":
         """Read from the packages' metadata, so that none of them is imported."""
         packages = {name: version for name in cls.MAIN_PACKAGES if (version := _version(name))}
-        return cls(platform.python_version(), {"kcoral-jupyter": __version__} | packages, FEATURES)
-
-    def as_peer(self, role: str) -> Peer:
-        return Peer(role, self.packages.get("kcoral-jupyter", FIRST_VERSION), self.features)
+        return cls(platform.python_version(), {"kcoral-jupyter": __version__} | packages)
 
     @property
     def python_minor(self) -> str:

@@ -1,17 +1,21 @@
 """The messages between a client and a server.
 
 A packet is one ZeroMQ message: a head frame, then any payload frames. The head is `kcoral`, one
-byte of protocol version, and a `Packet` in MessagePack. Every version starts that way, so a
-mismatch can always be named.
+byte of protocol number, and a `Packet` in MessagePack.
+
+Both ends must speak the same protocol. So that a mismatch can always be explained, three things
+never change: that start of the head, the `version` of a `Hello`, and the form of `Refused`, which a
+server sends under the client's own protocol number.
 """
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Struct
 
 from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire.admin import (
     AdminRequest,
     Count,
@@ -22,12 +26,14 @@ from kcoral_jupyter.wire.admin import (
     Word,
 )
 from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.features import FIRST_VERSION, unknown_name
 from kcoral_jupyter.wire.project import Project
 
-VERSION = 1
+PROTOCOL = 2
+"""Raise this in each release that changes any packet, RPC or pickle."""
+_FIRST_PROTOCOLS_RELEASES = "0.1.0 or 0.2.0"
 MAX_FRAME = 64 << 20
 _MAGIC = b"kcoral"
+_START = len(_MAGIC) + 1
 _MAX_HEAD = 1 << 20
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -37,23 +43,19 @@ CloseMode: TypeAlias = Literal["release", "leave", "keep"]
 GpuUse: TypeAlias = Literal["shared", "exclusive", "none"]
 
 
-class _Body(Struct, frozen=True, omit_defaults=True):
+class _Body(Struct, frozen=True, omit_defaults=True, tag=True):
     pass
-
-
-class _Request(_Body, frozen=True, forbid_unknown_fields=True):
-    """A packet whose fields are options, none of which may be ignored."""
 
 
 # About one connection. These are not numbered, and never sent again.
 
 
-class Hello(_Request, frozen=True, tag="Hello"):
+class Hello(_Body, frozen=True):
     """The first packet on every connection. `client` is random, and the same on a reconnect."""
 
     client: Word
     resume: bool = False
-    is_proxy_kernel: bool = field(default=False, name="whole_kernel")
+    is_proxy_kernel: bool = False
     name: Word = ""
     attach: Word = ""
     gpus: Count | None = None
@@ -63,9 +65,8 @@ class Hello(_Request, frozen=True, tag="Hello"):
     only_if_free: bool = False
     job: Word = ""
     """For a session that runs one thing and leaves nothing behind: what to call it."""
-    admin_request: AdminRequest | None = field(default=None, name="errand")
-    version: Word = FIRST_VERSION
-    features: list[Word] = []
+    admin_request: AdminRequest | None = None
+    version: Word = ""
     project: Project | None = None
     memory: Count = 0
     capability: Count = 0
@@ -81,27 +82,25 @@ class Hello(_Request, frozen=True, tag="Hello"):
         return Resources(*(getattr(self, name) for name in Resources.__struct_fields__))
 
 
-class Welcome(_Body, frozen=True, tag="Welcome"):
+class Welcome(_Body, frozen=True):
     """The server's answer to a `Hello` that it accepts."""
 
     session: str = ""
     name: str = ""
-    warning: str = field(default="", name="remark")
+    warning: str = ""
     busy: bool = False
     report: ServerInfo | None = None
     """The answer to an admin request, for which there is no session."""
-    version: str = FIRST_VERSION
-    features: list[str] = []
 
 
-class Refused(_Body, frozen=True, tag="Refused"):
+class Refused(_Body, frozen=True):
     """The server's answer to a `Hello` that it does not accept."""
 
     reason: str
     token_at_fault: bool = False
 
 
-class Ping(_Body, frozen=True, tag="Ping"):
+class Ping(_Body, frozen=True):
     """A heartbeat, which the server echoes. `stamp` is the client's clock, or 0 for a bare ack."""
 
     stamp: float = 0
@@ -110,24 +109,24 @@ class Ping(_Body, frozen=True, tag="Ping"):
 # Between client and worker. The server passes these on.
 
 
-class Jupyter(_Body, frozen=True, tag="Jupyter"):
+class Jupyter(_Body, frozen=True):
     """A Jupyter message. The payload is header, parent, metadata, content, and any buffers."""
 
     channel: JupyterChannel
 
 
-class Chunk(_Body, frozen=True, tag="Chunk"):
+class Chunk(_Body, frozen=True):
     """Part of an RPC (see `transfer`). Its content is the payload frames, of 1 MiB at most."""
 
     exchange: int
     then: Literal["more", "end", "abort"]
     size: Count = 0
     compressed: bool = False
-    shared_at: tuple[Count, list[Count]] | None = field(default=None, name="stowed")
+    shared_at: tuple[Count, list[Count]] | None = None
     """The place and sizes of the frames, if they are in shared memory instead."""
 
 
-class Credit(_Body, frozen=True, tag="Credit"):
+class Credit(_Body, frozen=True):
     """Lets the sender of chunks send `count` more bytes."""
 
     count: Count
@@ -135,14 +134,14 @@ class Credit(_Body, frozen=True, tag="Credit"):
     """How long the receiver waited for a plain chunk, in seconds a byte."""
 
 
-class CachedSegments(_Body, frozen=True, tag="Held"):
+class CachedSegments(_Body, frozen=True):
     """For each segment in an RPC's plan, whether the receiver's cache has it."""
 
     exchange: int
     segments: list[bool]
 
 
-class Cancel(_Body, frozen=True, tag="Cancel"):
+class Cancel(_Body, frozen=True):
     """Give up an exchange. The server sends 0, for any, when the notebook is long gone."""
 
     exchange: int
@@ -154,17 +153,17 @@ TransferPacket: TypeAlias = Chunk | Credit | CachedSegments | Cancel
 # From client to server.
 
 
-class Interrupt(_Request, frozen=True, tag="Interrupt"):
+class Interrupt(_Body, frozen=True):
     """Send SIGINT to the worker."""
 
 
-class Kill(_Request, frozen=True, tag="Kill"):
+class Kill(_Body, frozen=True):
     """End the worker. `Died` answers, unless the worker had died already."""
 
     reason: Word
 
 
-class Start(_Request, frozen=True, tag="Start"):
+class Start(_Body, frozen=True):
     """Ask for a worker after `Died`. Until then, whatever was meant for the old one is dropped.
 
     From server to worker, it says that the client has changed. The worker echoes it, to mark where
@@ -172,40 +171,40 @@ class Start(_Request, frozen=True, tag="Start"):
     """
 
 
-class ShareMemory(_Request, frozen=True, tag="Share"):
+class ShareMemory(_Body, frozen=True):
     """The client has opened `Ready.rings`, and takes over the server's end of them."""
 
 
-class Close(_Request, frozen=True, tag="Close"):
+class Close(_Body, frozen=True):
     """End the connection. To "leave" ends the session too, unless it was requested ahead."""
 
     how: CloseMode = "leave"
 
 
-class Extend(_Request, frozen=True, tag="Extend"):
+class Extend(_Body, frozen=True):
     """Have the session end this long from now."""
 
     seconds: Seconds
 
 
-class SetPriority(_Request, frozen=True, tag="SetPriority"):
+class SetPriority(_Body, frozen=True):
     """Change the priority with which the session queues, now and whenever it is rejoined."""
 
     priority: Priority
 
 
-class GetUsage(_Request, frozen=True, tag="Inspect"):
+class GetUsage(_Body, frozen=True):
     """Ask what the session uses of its machine. `Usage` answers."""
 
 
-class KeepBackups(_Request, frozen=True, tag="KeepBackups"):
+class KeepBackups(_Body, frozen=True):
     """Have the server keep the backup that the worker has just written. `Saved` answers."""
 
 
 # Between server and worker.
 
 
-class Saved(_Body, frozen=True, tag="Saved"):
+class Saved(_Body, frozen=True):
     """How a save went. It also answers a client's `KeepBackups`."""
 
     size: int = 0
@@ -215,20 +214,20 @@ class Saved(_Body, frozen=True, tag="Saved"):
     """For a session's last one: whether the copy may have results that no report has told of."""
 
 
-class Assign(_Body, frozen=True, tag="Assign"):
+class Assign(_Body, frozen=True):
     """A worker's first packet, when a session takes it. `gpus` is for `CUDA_VISIBLE_DEVICES`."""
 
     gpus: str
-    is_proxy_kernel: bool = field(name="whole_kernel")
+    is_proxy_kernel: bool
 
 
-class WantLease(_Body, frozen=True, tag="Want"):
+class WantLease(_Body, frozen=True):
     """The worker changes its lease on the GPU in the midst of a cell."""
 
     use: GpuUse
 
 
-class Lease(_Body, frozen=True, tag="Lease"):
+class Lease(_Body, frozen=True):
     """Whether the worker may use the GPU, or must wait. `gpus` is as in `Assign`."""
 
     granted: bool
@@ -238,19 +237,19 @@ class Lease(_Body, frozen=True, tag="Lease"):
 # From server to client.
 
 
-class Waiting(_Body, frozen=True, tag="Waiting"):
+class Waiting(_Body, frozen=True):
     """Why the session or its cell is waiting. With no reason, the wait is over."""
 
     reason: str = ""
 
 
-class Warn(_Body, frozen=True, tag="Remark"):
+class Warn(_Body, frozen=True):
     """A warning for the user."""
 
     text: str
 
 
-class Ready(_Body, frozen=True, tag="Ready"):
+class Ready(_Body, frozen=True):
     """The worker can take cells."""
 
     environment: Environment
@@ -265,7 +264,7 @@ class Ready(_Body, frozen=True, tag="Ready"):
     """Where it has each of the project's folders."""
 
 
-class Died(_Body, frozen=True, tag="Died"):
+class Died(_Body, frozen=True):
     """The worker has exited. `stack` is faulthandler's dump, if it crashed."""
 
     reason: str
@@ -274,7 +273,7 @@ class Died(_Body, frozen=True, tag="Died"):
     """The age in seconds of the session's last save, if it has one."""
 
 
-class Ended(_Body, frozen=True, tag="Ended"):
+class Ended(_Body, frozen=True):
     """The session is over. If it was `saved`, it can be rejoined."""
 
     reason: str
@@ -289,7 +288,7 @@ class Ended(_Body, frozen=True, tag="Ended"):
     """As in `Saved`."""
 
 
-class MissedOutput(_Body, frozen=True, tag="Missed"):
+class MissedOutput(_Body, frozen=True):
     """Output for an earlier client of this session. The payload is as for `Jupyter`."""
 
 
@@ -302,7 +301,7 @@ class Gauge(Struct, frozen=True):
     utilisation: int | None
 
 
-class Usage(_Body, frozen=True, tag="Load"):
+class Usage(_Body, frozen=True):
     """What a session uses of its machine."""
 
     gauges: list[Gauge]
@@ -311,21 +310,12 @@ class Usage(_Body, frozen=True, tag="Load"):
     time_left: float | None = None
 
 
-class Unknown(_Body, frozen=True, tag="Unknown"):
-    """What a packet is decoded as if it uses a `name` from a later release. It is never sent."""
-
-    name: str
-    version: str = ""
-    """The sender's, if the packet says."""
-
-
 Body: TypeAlias = (
     Hello | Welcome | Refused | Ping
     | Jupyter | TransferPacket
     | Interrupt | Kill | Start | ShareMemory | Close | Extend | SetPriority | GetUsage
     | KeepBackups | Saved | Assign | WantLease | Lease
     | Waiting | Warn | Ready | Died | Ended | MissedOutput | Usage
-    | Unknown
 )  # fmt: skip
 
 
@@ -337,42 +327,64 @@ class Packet(Struct, array_like=True, frozen=True):
     ack: Count = 0
 
 
-class _Sender(Struct):
-    version: Word = ""
+class _AnyHello(Struct):
+    """What every protocol has of `Hello`. The first release names no version."""
+
+    version: Word = "0.1.0"
 
 
-class OtherVersion(ProtocolError):
-    """The other end speaks another version of the protocol."""
+class _AnyGreeting(Struct, array_like=True):
+    """What every protocol has of a connection's first `Packet`."""
 
-    def __init__(self, version: int) -> None:
-        super().__init__(
-            f"The other end speaks protocol version {version}, and this one speaks {VERSION}. "
-            "Install the same release of kcoral-jupyter on both machines."
-        )
+    hello: _AnyHello
+
+
+class OtherProtocol(ProtocolError):
+    """A packet of another protocol. Its text is for the notebook that got it from a server."""
+
+    def __init__(self, head: Buffer) -> None:
+        # A later server answers in our protocol, so only one of the first sends such a packet.
+        super().__init__(_mismatch(__version__, _FIRST_PROTOCOLS_RELEASES, is_server_older=True))
+        self._head = bytes(head)
+
+    def refusal(self) -> bytes:
+        """For the server that got the packet: an answer that its sender can read and show."""
+        protocol = self._head[_START - 1]
+        try:
+            hello = msgspec.msgpack.decode(self._head[_START:], type=_AnyGreeting).hello
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            hello = _AnyHello(f"protocol {protocol}")
+        reason = _mismatch(hello.version, __version__, is_server_older=protocol > PROTOCOL)
+        return encode(Packet(Refused(reason)), protocol)
+
+
+def _mismatch(notebook: str, server: str, is_server_older: bool) -> str:
+    older, newest = ("server", notebook) if is_server_older else ("notebook", server)
+    return (
+        f"The notebook has kcoral-jupyter {notebook}, and the server has {server}. Upgrade the "
+        f"{older}: run `pip install .` in a clone of {newest}, and start it again."
+    )
 
 
 _decoder = msgspec.msgpack.Decoder(Packet)
 
 
-def encode(packet: Packet) -> bytes:
-    return _MAGIC + bytes([VERSION]) + msgspec.msgpack.encode(packet)
+def encode(packet: Packet, protocol: int = PROTOCOL) -> bytes:
+    return _MAGIC + bytes([protocol]) + msgspec.msgpack.encode(packet)
 
 
 def decode(frames: Frames) -> tuple[Packet, Frames]:
     """The packet and its payload. Raises nothing but `ProtocolError`."""
     head = frames[0] if frames else b""
-    start = len(_MAGIC) + 1
-    if not start <= len(head) <= _MAX_HEAD or head[: len(_MAGIC)] != _MAGIC:
+    if not _START <= len(head) <= _MAX_HEAD or head[: len(_MAGIC)] != _MAGIC:
         raise ProtocolError("A message was not a kcoral-jupyter packet.")
-    if head[start - 1] != VERSION:
-        raise OtherVersion(head[start - 1])
+    if head[_START - 1] != PROTOCOL:
+        raise OtherProtocol(head)
     try:
-        packet = _decode_head(head[start:])
+        packet = _decoder.decode(head[_START:])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ProtocolError(f"A packet was malformed: {error}") from None
     count = len(frames) - 1
-    if isinstance(packet.body, Unknown):
-        return packet, ()
     if isinstance(packet.body, Jupyter | MissedOutput):
         fits = count >= 4
     else:
@@ -380,16 +392,6 @@ def decode(frames: Frames) -> tuple[Packet, Frames]:
     if not fits:
         raise ProtocolError(f"A packet was malformed: it had {count} payload frames.")
     return packet, frames[1:]
-
-
-def _decode_head(head: Buffer) -> Packet:
-    try:
-        return _decoder.decode(head)
-    except msgspec.ValidationError as error:
-        if not (name := unknown_name(error)):
-            raise
-    sender, number, ack = msgspec.msgpack.decode(head, type=tuple[_Sender, Count, Count])
-    return Packet(Unknown(name, sender.version), number, ack)
 
 
 def weight(payload: Frames) -> int:

@@ -11,7 +11,7 @@ A job's session has one exchange, which opens with `RunProgram` or `RunTool`.
 
 from typing import Any, TypeAlias
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from kcoral_jupyter.wire.background import Failure, Reach
 from kcoral_jupyter.wire.dedup import Segment
@@ -25,12 +25,8 @@ SET_UP = "kcoral_set_up"
 """In the `execute_reply` of a `--both` cell, the key of the code that repeats it."""
 
 
-class _Rpc(Struct, frozen=True, omit_defaults=True):
+class _Rpc(Struct, frozen=True, omit_defaults=True, tag=True):
     pass
-
-
-class _RpcRequest(_Rpc, frozen=True, forbid_unknown_fields=True):
-    """An RPC whose fields are options, none of which may be ignored."""
 
 
 class ProjectView(Struct, frozen=True):
@@ -47,7 +43,7 @@ class ProjectView(Struct, frozen=True):
     """Whether the notebook's disk takes `Data` for `data`. Then Unicode form is ignored too."""
 
 
-class Join(_RpcRequest, frozen=True, tag="Join"):
+class Join(_Rpc, frozen=True):
     """Introduce a notebook to the worker. Answered by `Done`."""
 
     environment: Environment
@@ -55,7 +51,7 @@ class Join(_RpcRequest, frozen=True, tag="Join"):
     with_values: bool
     absent: list[str]
     """The names at the top of the project's folders, to ask about until more is known."""
-    with_checkpoint: bool = field(default=False, name="with_luggage")
+    with_checkpoint: bool = False
     """Whether this carries what another worker gave in answer to `GetCheckpoint`."""
     epoch: str = ""
     """A random name for the sync between this notebook and this worker."""
@@ -96,7 +92,7 @@ class CellMetadata(Struct, frozen=True):
     """Whether it is a detached job, whose request is in a file."""
 
 
-class RunCell(_RpcRequest, frozen=True, tag="Run"):
+class RunCell(_Rpc, frozen=True):
     """Run the cell that goes with this. Carries a delta. Answered by `Done`."""
 
     inputs: list[str] = []
@@ -121,18 +117,18 @@ class RunCell(_RpcRequest, frozen=True, tag="Run"):
     """The number of processes that run it, or 0 for one on each GPU."""
 
 
-class Done(_Rpc, frozen=True, tag="Done"):
+class Done(_Rpc, frozen=True):
     """The usual answer. It may carry a delta."""
 
     files: Report | None = None
     """From a worker with a copy of the project, in answer to `Join` and at the end of its turn."""
-    warnings: list[str] = field(default_factory=list, name="remarks")
+    warnings: list[str] = []
     last_ack: int = 0
     """In answer to `Join`: the last delta that the worker had from the notebook before."""
     names: list[str] | None = None
     """For a notebook that keeps no values: the worker's names, if they have changed."""
     resumed: bool = False
-    finished_cell: str | None = None
+    finished_cell: str = ""
     """In answer to `Join`: the id of the last cell that ran with no error, or "" for none."""
     secrets: dict[str, str | None] = {}
     """The environment variables that the cell set or removed, and that no delta may hold."""
@@ -146,7 +142,7 @@ class Done(_Rpc, frozen=True, tag="Done"):
     """At the end of a turn: what the threads that cells have left running may use."""
 
 
-class Sync(_RpcRequest, frozen=True, tag="Sync"):
+class Sync(_Rpc, frozen=True):
     """Carries a delta, and is answered with one. With `turn`, all that changed is reported.
 
     One that is `empty` carries nothing, and asks again for an answer that was cut off.
@@ -158,7 +154,7 @@ class Sync(_RpcRequest, frozen=True, tag="Sync"):
     """Whether the worker is about to be ended, so that libraries must finish their work."""
 
 
-class LaptopFiles(_RpcRequest, frozen=True, tag="LaptopFiles"):
+class LaptopFiles(_Rpc, frozen=True):
     """The notebook's half of file sync, which carries files. `CopyFiles` is the other half.
 
     Either may open an exchange, and the other answers it.
@@ -185,7 +181,7 @@ class LaptopFiles(_RpcRequest, frozen=True, tag="LaptopFiles"):
     """As in `Join`, when a package has been installed from the project or removed."""
 
 
-class CopyFiles(_RpcRequest, frozen=True, tag="CopyFiles"):
+class CopyFiles(_Rpc, frozen=True):
     """The worker's half of file sync. It carries the files that were `wanted`."""
 
     report: Report
@@ -194,7 +190,7 @@ class CopyFiles(_RpcRequest, frozen=True, tag="CopyFiles"):
     """Whether a cell is about to begin, so that the copy must be brought up to date."""
 
 
-class GetSkeletons(_RpcRequest, frozen=True, tag="GetSkeletons"):
+class GetSkeletons(_Rpc, frozen=True):
     """Asks for the skeleton of each of the project's repositories. Answered by `Skeletons`."""
 
     version: str
@@ -205,21 +201,21 @@ class GetSkeletons(_RpcRequest, frozen=True, tag="GetSkeletons"):
     """Whether the cell is known to use git, and has not merely started a program."""
 
 
-class Skeletons(_Rpc, frozen=True, tag="Skeletons"):
+class Skeletons(_Rpc, frozen=True):
     """By each repository's folder, its skeleton's files. None is for one that has not changed."""
 
     version: str
     files: dict[str, dict[str, bytes | None]]
 
 
-class Install(_RpcRequest, frozen=True, tag="Install"):
+class Install(_Rpc, frozen=True):
     """Match some of a catalog's packages, or none. Answered by `PackageList`."""
 
     catalog: Catalog
     names: list[str]
 
 
-class PackageList(_Rpc, frozen=True, tag="PackageList"):
+class PackageList(_Rpc, frozen=True):
     """The worker's packages by version, and the modules that its cells did not find."""
 
     versions: dict[str, str]
@@ -230,14 +226,14 @@ class PackageList(_Rpc, frozen=True, tag="PackageList"):
     """The packages that the `Install` has added or replaced."""
 
 
-class GetPackage(_RpcRequest, frozen=True, tag="GetPackage"):
+class GetPackage(_Rpc, frozen=True):
     """Asks the notebook about the files of one of its packages. Answered by `PackageFiles`."""
 
     name: str
     as_wheel: bool
 
 
-class PackageFiles(_Rpc, frozen=True, tag="PackageFiles"):
+class PackageFiles(_Rpc, frozen=True):
     """A package as a wheel, or else the hashes of its Python files."""
 
     wheel_name: str = ""
@@ -245,38 +241,38 @@ class PackageFiles(_Rpc, frozen=True, tag="PackageFiles"):
     source_hashes: dict[str, str] = {}
 
 
-class InstallProgress(_RpcRequest, frozen=True, tag="InstallProgress"):
+class InstallProgress(_Rpc, frozen=True):
     """A line of the installer's output, during an `Install`. Answered by `Done`."""
 
     line: str
 
 
-class ExplainModule(_RpcRequest, frozen=True, tag="ExplainModule"):
+class ExplainModule(_Rpc, frozen=True):
     """A module was not found on the worker. `Done` answers, with a warning if it is the user's."""
 
     name: str
 
 
-class GetCheckpoint(_RpcRequest, frozen=True, tag="Pack"):
+class GetCheckpoint(_Rpc, frozen=True):
     """Asks for all values in one piece. Answered by another of these, which carries them."""
 
 
-class Save(_RpcRequest, frozen=True, tag="Save"):
+class Save(_Rpc, frozen=True):
     """Asks the worker to write a backup of its values, and go on. Answered by `SaveReport`."""
 
 
-class SaveReport(_Rpc, frozen=True, tag="SaveReport"):
+class SaveReport(_Rpc, frozen=True):
     """The size of a backup, and what it lacks."""
 
     size: int
     warnings: list[str]
 
 
-class DropRestored(_RpcRequest, frozen=True, tag="DropRestored"):
+class DropRestored(_Rpc, frozen=True):
     """Has the save that was restored deleted, as the notebook has all values. `Done` answers."""
 
 
-class Recover(_RpcRequest, frozen=True, tag="Recover"):
+class Recover(_Rpc, frozen=True):
     """Take a turn to add the values of earlier workers' backups. Answered by `Done`.
 
     A notebook with variables sends a delta. In it are the objects that it shared with the worker
@@ -298,7 +294,7 @@ class Recover(_RpcRequest, frozen=True, tag="Recover"):
     """The objects that the worker had changed. They are filled from the backup."""
 
 
-class ListVariables(_RpcRequest, frozen=True, tag="Survey"):
+class ListVariables(_Rpc, frozen=True):
     """Asks what variables the worker has. Answered by `VariableList`."""
 
 
@@ -312,33 +308,33 @@ class VariableInfo(Struct, frozen=True):
     outdated: bool = False
 
 
-class VariableList(_Rpc, frozen=True, tag="Inventory"):
+class VariableList(_Rpc, frozen=True):
     """The worker's variables."""
 
-    variables: list[VariableInfo] = field(name="holdings")
+    variables: list[VariableInfo]
 
 
-class RunMagic(_RpcRequest, frozen=True, tag="Command"):
+class RunMagic(_Rpc, frozen=True):
     """A magic that ran on the worker, but is the notebook's to carry out. Answered by `Done`."""
 
     name: str
     line: str
 
 
-class Detach(_RpcRequest, frozen=True, tag="Detach"):
+class Detach(_Rpc, frozen=True):
     """A background cell has its inputs, so the notebook need not wait. Answered by `Done`."""
 
     reach: Reach
     receipt: Receipt
 
 
-class Listen(_RpcRequest, frozen=True, tag="Listen"):
+class Listen(_Rpc, frozen=True):
     """The worker answers calls beside its background cell, until another of these ends that."""
 
     receipt: Receipt = Receipt()
 
 
-class Peek(_RpcRequest, frozen=True, tag="Peek"):
+class Peek(_Rpc, frozen=True):
     """Asks for a copy of an expression's value. Each way, the payload is one of `copies`.
 
     The notebook's is a dict of the variables that it has newer. `Peeked` answers.
@@ -351,17 +347,17 @@ class Peek(_RpcRequest, frozen=True, tag="Peek"):
     """For a notebook with no values: the name that gets the copy, or "" to have it shown."""
 
 
-class Peeked(_Rpc, frozen=True, tag="Peeked"):
+class Peeked(_Rpc, frozen=True):
     """The answer to `Peek`. `shown` is the content of a `display_data` message."""
 
     shown: dict[str, Any] | None = None
 
 
-class RunProgram(_RpcRequest, frozen=True, tag="Perform"):
+class RunProgram(_Rpc, frozen=True):
     """Run the program that this carries as `JsonWithBlobs`. Answered by `ProgramEnded`."""
 
 
-class PartialResults(_Rpc, frozen=True, tag="Returned"):
+class PartialResults(_Rpc, frozen=True):
     """Carries a program's results so far, which a crash would lose. Answered by `Done`."""
 
 
@@ -377,7 +373,7 @@ class Fault(Struct, frozen=True):
     location: str = ""
 
 
-class ProgramEnded(_Rpc, frozen=True, tag="Outcome"):
+class ProgramEnded(_Rpc, frozen=True):
     """A program has ended. Carries the rest of its results. The times are in seconds."""
 
     fault: Fault | None = None
@@ -387,7 +383,7 @@ class ProgramEnded(_Rpc, frozen=True, tag="Outcome"):
     gpus: list[int] = []
 
 
-class RunTool(_RpcRequest, frozen=True, tag="Invoke"):
+class RunTool(_Rpc, frozen=True, tag="Invoke"):  # Queued jobs store this tag.
     """Run a tool. Carries this many `bundles` of files. Answered by `ToolEnded`."""
 
     tool: str
@@ -397,7 +393,7 @@ class RunTool(_RpcRequest, frozen=True, tag="Invoke"):
     fetch: list[str]
 
 
-class ToolEnded(_Rpc, frozen=True, tag="Exit"):
+class ToolEnded(_Rpc, frozen=True):
     """A tool has ended. Carries this many `bundles`; `problems` are about files that they lack."""
 
     status: int
@@ -405,7 +401,7 @@ class ToolEnded(_Rpc, frozen=True, tag="Exit"):
     problems: list[str] = []
 
 
-class Failed(_Rpc, frozen=True, tag="Failed"):
+class Failed(_Rpc, frozen=True):
     """The answer to any RPC that could not be carried out."""
 
     reason: str

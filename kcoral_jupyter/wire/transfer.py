@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kcoral_jupyter.errors import KCoralError, ProtocolError, describe
-from kcoral_jupyter.wire import compression, dedup, features
+from kcoral_jupyter.errors import KCoralError, describe
+from kcoral_jupyter.wire import compression, dedup
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, cut, framed
 from kcoral_jupyter.wire.packets import (
     Body,
@@ -101,12 +101,10 @@ class Transfer:
 
     def __init__(
         self,
-        peer: features.Peer,
         *,
         cache: dedup.Cache | None = None,
         dedup_from: float = float("inf"),
     ) -> None:
-        self.peer = peer
         self.progress = Progress("", 0, 0)
         self.cancelled: int | None = None
         """The last exchange that either end has asked to give up."""
@@ -279,18 +277,13 @@ class Transfer:
         return Received(incoming.exchange, incoming.message, reader, self._arrived)
 
     def _read_header(self) -> RpcHeader | None:
-        """None until it is whole. An RPC from a later release is read as `Failed`."""
+        """None until it is whole."""
         arrived = sum(map(len, self._unread))
         is_short = arrived < 8 or arrived < 8 + int.from_bytes(Reader(self._unread).read(8), "big")
         if is_short and self.receiving:
             return None
         reader = Reader(self._unread)
-        try:
-            header = reader.value(RpcHeader)
-        except ProtocolError as error:
-            if not (name := features.unknown_name(error)):
-                raise
-            header = RpcHeader(Failed(features.refusal(name, self.peer)), 0)
+        header = reader.value(RpcHeader)
         self._unread = list(filter(len, reader.rest()))
         return header
 

@@ -7,10 +7,8 @@ from typing import Any
 import zmq
 
 from kcoral_jupyter.errors import KCoralError, ProtocolError, TokenError, UsageError, describe
-from kcoral_jupyter.version import __version__
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.chunks import sliced
-from kcoral_jupyter.wire.features import FEATURES
 from kcoral_jupyter.wire.packets import Frames, Hello, Packet
 from kcoral_server import logs
 from kcoral_server.gateway.admin_requests import AdminRequests
@@ -69,6 +67,9 @@ class Listener:
                 self._dispatch(route, packet, payload)
             else:
                 self._greet(route, packet, frames[0].obj)
+        except packets.OtherProtocol as error:
+            self._connections.socket.send([route, error.refusal()])
+            self._drop(route, "A client spoke another protocol.")
         except (KCoralError, OSError) as error:
             self._refuse(route, error)
         except Exception as error:
@@ -96,7 +97,7 @@ class Listener:
             report, data = self.admin_requests.answer(asked, user)
             for piece in sliced(data):
                 self._connections.send_to(route, Packet(packets.Chunk(0, "more")), [piece])
-            answer = packets.Welcome(report=report, version=__version__, features=FEATURES)
+            answer = packets.Welcome(report=report)
             self._connections.send_to(route, Packet(answer))
             return
         session = self._admission.admit(packet.body, user)
@@ -112,17 +113,19 @@ class Listener:
         """The packet that tells a client which session it has joined."""
         joined = session.session_dir
         warning = self._backend.warning
-        return packets.Welcome(
-            joined.id, joined.name, warning, session.is_busy, None, __version__, FEATURES
-        )
+        return packets.Welcome(joined.id, joined.name, warning, session.is_busy)
 
     def _refuse(self, route: bytes, error: Exception) -> None:
-        """Tell a client why it is refused, close its connection, and end its session."""
-        logs.event("refused", reason=str(error)[:300])
+        """Tell a client why it is refused, and drop it."""
         refused = packets.Refused(str(error), isinstance(error, TokenError))
         self._connections.send_to(route, Packet(refused))
+        self._drop(route, str(error))
+
+    def _drop(self, route: bytes, reason: str) -> None:
+        """Close a connection, and end its session."""
+        logs.event("refused", reason=reason[:300])
         if request := self._connections.close(route):
-            self._admission.sessions[request].end(str(error), "failed")
+            self._admission.sessions[request].end(reason, "failed")
 
 
 def _cannot_listen(endpoint: str, error: zmq.ZMQError) -> UsageError:

@@ -10,7 +10,6 @@ from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.wire import detached, packets, rpc
 from kcoral_jupyter.wire.admin import JobOutcome, Status
-from kcoral_jupyter.wire.features import Peer
 from kcoral_jupyter.wire.jobs import TOOL_TEXT
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Body, Ended, Frames, Packet
@@ -36,7 +35,7 @@ class DetachedJob(Session):
         request.is_ready = False
         self._outcome = session_dir.job = JobOutcome()
         self._unread: list[tuple[Packet, Frames]] = []
-        self._transfer = Transfer(Peer("worker", "", ()))
+        self._transfer = Transfer()
         self._uploaded = self._logged = 0
         self._has_answer = self._is_cell_over = False
 

@@ -10,15 +10,12 @@ from kcoral_jupyter import interrupts
 from kcoral_jupyter.errors import CannotMove, describe
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.dedup import Cache
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.features import FIRST_VERSION, Peer, Unsupported
 from kcoral_jupyter.wire.rpc import Failed, Rpc
 from kcoral_jupyter.wire.transfer import Aborted, Payload, Received, Transfer
 from kcoral_server.worker.gpu_check import GpuCheck
 from kcoral_server.worker.server_socket import ServerSocket
 
 Handler = Callable[[Received], None]
-_UNKNOWN_CLIENT = Peer("client", FIRST_VERSION, ())
 
 
 class Channel:
@@ -38,7 +35,7 @@ class Channel:
         self.gpu_check = GpuCheck()
         self._socket = socket
         self._cache = cache
-        self._transfer = Transfer(_UNKNOWN_CLIENT, cache=cache)
+        self._transfer = Transfer(cache=cache)
         self._exchanges = itertools.count(-1, -1)
         self._pid = os.getpid()
         self._is_abandoned = False
@@ -89,10 +86,6 @@ class Channel:
                 self._take_gpus(body.gpus)
                 return body
 
-    def attach_client(self, client: Environment) -> None:
-        self.has_client = True
-        self._transfer.peer = client.as_peer("client")
-
     def interrupt(self) -> None:
         self.interrupted = True
 
@@ -138,8 +131,7 @@ class Channel:
                 self._pump(wait=True)
             elif incoming.exchange == exchange:
                 if isinstance(incoming.message, Failed):
-                    refusal = CannotMove if exchange < 0 else Unsupported
-                    raise (Aborted if incoming.is_aborted else refusal)(incoming.message.reason)
+                    raise (Aborted if incoming.is_aborted else CannotMove)(incoming.message.reason)
                 return self._transfer.open(incoming, self._pump)
             elif meanwhile and incoming.exchange > self.serving and not incoming.is_aborted:
                 outer = self.serving
@@ -168,7 +160,6 @@ class Channel:
     def ask(self, message: Rpc, *payloads: Payload, meanwhile: Handler | None = None) -> Received:
         """Open an exchange of our own, and wait for the notebook's answer."""
         self._read(wait=False)
-        self._transfer.peer.check(message)
         self._is_abandoned = not self.has_client
         exchange = next(self._exchanges)
         try:
@@ -208,7 +199,7 @@ class Channel:
         for body, payload in self._socket.receive(wait):
             match body:
                 case packets.Start():  # What the old transfer has yet to send is dropped.
-                    self._transfer = Transfer(_UNKNOWN_CLIENT, cache=self._cache)
+                    self._transfer = Transfer(cache=self._cache)
                     self.has_client = False
                     self._is_abandoned = True
                     self._socket.send(body)

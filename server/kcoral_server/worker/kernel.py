@@ -18,7 +18,6 @@ from kcoral_jupyter.interrupt_guard import InterruptGuard
 from kcoral_jupyter.syntax.registry import KCoral
 from kcoral_jupyter.wire.background import LISTEN
 from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.features import FOLLOWS_PACKAGES
 from kcoral_jupyter.wire.jobs import STEP
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Frames, Ready
@@ -80,9 +79,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
             self.control_handlers.setdefault(f"{verb}_subshell_request", self._refuse_subshell)
         environment = Environment.here()
         environment.packages["ipykernel"] = ipykernel_internals.installed_version()
-        if is_private(sys.prefix):
-            features = [*environment.features, FOLLOWS_PACKAGES]
-            environment = msgspec.structs.replace(environment, features=features)
+        environment = msgspec.structs.replace(environment, follows_packages=is_private(sys.prefix))
         ready = Ready(
             environment, os.getpid(), args.folder, bool(cache), "", args.project, args.copies
         )

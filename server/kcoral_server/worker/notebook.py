@@ -354,7 +354,7 @@ class NotebookService:
 
     def _join(self, join: rpc.Join, payload: Reader) -> None:
         """Begin with a notebook: resume with it, restore what was saved, or start afresh."""
-        self._channel.attach_client(join.environment)
+        self._channel.has_client = True
         self._with_values = self.set_up.with_values = join.with_values
         self._packages.follow(join.catalog)
         self._join_project(join)

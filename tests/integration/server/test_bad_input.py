@@ -25,7 +25,7 @@ def unread_by_the_worker():
 
 CASES = {
     "not a kcoral-jupyter packet": lambda: [[b"GET /"]],
-    "protocol version 2": lambda: [[b"kcoral\x02"]],
+    "has kcoral-jupyter protocol 9": lambda: [[b"kcoral\x09"]],
     "must begin with Hello": lambda: [[encode(Packet(packets.Close()))]],
     "payload frames": lambda: [hello(), [encode(Packet(packets.Jupyter("shell"), 1))]],
     "Jupyter message was malformed": lambda: [
@@ -49,7 +49,9 @@ def test_refusals(start_server, open_notebook):
             body = None
             while not isinstance(body, packets.Refused):
                 assert dealer.poll(60_000), reason
-                body = packets.decode(dealer.recv_multipart())[0].body
+                head, *payload = dealer.recv_multipart()
+                own = b"kcoral" + bytes([packets.PROTOCOL]) + head[7:]
+                body = packets.decode([own, *payload])[0].body
             assert reason in body.reason
     with raw_client(server, token) as (dealer, monitor):
         dealer.send(bytes(packets.MAX_FRAME + 1))

@@ -1,7 +1,6 @@
 import pytest
 
 from kcoral_jupyter.wire import packets, rpc
-from kcoral_jupyter.wire.environment import Environment
 from kcoral_server.worker.channel import Channel
 
 
@@ -16,7 +15,7 @@ class SilentSocket(list):
 def test_an_interrupted_request_is_cancelled():
     """The notebook may begin its answer after the press, and would wait for ever to send it."""
     channel = Channel(sent := SilentSocket(), cache=None)
-    channel.attach_client(Environment.here())
+    channel.has_client = True
     channel.interrupt()
     with pytest.raises(KeyboardInterrupt):
         channel.ask(rpc.Sync())

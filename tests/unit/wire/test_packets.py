@@ -48,11 +48,6 @@ def test_a_decoder_gives_a_valid_message_or_a_protocol_error(body, count):
     assert refused > 6000
 
 
-def test_another_version_is_named():
-    with pytest.raises(ProtocolError, match="version 9, and this one speaks 1"):
-        packets.decode([b"kcoral\x09anything"])
-
-
 @pytest.mark.parametrize("seed", range(20))
 def test_each_message_arrives_once_and_in_order_across_drops(seed):
     rng, sender, receiver, wire, arrived = (

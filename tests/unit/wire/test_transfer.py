@@ -6,7 +6,6 @@ import pytest
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire import compression, dedup, shared_memory
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
-from kcoral_jupyter.wire.features import Peer
 from kcoral_jupyter.wire.packets import Chunk
 from kcoral_jupyter.wire.rpc import RpcHeader, Sync
 from kcoral_jupyter.wire.transfer import Transfer
@@ -101,7 +100,7 @@ def test_a_reader_keeps_no_frame_that_it_has_passed():
     class Frame(bytearray):
         pass
 
-    receiver = Transfer(Peer("client", "", ()))
+    receiver = Transfer()
     frames = [Frame(framed(RpcHeader(Sync(), 20))), Frame(10), Frame(10)]
     first = weakref.ref(frames[1])
     receiver.receive(Chunk(1, "end", 20), frames)
