@@ -1,9 +1,9 @@
 """What a worker is started with, and how its keeper is spawned."""
 
-import asyncio
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,4 +122,4 @@ def spawn_keeper(spec: WorkerSpec, args: WorkerArgs, passed: list[int]) -> Keepe
 
 def reap(process: "subprocess.Popen[bytes]") -> None:
     """Collect a process that is about to exit, without holding up the loop."""
-    asyncio.get_running_loop().run_in_executor(None, process.wait)
+    threading.Thread(target=process.wait, daemon=True).start()
