@@ -10,10 +10,10 @@ from kcoral_jupyter.wire.admin import Device
 from kcoral_jupyter.wire.packets import Gauge
 from kcoral_server import devices
 from kcoral_server.backends.base import Allocation, Worker
-from kcoral_server.backends.warm_pool import WarmPool
 from kcoral_server.devices import Gpu
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.launcher import WorkerSpawner
+from kcoral_server.runner.pool import WorkerPool
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU, Slots
 from kcoral_server.session_store import SessionDir
@@ -29,14 +29,14 @@ class _LocalAllocation:
     host: str
     gpus: list[Gpu]
     session_dir: SessionDir
-    warm_pool: WarmPool
+    pool: WorkerPool
     is_job: bool
 
     def gauges(self) -> list[Gauge]:
         return [gpu.gauge() for gpu in self.gpus]
 
     def start(self, events: WorkerEvents) -> Worker:
-        return self.warm_pool.start(self.session_dir, events, self.is_job)
+        return self.pool.start(self.session_dir, events, self.is_job)
 
     def keep_backups(self, then: Callable[[str], None]) -> None:
         then("")
@@ -59,7 +59,7 @@ class LocalBackend:
         if not hides_devices and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             self.warning += f". {_OTHER_DEVICES}"
         self._spawner = WorkerSpawner(settings, hides_devices=hides_devices)
-        self._warm_pool = WarmPool(self._spawner, settings.spare_workers)
+        self._pool = WorkerPool(self._spawner, settings.spare_workers)
 
     def summary(self) -> list[str]:
         slots = self.capacity
@@ -81,16 +81,16 @@ class LocalBackend:
         self._spawner.check_sandbox(request.owner)
 
     def new_session_dir(self, owner: str, is_job: bool) -> SessionDir:
-        return self._warm_pool.new_session_dir(owner, is_job)
+        return self._pool.new_session_dir(owner, is_job)
 
     def allocate(
         self, request: SlotRequest, session_dir: SessionDir, on_lost: Callable[[str], None]
     ) -> Allocation:
         gpus = self.capacity.gpus_of(request)
-        return _LocalAllocation(self._host, gpus, session_dir, self._warm_pool, bool(request.job))
+        return _LocalAllocation(self._host, gpus, session_dir, self._pool, bool(request.job))
 
     def forget(self, session_dir: SessionDir) -> None:
-        self._warm_pool.forget(session_dir)
+        self._pool.forget(session_dir)
 
     def close(self) -> None:
-        self._warm_pool.close()
+        self._pool.close()

@@ -121,7 +121,9 @@ class Agent:
         self._is_paused = False
         try:
             home.make_private(self._session_dir.files)
-            self._worker = self._spawner.start(self._session_dir, self._project_dir, self)
+            self._worker = WorkerProcess(
+                self._spawner.spec(self._session_dir, self._project_dir), self
+            )
         except Exception as error:
             self._fail(f"a worker could not start ({describe(error)})")
 

@@ -1,4 +1,4 @@
-"""Start workers on this machine, with their owner's cache, and in the sandbox if there is one."""
+"""Choose what a worker on this machine gets: its folders, its owner's cache, and a sandbox."""
 
 import contextlib
 import os
@@ -7,8 +7,7 @@ from pathlib import Path
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import ConnectError
 from kcoral_server.project_store import ProjectDir
-from kcoral_server.runner.events import WorkerEvents
-from kcoral_server.runner.process import WorkerProcess, socket_root
+from kcoral_server.runner.process import socket_root
 from kcoral_server.runner.sandbox import Sandbox, SandboxUnavailable, user_env
 from kcoral_server.runner.spec import WorkerSpec
 from kcoral_server.session_store import SessionDir
@@ -32,7 +31,7 @@ class NoSandbox(ConnectError):
 
 
 class WorkerSpawner:
-    """Starts workers with the folders and the sandbox that the settings call for.
+    """Makes workers' specs, with the folders and the sandbox that the settings call for.
 
     Without `hides_devices`, a worker inherits `CUDA_VISIBLE_DEVICES`, unless it has --gpus 0.
     """
@@ -65,20 +64,7 @@ class WorkerSpawner:
         if self.sandbox_problem and owner != OPERATOR:
             raise NoSandbox(self.sandbox_problem)
 
-    def start(
-        self,
-        session_dir: SessionDir,
-        project_dir: ProjectDir | None,
-        events: WorkerEvents,
-        *,
-        warm: bool = False,
-    ) -> WorkerProcess:
-        """Start a worker for a session. A `warm` one imports torch while it waits."""
-        return WorkerProcess(self.spec(session_dir, project_dir, warm), events)
-
-    def spec(
-        self, session_dir: SessionDir, project_dir: ProjectDir | None, warm: bool = False
-    ) -> WorkerSpec:
+    def spec(self, session_dir: SessionDir, project_dir: ProjectDir | None) -> WorkerSpec:
         """What a worker of this session is started with."""
         # The server has asked already, but a node's sandbox can break after the node was probed.
         self.check_sandbox(session_dir.owner)
@@ -90,7 +76,7 @@ class WorkerSpawner:
         user = _user_folder(session_dir.owner)
         cache = self._cache / user.name if self._settings.cache_bytes else None
         return WorkerSpec(
-            session_dir.files, hides_devices, warm, session_dir.worker_dir,
+            session_dir.files, hides_devices, False, session_dir.worker_dir,
             cache, self._settings.cache_bytes, user, self._sandbox, project_dir,
         )  # fmt: skip
 
