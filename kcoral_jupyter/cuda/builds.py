@@ -14,6 +14,7 @@ from kcoral_jupyter.cuda.compilers import CompileError, NeedsNvcc, Nvcc, Nvrtc
 from kcoral_jupyter.cuda.signatures import Signature
 from kcoral_jupyter.cuda.source import Source
 from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.lru_folder import LruFolder
 from kcoral_jupyter.version import __version__
 
 _MOST_CACHED = 200
@@ -51,14 +52,18 @@ def _cached(compiler: Nvrtc | Nvcc, source: Source, arch: str) -> Build:
     inputs = __version__, compiler.identity, arch, source.text, sorted(source.headers.items())
     key = hashlib.sha256(msgspec.msgpack.encode(inputs)).hexdigest()
     cache = os.environ.get("KCORAL_CACHE") or platformdirs.user_cache_dir("kcoral-jupyter", False)
-    path = Path(cache, "cuda", key)
+    folder = LruFolder(Path(cache, "cuda"), _MOST_CACHED, weigh=lambda size: 1)
+    path = folder.path / key
     with contextlib.suppress(OSError, msgspec.DecodeError):
         cached = msgspec.msgpack.decode(path.read_bytes(), type=Build)
         path.touch()
         return msgspec.structs.replace(cached, is_cached=True)
     built = _compile(compiler, source, arch)
-    with contextlib.suppress(OSError):  # A cache that cannot be written costs only time.
-        _store(path, built)
+    folder.prepare()
+    # A cache that cannot be written costs only time.
+    with contextlib.suppress(OSError), atomic.replacing(path, mode=0o600) as file:
+        file.write(msgspec.msgpack.encode(built))
+    folder.trim()
     return built
 
 
@@ -66,12 +71,3 @@ def _compile(compiler: Nvrtc | Nvcc, source: Source, arch: str) -> Build:
     cubin, program, log = compiler.compile(source.text, arch)
     found = signatures.find(cubin, lambda more: compiler.compile(source.text + more, arch).cubin)
     return Build(compiler.name, cubin, found, program, log)
-
-
-def _store(path: Path, built: Build) -> None:
-    """Add a build to the cache, and delete the least recently used beyond its limit."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with atomic.replacing(path, mode=0o600) as file:
-        file.write(msgspec.msgpack.encode(built))
-    for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_CACHED]:
-        old.unlink()

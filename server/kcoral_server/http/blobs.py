@@ -6,69 +6,47 @@ A request has a folder of its own, with hard links to cached blobs, so none is l
 import contextlib
 import hashlib
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from kcoral_jupyter.lru_folder import LruFolder
 from kcoral_jupyter.wire.chunks import framed, of_file
 from kcoral_jupyter.wire.packets import Buffer
 from kcoral_jupyter.wire.transfer import Payload
 
-_BLOCK = 4096
-_LEAVE_FREE = 2 << 30
 
-
-class BlobCache:
+class BlobCache(LruFolder):
     """One user's blobs, in files named by their SHA-256. The least recently used goes first.
 
     Any trouble with the disk makes a blob missing, and the client then sends it.
     """
 
-    def __init__(self, folder: Path, capacity: int) -> None:
-        self._folder = folder
-        self._capacity = capacity
-
     def link(self, digest: str, request_folder: Path) -> bool:
         """Link a blob into a request's folder. Returns whether it was cached, and undamaged."""
-        if not self._capacity:
+        if not self.capacity:
             return False
         link = request_folder / digest
         with contextlib.suppress(OSError):
-            os.link(self._folder / digest, link)
+            os.link(self.path / digest, link)
             found = hashlib.sha256()
             for piece in _pieces(link):
                 found.update(piece)
             if found.hexdigest() == digest:
                 os.utime(link)
                 return True
-            (self._folder / digest).unlink()
+            (self.path / digest).unlink()
         return False
 
     def keep(self, files: list[Path]) -> None:
         """Add those of a request's blobs that fit, and drop others to make room."""
-        if not (files and self._capacity):
+        if not (files and self.capacity):
             return
-        with contextlib.suppress(OSError):
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            if shutil.disk_usage(self._folder).free > _LEAVE_FREE:
-                for file in files:
-                    if _size_on_disk(file.stat()) <= self._capacity:
-                        with contextlib.suppress(FileExistsError):
-                            os.link(file, self._folder / file.name)
-        self._trim()
-
-    def _trim(self) -> None:
-        entries = []
-        with contextlib.suppress(OSError):
-            for path in self._folder.iterdir():
+        if self.prepare() > 0:
+            for file in files:
                 with contextlib.suppress(OSError):
-                    status = path.stat()
-                    entries.append((status.st_mtime_ns, _size_on_disk(status), path))
-        room = self._capacity
-        for _, size, path in sorted(entries, reverse=True):
-            if (room := room - size) < 0:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+                    if self.weigh(file.stat().st_size) <= self.capacity:
+                        os.link(file, self.path / file.name)
+        self.trim()
 
 
 class JsonWithFiles(Payload):
@@ -91,7 +69,3 @@ class JsonWithFiles(Payload):
 def _pieces(path: Path) -> Iterator[bytes]:
     with open(path, "rb") as file:
         yield from of_file(file)
-
-
-def _size_on_disk(status: os.stat_result) -> int:
-    return (-(-status.st_size // _BLOCK) or 1) * _BLOCK

@@ -8,19 +8,17 @@ import contextlib
 import errno
 import mmap
 import os
-import shutil
 import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.lru_folder import LruFolder, size_on_disk
 from kcoral_jupyter.wire.chunks import CHUNK
 from kcoral_jupyter.wire.dedup import Segment
 from kcoral_jupyter.wire.packets import Buffer
 
-_BLOCK = 4096
-_LEAVE_FREE = 2 << 30
 _WRITES_BEHIND = 8
 
 
@@ -28,8 +26,7 @@ class DiskCache:
     """A folder of segments, shared by a user's workers. The least recently used goes first."""
 
     def __init__(self, folder: Path, capacity: int) -> None:
-        self._folder = folder
-        self._capacity = capacity
+        self._folder = LruFolder(folder, capacity)
         self._aligned = memoryview(mmap.mmap(-1, CHUNK))
         self._direct = getattr(os, "O_DIRECT", 0)
         self._to_store: set[Segment] = set()
@@ -41,15 +38,14 @@ class DiskCache:
         unique = dict.fromkeys(plan)
         cached = {segment for segment in unique if self._read(segment) is not None}
         self._to_store.clear()
-        with contextlib.suppress(OSError):
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)
-            room = self._capacity - sum(_size_on_disk(each.size) for each in cached)
-            room = min(room, shutil.disk_usage(self._folder).free - _LEAVE_FREE)
-            for segment in unique:
-                if segment not in cached and (room := room - _size_on_disk(segment.size)) >= 0:
-                    self._to_store.add(segment)
-            if self._to_store:
-                threading.Thread(target=self._trim, args=(cached | self._to_store,)).start()
+        room = self._folder.capacity - sum(size_on_disk(each.size) for each in cached)
+        room = min(room, self._folder.prepare())
+        for segment in unique:
+            if segment not in cached and (room := room - size_on_disk(segment.size)) >= 0:
+                self._to_store.add(segment)
+        if self._to_store:  # Listing a large cache takes long, so the upload does not wait for it.
+            pinned = {each.digest.hex(): each.size for each in cached | self._to_store}
+            threading.Thread(target=self._folder.trim, args=[pinned]).start()
         return [segment in cached for segment in plan]
 
     def get(self, segment: Segment) -> bytes:
@@ -80,7 +76,7 @@ class DiskCache:
             contextlib.suppress(OSError),
             open(self._open(self._path(segment), os.O_WRONLY | os.O_CREAT), "wb", 0) as file,
         ):
-            file.write(memoryview(buffer)[: _size_on_disk(segment.size)])
+            file.write(memoryview(buffer)[: size_on_disk(segment.size)])
 
     def _read(self, segment: Segment) -> memoryview | None:
         """A segment's content, valid until the next read or write, or None if it is missing.
@@ -96,23 +92,8 @@ class DiskCache:
         content = self._aligned[: min(segment.size, count or 0)]
         return content if Segment.of(content) == segment else None
 
-    def _trim(self, needed: set[Segment]) -> None:
-        """Delete the least recently used files, until the rest fit beside those `needed`."""
-        room = self._capacity - sum(_size_on_disk(each.size) for each in needed)
-        keep = {each.digest.hex() for each in needed}
-        others = []
-        with contextlib.suppress(OSError), os.scandir(self._folder) as entries:
-            for entry in entries:
-                with contextlib.suppress(OSError):
-                    if entry.name not in keep:
-                        others.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        for _, size, path in sorted(others, reverse=True):
-            if (room := room - size) < 0:
-                with contextlib.suppress(OSError):
-                    os.unlink(path)
-
     def _path(self, segment: Segment) -> Path:
-        return self._folder / segment.digest.hex()
+        return self._folder.path / segment.digest.hex()
 
     def _open(self, path: Path, flags: int) -> int:
         """Open a file for direct I/O, where the file system has that."""
@@ -123,7 +104,3 @@ class DiskCache:
                 raise
         self._direct = 0  # This file system has no such mode.
         return self._open(path, flags)
-
-
-def _size_on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
