@@ -88,7 +88,7 @@ def _make_backend(settings: Settings) -> Backend:
     if settings.ray is None:
         return LocalBackend(settings)
     try:
-        from kcoral_server.backends.ray.backend import RayBackend
+        from kcoral_server.ray.backend import RayBackend
     except ModuleNotFoundError as error:
         raise UsageError(f"--ray needs Ray ({error}): pip install 'kcoral-jupyter[ray]'") from None
     return RayBackend(settings)

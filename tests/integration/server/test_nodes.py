@@ -11,8 +11,8 @@ import pytest
 import zmq
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_server.backends.ray.nodes import Node
-from kcoral_server.cluster.handshake import AgentConfig, NodeInfo
+from kcoral_server.ray.handshake import AgentConfig, NodeInfo
+from kcoral_server.ray.nodes import Node
 from kcoral_server.settings import Settings
 from tests.support import fake_nvml
 from tests.support.server import eventually
@@ -26,7 +26,7 @@ def probed(tmp_path, monkeypatch):
 
     def probe(cards, count, **env):
         answer = subprocess.check_output(
-            [sys.executable, "-m", "kcoral_server.cluster", "survey"],
+            [sys.executable, "-m", "kcoral_server.ray", "survey"],
             input=AgentConfig(b"", Settings()).encode(),
             env={**os.environ, "PYTHONPATH": str(tmp_path), "NVIDIA_FAKE_CARDS": cards, **env},
         )
@@ -38,7 +38,7 @@ def probed(tmp_path, monkeypatch):
 
 
 def test_an_agent_that_no_server_has_reached_ends_with_its_actor(tmp_path):
-    command = [sys.executable, "-m", "kcoral_server.cluster", "serve", "127.0.0.1"]
+    command = [sys.executable, "-m", "kcoral_server.ray", "serve", "127.0.0.1"]
     env = {**os.environ, "KCORAL_HOME": str(tmp_path)}
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as agent:
         agent.stdin.write(AgentConfig(zmq.curve_keypair()[0], Settings()).encode() + b"\n")

@@ -103,7 +103,7 @@ class Cluster:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                is_agent = process.cmdline()[2:4] == ["kcoral_server.cluster", "serve"]
+                is_agent = process.cmdline()[2:4] == ["kcoral_server.ray", "serve"]
                 if is_agent and process.environ()["KCORAL_HOME"].endswith(name):
                     found.append(process)
         return found

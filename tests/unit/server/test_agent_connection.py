@@ -4,8 +4,8 @@ import contextlib
 import pytest
 import zmq
 
-from kcoral_server.cluster import messages
-from kcoral_server.cluster.connection import AgentConnection
+from kcoral_server.ray import messages
+from kcoral_server.ray.connection import AgentConnection
 
 
 @pytest.fixture(autouse=True)

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_server.cluster import folder_format
-from kcoral_server.cluster.messages import Batch, FolderEntry
+from kcoral_server.ray import folder_format
+from kcoral_server.ray.messages import Batch, FolderEntry
 
 
 def test_a_folder_replaces_another_only_when_it_is_whole(tmp_path):

@@ -17,11 +17,11 @@ from kcoral_jupyter.errors import ProtocolError, describe
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Body, Frames
 from kcoral_server import save_files, tasks
-from kcoral_server.cluster import messages
-from kcoral_server.cluster.connection import AgentConnection
-from kcoral_server.cluster.folder_transfer import FolderTransfer
 from kcoral_server.devices import Gpu
 from kcoral_server.project_store import ProjectDir
+from kcoral_server.ray import messages
+from kcoral_server.ray.connection import AgentConnection
+from kcoral_server.ray.folder_transfer import FolderTransfer
 from kcoral_server.runner.launcher import WorkerSpawner
 from kcoral_server.runner.process import WorkerProcess
 from kcoral_server.session_store import SessionDir

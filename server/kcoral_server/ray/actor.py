@@ -33,10 +33,10 @@ def probe(config: bytes) -> Answer:
 
 
 def _run(config: bytes, *arguments: str) -> tuple["subprocess.Popen[bytes]", Answer]:
-    """Run `python -m kcoral_server.cluster` with `config` as its input, and read its answer."""
+    """Run `python -m kcoral_server.ray` with `config` as its input, and read its answer."""
     with tempfile.TemporaryFile() as errors:
         process = subprocess.Popen(
-            [sys.executable, "-m", "kcoral_server.cluster", *arguments],
+            [sys.executable, "-m", "kcoral_server.ray", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,

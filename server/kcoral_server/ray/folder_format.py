@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_server.cluster.messages import Batch, FolderEntry
+from kcoral_server.ray.messages import Batch, FolderEntry
 
 _MIN_WEIGHT = 2048
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from kcoral_jupyter.errors import describe
 from kcoral_server import tasks
-from kcoral_server.cluster import folder_format
-from kcoral_server.cluster.connection import AgentConnection
-from kcoral_server.cluster.messages import Batch, GetBatch
+from kcoral_server.ray import folder_format
+from kcoral_server.ray.connection import AgentConnection
+from kcoral_server.ray.messages import Batch, GetBatch
 
 _T = TypeVar("_T")
 _IN_FLIGHT = 4

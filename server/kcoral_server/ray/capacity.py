@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 
 from kcoral_jupyter.errors import KCoralError, describe
 from kcoral_server import logs
-from kcoral_server.backends.ray.api import RayApi
-from kcoral_server.backends.ray.membership import Membership
-from kcoral_server.backends.ray.nodes import ActorSpec, Node, Placement
-from kcoral_server.cluster.handshake import AgentEndpoint
 from kcoral_server.devices import Gpu
+from kcoral_server.ray.api import RayApi
+from kcoral_server.ray.handshake import AgentEndpoint
+from kcoral_server.ray.membership import Membership
+from kcoral_server.ray.nodes import ActorSpec, Node, Placement
 from kcoral_server.runner.launcher import NoSandbox
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU, JOB, Slots, describe_gpus, is_enough

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kcoral_server import project_store, tasks
-from kcoral_server.cluster import messages
-from kcoral_server.cluster.connection import AgentConnection
-from kcoral_server.cluster.folder_transfer import FolderTransfer
 from kcoral_server.ipc import run_marks
 from kcoral_server.project_store import ProjectDir
+from kcoral_server.ray import messages
+from kcoral_server.ray.connection import AgentConnection
+from kcoral_server.ray.folder_transfer import FolderTransfer
 
 _returning: "set[ProjectCheckout]" = set()
 _lock = threading.Lock()

@@ -18,9 +18,9 @@ from ray.util.scheduling_strategies import (
 
 from kcoral_jupyter.errors import KCoralError, UsageError
 from kcoral_jupyter.version import __version__
-from kcoral_server.backends.ray import actor as ray_actor
-from kcoral_server.backends.ray.nodes import ActorPlace, ActorSpec, Node, Placement
-from kcoral_server.cluster.handshake import AgentConfig, AgentEndpoint, NodeInfo
+from kcoral_server.ray import actor as ray_actor
+from kcoral_server.ray.handshake import AgentConfig, AgentEndpoint, NodeInfo
+from kcoral_server.ray.nodes import ActorPlace, ActorSpec, Node, Placement
 
 _T = TypeVar("_T")
 _NODE = "ray.io/node-id"

@@ -10,8 +10,8 @@ import zmq
 
 from kcoral_jupyter.version import __version__
 from kcoral_server import devices, tasks
-from kcoral_server.cluster.agent import Agent
-from kcoral_server.cluster.handshake import AgentConfig, AgentEndpoint, NodeInfo
+from kcoral_server.ray.agent import Agent
+from kcoral_server.ray.handshake import AgentConfig, AgentEndpoint, NodeInfo
 from kcoral_server.runner.launcher import WorkerSpawner
 
 

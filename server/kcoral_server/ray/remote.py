@@ -9,13 +9,13 @@ from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Body, Frames, Gauge
 from kcoral_server import logs, save_files, tasks
 from kcoral_server.backends.base import Worker
-from kcoral_server.backends.project_checkout import ProjectCheckout
-from kcoral_server.cluster import messages
-from kcoral_server.cluster.connection import AgentConnection
-from kcoral_server.cluster.folder_transfer import FolderTransfer
-from kcoral_server.cluster.handshake import AgentEndpoint
-from kcoral_server.cluster.messages import Message
 from kcoral_server.devices import Gpu
+from kcoral_server.ray import messages
+from kcoral_server.ray.connection import AgentConnection
+from kcoral_server.ray.folder_transfer import FolderTransfer
+from kcoral_server.ray.handshake import AgentEndpoint
+from kcoral_server.ray.messages import Message
+from kcoral_server.ray.project_checkout import ProjectCheckout
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.process import check_queue_size
 from kcoral_server.session_store import SessionDir

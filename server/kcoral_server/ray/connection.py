@@ -13,8 +13,8 @@ from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Frames
 from kcoral_jupyter.wire.tokens import fingerprint
 from kcoral_server import tasks
-from kcoral_server.cluster.messages import Heartbeat, Message
 from kcoral_server.message_socket import MessageSocket
+from kcoral_server.ray.messages import Heartbeat, Message
 from kcoral_server.tokens import authenticate
 
 _ACK_EVERY = 256 << 10

@@ -14,9 +14,9 @@ from concurrent.futures import Future
 
 from kcoral_jupyter.errors import KCoralError, describe
 from kcoral_server import logs, tasks
-from kcoral_server.backends.ray.api import RayApi
-from kcoral_server.backends.ray.nodes import Node
-from kcoral_server.cluster.handshake import NodeInfo
+from kcoral_server.ray.api import RayApi
+from kcoral_server.ray.handshake import NodeInfo
+from kcoral_server.ray.nodes import Node
 
 _TIMEOUT = 10
 _FIRST_TIMEOUT = 30

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_server.cluster.handshake import AgentEndpoint, NodeInfo
 from kcoral_server.devices import Gpu
+from kcoral_server.ray.handshake import AgentEndpoint, NodeInfo
 from kcoral_server.scheduling.slots import matches_shape
 
 

@@ -1,1 +1,0 @@
-"""The Ray backend. Only `api` and `actor` import Ray, so this file imports nothing."""
