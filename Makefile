@@ -6,6 +6,9 @@ STOCK ?= kcoral==0.1.1
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
+FOR_SYSTEM_TIER := .venv/has-dev .venv/has-libraries .venv/triton build/cuda/made build/pythons/made \
+	build/kubernetes/made build/wheelhouse/made build/slurm/made build/windows/made build/stock/made
+
 .PHONY: demo lab test test-unit test-system test-long coverage lint bench
 
 demo: .venv/has-demo
@@ -22,16 +25,16 @@ test: .venv/has-dev build/stock/made
 test-unit: .venv/has-dev
 	"$(BIN)/pytest" --tier python tests/unit
 
-test-system: .venv/has-dev .venv/has-libraries .venv/triton build/cuda/made build/pythons/made build/kubernetes/made \
-		build/wheelhouse/made build/slurm/made build/windows/made build/stock/made
+test-system: $(FOR_SYSTEM_TIER)
 	"$(BIN)/pytest" -n 3 --tier system
 
 test-long: .venv/has-dev
 	"$(BIN)/pytest" -n 3 --tier long
 
-coverage: .venv/has-dev build/stock/made
+coverage: $(FOR_SYSTEM_TIER)
 	"$(BIN)/coverage" erase
 	"$(BIN)/coverage" run -m pytest -n 3 --tier python
+	"$(BIN)/coverage" run -m pytest -n 3 --tier system
 	"$(BIN)/coverage" combine --quiet
 	"$(BIN)/coverage" report
 

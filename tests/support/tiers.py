@@ -41,15 +41,11 @@ def pytest_runtest_setup(item):
 
 
 def pytest_terminal_summary(terminalreporter):
-    """Name what was skipped: for each reason, how many tests of which files."""
-    by_reason = {}
-    for report in terminalreporter.stats.get("skipped", ()):
-        file = report.nodeid.partition("::")[0].removeprefix("tests/")
-        by_reason.setdefault(report.longrepr[2], Counter())[file] += 1
-    for reason, files in sorted(by_reason.items()):
-        terminalreporter.write_line(reason)
-        for file, count in sorted(files.items()):
-            terminalreporter.write_line(f"{count:6} in {file}")
+    """Say how many tests were skipped for each reason. `-rs` lists them."""
+    skipped = terminalreporter.stats.get("skipped", ())
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count:6} skipped: {reason}")
 
 
 def seeds(python, system, long):
