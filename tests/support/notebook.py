@@ -1,5 +1,6 @@
 """A real Jupyter kernel, spoken to as a front end would."""
 
+import contextlib
 import os
 import queue
 import re
@@ -13,6 +14,8 @@ from jupyter_client.manager import KernelManager
 
 BIN = Path(sys.executable).parent
 PATIENCE = 60
+# Python's last collection of garbage is a fifth of the work of a short-lived kernel.
+_QUICK_EXIT = "--IPKernelApp.exec_lines=__import__('atexit').register(__import__('gc').freeze);"
 
 
 @dataclass
@@ -71,6 +74,7 @@ class Notebook:
             if python:
                 self.manager.kernel_spec.argv[0] = str(python)
             self.manager.start_kernel(
+                extra_arguments=[_QUICK_EXIT] if kernel == "python3" else [],
                 cwd=str(folder),
                 env={**os.environ, **own, **env},
                 stdout=log,
@@ -79,13 +83,34 @@ class Notebook:
             self.client = self.manager.client()
             self.client.start_channels()
             try:
-                self.client.wait_for_ready(PATIENCE)
+                self._await_ready()
                 break
             except RuntimeError:  # Jupyter picks ports before the kernel binds them.
                 self.client.stop_channels()
                 if is_last or "Address already in use" not in self.log.read_text():
                     raise
         self.cells = {}
+
+    def _await_ready(self):
+        """As `wait_for_ready`, but without its closing wait of 0.2 s for silence on iopub."""
+        deadline = time.monotonic() + PATIENCE
+        asked = self.client.kernel_info()
+        while self.manager.is_alive() and time.monotonic() < deadline:
+            with contextlib.suppress(queue.Empty):
+                self.client.get_shell_msg(timeout=1)
+                if self._hears_idle(asked):
+                    return
+                asked = self.client.kernel_info()  # iopub had not connected yet.
+        raise RuntimeError(f"The kernel did not start: {self.log.read_text()}")
+
+    def _hears_idle(self, msg_id):
+        with contextlib.suppress(queue.Empty):
+            while True:
+                message = self.client.get_iopub_msg(timeout=0.05)
+                is_idle = message["content"].get("execution_state") == "idle"
+                if is_idle and message["parent_header"].get("msg_id") == msg_id:
+                    return True
+        return False
 
     @property
     def pid(self):

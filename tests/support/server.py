@@ -136,5 +136,6 @@ class Server:
     def close(self):
         while self.process.poll() is None:
             self.process.terminate()
-            time.sleep(0.1)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.1)
         assert "Traceback" not in self.console, self.console

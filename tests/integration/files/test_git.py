@@ -69,6 +69,7 @@ def any_server(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.system
 def test_the_answers_follow_each_step_at_home(any_server, repository):
     notebook = repository(any_server, cwd="notebooks")
     for step in (

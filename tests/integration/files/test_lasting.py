@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 from kcoral_jupyter.files.selection import BUDGET
 from tests.support.files import MARKED, listing, with_budget
 from tests.support.server import eventually
@@ -77,6 +79,7 @@ def test_emptying_the_copy_deletes_nothing_at_home(start_server, notebook_in):
     assert notebook_in({}, server).remote("open('a').read()").result == "'1'"
 
 
+@pytest.mark.system
 def test_a_copy_is_deleted_in_time_but_not_while_in_use(start_server, notebook_in):
     server = start_server("--keep-for", "1s")
     kept = notebook_in({"a": "1"} | MARKED, server, name="kept")

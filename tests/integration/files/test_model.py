@@ -12,7 +12,7 @@ inotify.is_networked = lambda place: True
 """
 
 
-@pytest.mark.parametrize("seed", tiers.seeds(python=2, system=4, long=34))
+@pytest.mark.parametrize("seed", tiers.seeds(python=1, system=5, long=34))
 def test_nothing_is_lost_or_misread(seed, start_server, open_notebook, cleanup, tmp_path):
     env = {}
     if seed % 4 == 1:  # As on macOS and on network disks, which report no changes.

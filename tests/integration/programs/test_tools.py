@@ -154,6 +154,7 @@ def test_a_suspended_client_misses_no_output(start):
     assert (process.returncode, len(stdout)) == (0, size)
 
 
+@pytest.mark.system
 def test_a_slow_reader_does_not_use_up_the_timeout(start):
     process = start("shell", "--timeout", "3s", "--", "head", "-c", "300000", "/dev/zero")
     os.read(process.stdout.fileno(), 1)
