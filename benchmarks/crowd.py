@@ -10,7 +10,6 @@ import psutil
 
 from benchmarks.bench import Bench
 from kcoral_jupyter.client.background import Failures
-from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.launchers import schemes, url
 from kcoral_jupyter.client.named_environment import NamedEnvironment
@@ -18,6 +17,7 @@ from kcoral_jupyter.client.notebook_session import NotebookSession, VariableSync
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter.wire.rpc import RunCell
 
 SLOTS, CELLS = 6, 200
 
@@ -48,7 +48,7 @@ def serve(clients: int) -> float:
         def work(remote: NotebookSession) -> None:
             for count in range(1, CELLS + 1):
                 request = Message.new("execute_request", {"code": "pass"})
-                assert remote.run(request, CellOptions(count)).content["status"] == "ok"
+                assert remote.run(request, RunCell(count=count)).content["status"] == "ok"
             remote.close("release")
 
         blockers = [server.ask("request").stdout.strip() for _ in range(SLOTS)]

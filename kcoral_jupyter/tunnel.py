@@ -1,103 +1,105 @@
-"""Carry TCP connections inside Jupyter messages, for `%kcoral_forward`. Both ends use this.
+"""Carry TCP connections on the link's streams, for `%kcoral_forward`. Both ends use this.
 
-A message's content is a stream's name and one event:
-
-    open PORT    the notebook has accepted a connection, and the worker is to make one
-    data         bytes, in the message's buffer
-    taken        a piece of data has been written to its socket, and another may be sent
-    end          no more bytes will come this way
-    refused PORT nothing listens there. `close` follows
-    close        the connection has failed, or could not be made
-    probe PORT   the notebook asks whether that port of the worker's is in use
-    probed       the answer
+A stream for `PORT` begins with the port's number one way, and with whether that could be reached
+the other way. The connection's bytes follow. One for `PROBE` asks whether a port is in use.
 """
 
 import contextlib
 import errno
-import queue
 import socket
 import threading
-import uuid
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from kcoral_jupyter import interrupts
+from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.wire.chunks import Reader, framed
+from kcoral_jupyter.wire.link import BlockingStream, Link, Waiter
 from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.wire.streams import Aborted, Priority
 
-KIND = "kcoral_tunnel"
+PORT = "port"
+PROBE = "probe"
 MAX_STREAMS = 128
 """The most connections at a time. Each takes two threads and a descriptor at either end."""
 _PIECE = 256 << 10
-_WINDOW = 8
-"""The pieces of one stream that may be on their way."""
-
-Send = Callable[[dict[str, Any], Sequence[Buffer]], None]
 
 
-class Tunnel:
-    """One end of all of a session's streams. `send` must work from any thread, and not block."""
+def probe(link: Link, port: int, waiter: Waiter) -> bool:
+    """Ask whether a port of the worker's is in use. If the worker is lost, it is."""
+    with contextlib.suppress(Aborted), contextlib.closing(link.open(PROBE)) as stream:
+        stream.write([framed(port)], waiter)
+        return Reader(stream.read(waiter)).value(bool)
+    return True
 
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._streams: dict[str, _Stream] = {}
-        self._probes: dict[str, queue.SimpleQueue[bool]] = {}
 
-    @property
-    def is_full(self) -> bool:
-        return len(self._streams) >= MAX_STREAMS
+def carry(link: Link, connection: socket.socket, port: int) -> bool:
+    """Join a connection to a port of the worker's, until it ends. False if nothing listens."""
+    with contextlib.suppress(Aborted), contextlib.closing(link.open(PORT)) as stream:
+        stream.write([framed(port)], Waiter(), is_last=False)
+        _start_sending(connection, stream)
+        incoming = Reader(stream.read(Waiter()))
+        if not incoming.value(bool):
+            return False
+        _receive(connection, stream, incoming.rest())
+    return True
 
-    def probe(self, port: int) -> bool:
-        """Ask whether a port at the other end is in use, and wait. If that end is lost, it is."""
-        name = uuid.uuid4().hex
-        answers = self._probes[name] = queue.SimpleQueue()
+
+def serve(stream: BlockingStream) -> None:
+    """Answer on a new thread. Only the worker does, so it cannot reach the laptop's ports."""
+    threading.Thread(target=_serve, args=[stream], name="kcoral port", daemon=True).start()
+
+
+def _serve(stream: BlockingStream) -> None:
+    with contextlib.suppress(KCoralError), contextlib.closing(stream):
+        incoming = Reader(stream.read(Waiter()))
+        port = incoming.value(int)
+        if stream.state.service == PROBE:
+            stream.write([framed(_is_in_use(port))], Waiter())
+            return
         try:
-            self._send({"stream": name, "event": "probe", "port": port}, ())
-            return interrupts.take(answers)
-        finally:
-            del self._probes[name]
-
-    def carry(self, connection: socket.socket, port: int) -> None:
-        """Join a connection that was accepted here to a port at the other end."""
-        name = uuid.uuid4().hex
-        stream = self._add(name)
-        self._send({"stream": name, "event": "open", "port": port}, ())
-        stream.start(lambda: connection)
-
-    def serve(self, content: dict[str, Any], buffers: Sequence[Buffer]) -> None:
-        """`receive` for the worker. Only it answers requests, so it cannot reach laptop ports."""
-        match content:
-            case {"event": "open", "stream": name, "port": port}:
-                self._add(name).start(lambda: self._connect(name, port))
-            case {"event": "probe", "stream": name, "port": port}:
-                self._send({"stream": name, "event": "probed", "in_use": _is_in_use(port)}, ())
-            case _:
-                self.receive(content, buffers)
-
-    def receive(self, content: dict[str, Any], buffers: Sequence[Buffer]) -> None:
-        if stream := self._streams.get(content["stream"]):
-            stream.receive(content["event"], buffers)
-        elif answers := self._probes.get(content["stream"]):
-            answers.put(content["in_use"])
-
-    def close_streams(self) -> None:
-        for stream in list(self._streams.values()):
-            stream.receive("close", ())
-        for answers in list(self._probes.values()):
-            answers.put(True)
-
-    def _connect(self, name: str, port: int) -> socket.socket:
-        try:
-            return socket.create_connection(("localhost", port))
+            connection = socket.create_connection(("localhost", port))
         except OSError:
-            self._send({"stream": name, "event": "refused", "port": port}, ())
-            raise
+            stream.write([framed(False)], Waiter())
+            return
+        with closing_both_ways(connection):
+            stream.write([framed(True)], Waiter(), is_last=False)
+            _start_sending(connection, stream)
+            _receive(connection, stream, incoming.rest())
 
-    def _add(self, name: str) -> "_Stream":
-        def tell(event: str, *buffers: Buffer) -> None:
-            self._send({"stream": name, "event": event}, buffers)
 
-        stream = self._streams[name] = _Stream(tell, lambda: self._streams.pop(name))
-        return stream
+@contextlib.contextmanager
+def closing_both_ways(connection: socket.socket) -> Iterator[None]:
+    """Close a socket at the block's end, and wake any thread that is blocked on it."""
+    with connection:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+
+def _start_sending(connection: socket.socket, stream: BlockingStream) -> None:
+    def send() -> None:
+        waiter = Waiter()
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := connection.recv(_PIECE):
+                stream.write([data], waiter, is_last=False)
+            stream.write([], waiter)
+            stream.link.wake(stream.state)
+        except (OSError, Aborted):
+            stream.close()
+
+    stream.state.priority = Priority.BULK
+    threading.Thread(target=send, name="kcoral port", daemon=True).start()
+
+
+def _receive(connection: socket.socket, stream: BlockingStream, incoming: Iterable[Buffer]) -> None:
+    """Write the other end's bytes, and then wait until ours have all been sent."""
+    with contextlib.suppress(OSError):
+        for data in incoming:
+            connection.sendall(data)
+        connection.shutdown(socket.SHUT_WR)
+        stream.wait(lambda: stream.state.has_sent_all, Waiter())
 
 
 def _is_in_use(port: int) -> bool:
@@ -115,69 +117,3 @@ def _is_in_use(port: int) -> bool:
             if error.errno in (errno.EADDRINUSE, errno.EACCES):
                 return True
     return False
-
-
-class _Stream:
-    """One connection, with a thread for each direction."""
-
-    def __init__(self, tell: Callable[..., None], on_end: Callable[[], object]) -> None:
-        self._tell = tell
-        self._on_end = on_end
-        self._to_write: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._credit = threading.Semaphore(_WINDOW)
-        self._is_closed = False
-
-    def start(self, connect: Callable[[], socket.socket]) -> None:
-        threading.Thread(target=self._run, args=[connect], name="kcoral port", daemon=True).start()
-
-    def receive(self, event: str, buffers: Sequence[Buffer]) -> None:
-        match event:
-            case "data":
-                self._to_write.put(bytes(buffers[0]))
-            case "taken":
-                self._credit.release()
-            case "end":
-                self._to_write.put(None)
-            case "close":
-                self._is_closed = True
-                self._to_write.put(None)
-                self._credit.release()
-
-    def _run(self, connect: Callable[[], socket.socket]) -> None:
-        try:
-            with connect() as connection:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                reader = threading.Thread(target=self._read, args=[connection], daemon=True)
-                reader.start()
-                self._write(connection)
-                while reader.is_alive() and not self._is_closed:
-                    reader.join(0.5)
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            self._fail()
-        finally:
-            self._on_end()
-
-    def _read(self, connection: socket.socket) -> None:
-        try:
-            while self._credit.acquire() and not self._is_closed:
-                if not (data := connection.recv(_PIECE)):
-                    return self._tell("end")
-                self._tell("data", data)
-        except OSError:
-            self._fail()
-
-    def _write(self, connection: socket.socket) -> None:
-        try:
-            for data in iter(self._to_write.get, None):
-                connection.sendall(data)
-                self._tell("taken")
-            connection.shutdown(socket.SHUT_WR)
-        except OSError:
-            self._fail()
-
-    def _fail(self) -> None:
-        if not self._is_closed:
-            self._tell("close")
-            self.receive("close", ())

@@ -1,6 +1,8 @@
 """Whole messages to and from ZeroMQ sockets, without pyzmq's enums, which cost more than I/O."""
 
-from collections.abc import Iterator
+import contextlib
+import socket as sockets
+from collections.abc import Container, Iterator
 from typing import Any
 
 import zmq
@@ -25,6 +27,10 @@ def can_send(socket: "zmq.Socket[Any]") -> bool:
     return bool(Socket.get(socket, _EVENTS) & _OUT)
 
 
+def can_receive(socket: "zmq.Socket[Any]") -> bool:
+    return bool(Socket.get(socket, _EVENTS) & _IN)
+
+
 def send(socket: "zmq.Socket[Any]", frames: Frames) -> None:
     """Send a message, or raise `zmq.Again` rather than wait. A large frame is not copied."""
     for index, frame in enumerate(frames, 1 - len(frames)):
@@ -44,3 +50,27 @@ def waiting(socket: "zmq.Socket[Any]", most: int = 200) -> Iterator[list[memoryv
         while frames[-1].more:
             frames.append(Socket.recv(socket, 0, False))
         yield [memoryview(frame) for frame in frames]
+
+
+class Waker:
+    """Wakes a polling thread from any other. It is two sockets, as Windows cannot poll a pipe."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = sockets.socketpair()
+        self._writer.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._writer.send(b".")
+
+    def clear(self, ready: Container[object]) -> None:
+        """Call this after each poll, with what that returned."""
+        if self.fileno() in ready:
+            self._reader.recv(4096)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()

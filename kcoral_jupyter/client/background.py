@@ -1,31 +1,26 @@
 """Follow a `%%kcoral --background` cell on a thread, while the notebook runs other cells.
 
-That thread alone uses the worker's client, and it touches no variable: the cell's results wait for
-the main thread to collect them. To make a call meanwhile, the main thread has the worker open a
-`Listen`, and the cell's thread stands still until that is answered.
+That thread handles the worker's events and serves its calls for files. It touches no variable: the
+cell's results wait for the main thread to collect them.
 """
 
 import ast
 import contextlib
-import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.frontend import LiveLine, SplitFrontend
-from kcoral_jupyter.client.worker_client import Handler, WorkerClient
+from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import WorkerDied, as_content
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import LISTEN, Failure, Reach
+from kcoral_jupyter.wire.background import Failure, Reach
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.transfer import Aborted, Received
@@ -39,26 +34,15 @@ _PEEK_IS_LIVE = (
 _ERROR_KEYS = ("ename", "evalue", "traceback")
 
 
-@dataclass
-class _Pause:
-    """A time in which the main thread has the client, up to a receipt or the worker's death."""
-
-    began: threading.Event = field(default_factory=threading.Event)
-    outcome: "queue.SimpleQueue[rpc.Receipt | WorkerDied]" = field(
-        default_factory=queue.SimpleQueue
-    )
-
-
 class BackgroundCell:
-    """A cell that the worker has its inputs for. `serve` answers the worker's other requests."""
+    """A cell that the worker has its inputs for."""
 
     def __init__(
         self,
         client: WorkerClient,
         frontend: SplitFrontend,
         files: FileSync | None,
-        serve: Handler,
-        options: CellOptions,
+        options: rpc.RunCell,
         reach: Reach,
     ) -> None:
         self.id = client.resume.cell
@@ -74,10 +58,8 @@ class BackgroundCell:
         self._client = client
         self._frontend = frontend
         self._files = files
-        self._serve = serve
         self._timeout = options.timeout
         self._cancellation = client.cancellation
-        self._pauses: queue.SimpleQueue[_Pause] = queue.SimpleQueue()
         self._has_ended = threading.Event()
         """An interrupt of `Thread.join` would have the thread count as ended."""
         self._began = time.time()
@@ -88,7 +70,7 @@ class BackgroundCell:
         since = time.strftime("%H:%M:%S", time.localtime(self._began))
         self._line.set(notices.quiet(f"Running in the background, since {since}…"))
         self._frontend.split(self._thread)
-        self._client.in_background = True
+        self._client.background_thread = self._thread
         self._thread.start()
 
     @property
@@ -139,25 +121,8 @@ class BackgroundCell:
     def abandon(self) -> None:
         """Stop following it, as its worker is about to be ended."""
         self._cancellation.give_up()
-        self._client.connection.wake()
+        self._client.wake()
         self._join()
-
-    @contextlib.contextmanager
-    def listening(self, receipt: Callable[[], rpc.Receipt]) -> Iterator[bool]:
-        """Around calls of the main thread's. Yields False if the cell has ended instead."""
-        self._pauses.put(pause := _Pause())
-        death = None
-        try:
-            self._client.send("control", Message.new(LISTEN, {}))
-            with interrupts.raising():
-                while self.is_running and not pause.began.wait(_POLL):
-                    pass
-            yield pause.began.is_set()
-        except WorkerDied as error:
-            death = error
-            raise
-        finally:
-            pause.outcome.put(death or receipt())
 
     def _join(self) -> None:
         while not self._has_ended.wait(_POLL):
@@ -173,21 +138,21 @@ class BackgroundCell:
             self._finish("No longer followed", is_bad=True)
         except Exception as error:
             self.death = error if isinstance(error, WorkerDied) else None
-            ended = self._client.exchange.ended
+            ended = self._client.ended
             if ended and ended.saved:
                 self._finish("The session was saved", "The next cell that needs it rejoins it.")
             else:
                 self.error = as_content(error)
                 self._finish("Failed", str(error), is_bad=True)
         finally:
-            self._client.in_background = False
+            self._client.background_thread = None
             self._frontend.rejoin()
             self._has_ended.set()
 
     def _follow(self) -> None:
-        cell = self._client.exchange.cell
+        cell = self._client.cell
         assert cell
-        reply = self._client.finish_cell(self._on_rpc).content
+        reply = self._client.finish_cell(self._keep_results).content
         if self._files:
             self._files.bring_home()
             self._warn_of_early_use(self._files.take_written_since())
@@ -217,12 +182,8 @@ class BackgroundCell:
         text = f"{outcome} after {took} in the background, at {time.strftime('%H:%M:%S')}. {more}"
         self._line.finish((notices.warning if is_bad else notices.quiet)(text.strip()))
 
-    def _on_rpc(self, received: Received) -> None:
-        if isinstance(received.message, rpc.Listen):
-            self._client.answer(received.exchange, rpc.Listen(self._pause()))
-        elif received.exchange < 0:
-            self._serve(received)
-        elif isinstance(done := received.message, rpc.Done):
+    def _keep_results(self, received: Received) -> None:
+        if isinstance(done := received.message, rpc.Done):
             with contextlib.suppress(Aborted):  # They are asked for again.
                 payload = Reader(list(map(bytes, received.payload.rest())))
                 if self._files and done.files:
@@ -231,14 +192,6 @@ class BackgroundCell:
                     self._frontend.notify(notices.warning(warning))
                 rest = rpc.Done(names=done.names, secrets=done.secrets)
                 self.results = received._replace(message=rest, payload=payload)
-
-    def _pause(self) -> rpc.Receipt:
-        """Stand still for the oldest pause. The worker opens one `Listen` for each."""
-        pause = self._pauses.get()
-        pause.began.set()
-        if isinstance(outcome := pause.outcome.get(), WorkerDied):
-            raise outcome
-        return outcome
 
 
 class Failures:

@@ -14,10 +14,10 @@ from zmq.utils.monitor import recv_monitor_message
 
 from kcoral_jupyter import interrupts, zmq_io
 from kcoral_jupyter.client.launchers.base import Launcher, NoServer, SessionOver
-from kcoral_jupyter.client.waker import Waker
 from kcoral_jupyter.errors import ConnectError, KCoralError, ProtocolError, TokenError, describe
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.wire.link import BlockingStream
 from kcoral_jupyter.wire.packets import Body, Frames, Hello, Packet, Ping, Welcome
 from kcoral_jupyter.wire.replay import ReplayBuffer
 from kcoral_jupyter.wire.tokens import Token
@@ -42,7 +42,8 @@ class HandshakeFailed(ConnectError):
     """The handshake failed, as it does for a wrong token and for a port that is not ours."""
 
 
-Arrival = tuple[Body, Frames | Message]
+Arrival = tuple[Body, Frames | Message] | BlockingStream
+"""A packet, or a stream on which a message has begun."""
 Sorter = Callable[[Body, Frames], Arrival | None]
 Watcher = Callable[[bool], None]
 
@@ -70,7 +71,7 @@ class Connection:
         self._outgoing: queue.SimpleQueue[tuple[Body, Frames]] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[Arrival | None] = queue.SimpleQueue()
         self._opened: queue.SimpleQueue[Welcome | KCoralError] = queue.SimpleQueue()
-        self._waker = Waker()
+        self._waker = zmq_io.Waker()
         self._last_heard = time.monotonic()
         self._last_pinged = 0.0
         self._last_listened: float | None = None
@@ -120,6 +121,10 @@ class Connection:
                 pass
             return arrival
         return None
+
+    def post(self, arrival: Arrival) -> None:
+        """Queue something for `receive`, in order with the packets."""
+        self._inbox.put(arrival)
 
     def wake(self) -> None:
         """End a wait in `receive`. It is safe in a signal handler."""

@@ -300,7 +300,7 @@ class FileSync:
         """Send a plan in a call of its own. Returns the report, and why any file did not come."""
         everything = self._missed_report
         self._missed_report = True  # Unless the answer is read to its end.
-        _, answer, payload, _ = self._send(plan, self._call, everything=everything, **fields)
+        answer, payload, _ = self._send(plan, self._call, everything=everything, **fields)
         assert isinstance(answer, rpc.CopyFiles)
         failures = self._receive(answer.report, payload, set(fields.get("wanted", ())), demand)
         self._missed_report = False

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import dataclasses
 import functools
 import os
 from argparse import Namespace
@@ -14,7 +13,6 @@ from msgspec.structs import replace
 from kcoral_jupyter import formatting
 from kcoral_jupyter.client import commands, connect, saves
 from kcoral_jupyter.client.background import Failures
-from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.frontend import NotebookFrontend
 from kcoral_jupyter.client.launchers import homes, schemes, ssh_line
 from kcoral_jupyter.client.launchers import url as urls
@@ -41,6 +39,7 @@ from kcoral_jupyter.wire import admin, packets, rpc
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import CloseMode, Hello
+from kcoral_jupyter.wire.rpc import RunCell
 
 
 class Target(NamedTuple):
@@ -116,14 +115,14 @@ class SessionManager:
             self._failure = ""
             self._has_connected = True
 
-    def run_cell(self, request: Message, options: CellOptions) -> dict[str, Any]:
+    def run_cell(self, request: Message, options: RunCell) -> dict[str, Any]:
         """Return the content of the reply, also of a cell that ended while the laptop slept."""
-        reply = self._run_cell(request, dataclasses.replace(options, set_up=self._set_up))
+        reply = self._run_cell(request, replace(options, set_up=self._set_up))
         if code := reply.pop(rpc.SET_UP, ""):
             self._set_up = [*(each for each in self._set_up if each != code), code]
         return reply
 
-    def _run_cell(self, request: Message, options: CellOptions) -> dict[str, Any]:
+    def _run_cell(self, request: Message, options: RunCell) -> dict[str, Any]:
         if self.session and (cell := self.session.running):
             cell.wait()
         session = self.connected()
@@ -156,7 +155,7 @@ class SessionManager:
         """Show any news of the worker's death or the session's end."""
         if session := self.session:
             session.check(wait)
-            if session.client.exchange.ended:
+            if session.client.ended:
                 self._note_end(session)
 
     def current(self, wait: bool = False) -> NotebookSession | None:

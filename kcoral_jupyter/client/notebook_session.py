@@ -1,17 +1,17 @@
 """Run a notebook's cells on a worker, with the files and variables that go back and forth."""
 
 import contextlib
-import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from kcoral_jupyter import formatting
 from kcoral_jupyter.client import saves
 from kcoral_jupyter.client.background import BackgroundCell, Failures
 from kcoral_jupyter.client.cancellation import Cancellation
-from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.frontend import NotebookFrontend, SplitFrontend
 from kcoral_jupyter.client.launchers.base import Launcher
@@ -19,9 +19,9 @@ from kcoral_jupyter.client.named_environment import NamedEnvironment
 from kcoral_jupyter.client.package_sync import PackageSync, files_for_worker
 from kcoral_jupyter.client.project_link import ProjectLink
 from kcoral_jupyter.client.resume import ResumeState
-from kcoral_jupyter.client.states import REPLICATIONS, Machine, Phase, Replication
+from kcoral_jupyter.client.states import REPLICATIONS, Machine, Replication
 from kcoral_jupyter.client.variable_sync import VariableSync
-from kcoral_jupyter.client.worker_client import WorkerClient
+from kcoral_jupyter.client.worker_client import Answer, WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
 from kcoral_jupyter.files.project import LocalProject
@@ -58,7 +58,9 @@ class NotebookSession:
         banner = previous.client.banner if previous and previous.ended_quietly else None
         frontend = SplitFrontend(page)
         try:
-            self.client: WorkerClient = WorkerClient(launcher, hello, frontend, resume, banner)
+            self.client: WorkerClient = WorkerClient(
+                launcher, hello, frontend, self._serve, resume, banner
+            )
         except BaseException:
             launcher.close()
             raise
@@ -100,13 +102,13 @@ class NotebookSession:
     @property
     def was_saved(self) -> bool:
         """Whether the session has ended, and the server keeps its values."""
-        ended = self.client.exchange.ended
+        ended = self.client.ended
         return bool(ended and ended.saved)
 
     @property
     def ended_quietly(self) -> bool:
         """Whether the server has saved it in a way that the user need not hear of."""
-        ended = self.client.exchange.ended
+        ended = self.client.ended
         return bool(ended and ended.is_routine)
 
     @property
@@ -117,10 +119,8 @@ class NotebookSession:
     @property
     def can_call(self) -> bool:
         """Whether an exchange can be opened from inside other work, such as an import."""
-        exchange = self.client.exchange
         is_main = threading.current_thread() is threading.main_thread() and not self.is_forked
-        is_free = exchange.phase is Phase.IDLE and not exchange.transfer.receiving
-        return is_main and is_free and self.replication is Replication.IN_STEP
+        return is_main and self.client.is_idle and self.replication is Replication.IN_STEP
 
     @property
     def running(self) -> BackgroundCell | None:
@@ -141,13 +141,13 @@ class NotebookSession:
             yield
 
     @contextlib.contextmanager
-    def beside_background(self) -> Iterator[bool]:
+    def beside_background(self, with_files: bool = False) -> Iterator[bool]:
         """As `waiting`, for calls that a worker answers while a background cell runs.
 
         Yields whether one does. Otherwise it has ended, and its results have been taken in.
         """
-        if (cell := self.running) and not self.is_waiting:
-            with cell.listening(self.variables.receipt) as listens:
+        if self.running and not self.is_waiting:
+            with self.client.turn_beside_cell(with_files, self.variables.receipt) as listens:
                 if listens:
                     with self._waiting():
                         yield True
@@ -160,7 +160,8 @@ class NotebookSession:
         was_waiting = self.is_waiting
         self.is_waiting = True
         try:
-            with contextlib.nullcontext() if was_waiting else self.client.deferring_interrupts():
+            is_deferred = was_waiting or self.client.is_in_cell
+            with contextlib.nullcontext() if is_deferred else self.client.deferring_interrupts():
                 yield not was_waiting
         except WorkerDied as error:
             if self.replication is Replication.UNJOINED or (was_waiting and self.was_saved):
@@ -202,9 +203,9 @@ class NotebookSession:
         """Start a worker if there is none, and collect the results of any cell left running."""
         if self.replication is Replication.UNJOINED:
             self._join()
-        if self.client.exchange.phase is Phase.LISTENED_TO:
+        if self.client.is_in_cell:
             return
-        if self.client.exchange.cell:
+        if self.client.cell:
             self._finish_cell(is_late=True)
         if self.replication is Replication.BEHIND:
             self._apply_results(self.exchange(rpc.Sync(turn=True, empty=True)), is_late=True)
@@ -217,7 +218,7 @@ class NotebookSession:
             self.ensure_worker()
             return self.exchange(message, *payloads)
 
-    def run(self, request: Message, options: CellOptions) -> Message:
+    def run(self, request: Message, options: rpc.RunCell) -> Message:
         """Run an `execute_request`, and return the reply."""
         with self.waiting():
             self.ensure_worker()
@@ -229,7 +230,7 @@ class NotebookSession:
             if not reach:
                 self.ensure_worker()
         if reach:
-            helpers = self.client, self._frontend, self.files, self._serve
+            helpers = self.client, self._frontend, self.files
             self.background = BackgroundCell(*helpers, options, reach)
             self.background.start()
         elif INHERITED in reply.content:
@@ -258,7 +259,9 @@ class NotebookSession:
 
     def exchange(self, message: rpc.Rpc, *payloads: Payload) -> Received:
         """As `call`, for a worker that is known to be ready, and from within `waiting`."""
-        return self.client.call(message, payloads, self.variables.receipt(), self._serve)
+        if isinstance(message, rpc.Sync):
+            message = replace(message, receipt=self.variables.receipt())
+        return self.client.call(message, payloads)
 
     def _collect(self, cell: BackgroundCell) -> None:
         """Take in how a background cell has ended."""
@@ -331,26 +334,18 @@ class NotebookSession:
         earlier = self.files or (self._previous.files if self._previous else None)
         self.files = FileSync(link, self.exchange, self._frontend.notify, earlier, is_returning)
 
-    def _start_cell(self, request: Message, options: CellOptions) -> None:
+    def _start_cell(self, request: Message, options: rpc.RunCell) -> None:
         variables = self.variables
         files = self.files
         if files:
             files.before_cell()
         code = request.content["code"]
         environment: dict[str, str | None] = {}
-        run = rpc.RunCell(
-            options.inputs,
-            options.cards,
-            options.time,
-            options.profile,
-            environment,
-            options.set_up,
-            options.both,
-            options.is_look,
-            self.packages.new_catalog(),
-            options.background,
-            self.failures.unseen,
-            options.ranks,
+        run = replace(
+            options,
+            environment=environment,
+            catalog=self.packages.new_catalog(),
+            failures=self.failures.unseen,
         )
         metadata = rpc.CellMetadata(
             0,
@@ -373,9 +368,6 @@ class NotebookSession:
 
     def _finish_cell(self, is_late: bool) -> Message:
         def serve(received: Received) -> None:
-            if received.exchange < 0:
-                self._serve(received)
-                return
             try:
                 if isinstance(received.message, rpc.Failed):
                     raise Aborted(received.message.reason)
@@ -406,39 +398,35 @@ class NotebookSession:
             self.warn(warning)
         self.variables.apply(received, is_late)
 
-    def _serve(self, received: Received) -> None:
+    def _serve(self, received: Received, answer: Answer) -> None:
         """Answer a request of the worker's, which waits until it hears something."""
-        number, message, payload, _ = received
-        answer = self.client.answer
+        message, payload, _ = received
         try:
             match message:
                 case rpc.Sync():
-                    answer(number, rpc.Sync(), *self.variables.answer(payload))
+                    answer(rpc.Sync(), *self.variables.answer(payload))
                 case rpc.RunMagic(name, line):
-                    self._run_magic(name, line)
-                    answer(number, rpc.Done())
+                    with self.client.calling_in_cell():
+                        self._run_magic(name, line)
+                    answer(rpc.Done())
                 case rpc.Detach(reach, receipt):
-                    answer(number, rpc.Done())
+                    answer(rpc.Done())
                     if self._may_detach and not self.client.cancellation.was_pressed:
                         self.variables.detach(receipt)
                         self._reach = reach
-                case rpc.Listen():  # It was asked for by a wait that has been given up.
-                    answer(number, rpc.Listen(self.variables.receipt()))
                 case rpc.InstallProgress(line):
                     self.packages.show_progress(line)
-                    answer(number, rpc.Done())
+                    answer(rpc.Done())
                 case rpc.GetPackage():
-                    answer(number, files_for_worker(message))
-                case rpc.Failed():
-                    answer(number, message)
+                    answer(files_for_worker(message))
                 case _ if self.files:
-                    self.files.serve(message, payload, functools.partial(answer, number))
+                    self.files.serve(message, payload, answer)
         except Aborted:
             pass
         except WorkerDied:
             raise
         except (Exception, KeyboardInterrupt) as error:
-            answer(number, rpc.Failed(describe(error)))
+            answer(rpc.Failed(describe(error)))
             if isinstance(error, KeyboardInterrupt):
                 raise
 

@@ -10,13 +10,11 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence, Set
-from typing import Any
+from collections.abc import Callable, Set
 
 from kcoral_jupyter import tunnel
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.wire.link import Link, Waiter
 
 _TOO_MANY = (
     f"A forwarded connection was dropped: a session carries {tunnel.MAX_STREAMS} at a time. Close "
@@ -25,11 +23,11 @@ _TOO_MANY = (
 
 
 class Ports:
-    """One session's forwarded ports. `send` sends a message, and says whether there is a worker."""
+    """One session's forwarded ports. `link` gives the link to its present worker."""
 
-    def __init__(self, send: Callable[[Message], bool]) -> None:
-        self._send = send
-        self._tunnel = tunnel.Tunnel(self._tell)
+    def __init__(self, link: Callable[[], Link]) -> None:
+        self._link = link
+        self._places = threading.Semaphore(tunnel.MAX_STREAMS)
         self._listeners: dict[int, tuple[socket.socket, int]] = {}
         """By the port here, its socket and the worker's port."""
         self._warnings: dict[str, bool] = {}
@@ -56,7 +54,7 @@ class Ports:
 
     def is_served(self, port: int) -> bool:
         """Whether something may listen on the worker's `port`. This waits for the worker."""
-        return self._tunnel.probe(port)
+        return tunnel.probe(self._link(), port, Waiter())
 
     def take_warnings(self) -> list[str]:
         """What to tell the user. Each is told once, however often a browser tries again."""
@@ -64,24 +62,12 @@ class Ports:
         self._warnings.update(dict.fromkeys(untold, True))
         return untold
 
-    def receive(self, message: Message) -> None:
-        if message.content["event"] == "refused":
-            port = message.content["port"]
-            text = f"A forwarded connection failed: nothing listens on the worker's port {port}."
-            self._warnings.setdefault(text, False)
-        self._tunnel.receive(message.content, message.buffers)
-
-    def worker_lost(self) -> None:
-        """End the connections. New ones go to the next worker."""
-        self._tunnel.close_streams()
-
     def close(self) -> None:
         listeners, self._listeners = self._listeners, {}
         for listener, _ in listeners.values():
             with contextlib.suppress(OSError):  # On Linux, closing alone does not end `accept`.
                 listener.shutdown(socket.SHUT_RDWR)
             listener.close()
-        self._tunnel.close_streams()
 
     def _is_worker_here(self) -> bool:
         """Whether the worker has our loopback, in which case it finds taken any port that we take.
@@ -91,7 +77,7 @@ class Ports:
 
         def sees_our_port() -> bool:
             with _listen(0) as taken:
-                return self._tunnel.probe(taken.getsockname()[1])
+                return self.is_served(taken.getsockname()[1])
 
         return all(sees_our_port() for _ in range(3))  # One may be in use there by chance.
 
@@ -102,17 +88,20 @@ class Ports:
             except OSError:  # It was closed, or there is no descriptor to be had for now.
                 time.sleep(0.1)
                 continue
-            if self._tunnel.is_full:
+            if self._places.acquire(blocking=False):
+                threading.Thread(target=self._carry, args=[connection, port], daemon=True).start()
+            else:
                 self._warnings.setdefault(_TOO_MANY, False)
                 connection.close()
-            else:
-                self._tunnel.carry(connection, port)
 
-    def _tell(self, content: dict[str, Any], buffers: Sequence[Buffer]) -> None:
-        message = Message.new(tunnel.KIND, content)
-        message.buffers = buffers
-        if not self._send(message):
-            self._tunnel.close_streams()
+    def _carry(self, connection: socket.socket, port: int) -> None:
+        refusal = f"A forwarded connection failed: nothing listens on the worker's port {port}."
+        try:
+            with tunnel.closing_both_ways(connection):
+                if not tunnel.carry(self._link(), connection, port):
+                    self._warnings.setdefault(refusal, False)
+        finally:
+            self._places.release()
 
 
 def _listen(port: int) -> socket.socket:

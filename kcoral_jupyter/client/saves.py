@@ -77,14 +77,14 @@ def way_back(session: "NotebookSession") -> str:
 
 def explain_death(session: "NotebookSession", error: WorkerDied) -> str:
     """What the worker's end means for the user. Unless it was saved, it is forgotten too."""
-    exchange = session.client.exchange
-    problem = exchange.ended.problem if exchange.ended else ""
+    client = session.client
+    problem = client.ended.problem if client.ended else ""
     if session.was_saved:
         return f"{error} {problem or 'It was saved, for the next cell that needs it.'}"
-    backup = "" if exchange.backup_age is None else offer(session, exchange.backup_age)
+    backup = "" if client.backup_age is None else offer(session, client.backup_age)
     lost = session.lose_worker(backup)
     if session.is_being_attached:
         return f"{error}\n{problem}".strip()
-    gone = "session" if exchange.ended else "worker"
+    gone = "session" if client.ended else "worker"
     then = f"Nothing was run again. Remote cells go on with a new {gone}."
     return "\n".join(filter(None, [str(error), problem, lost, then, backup]))

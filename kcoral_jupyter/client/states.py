@@ -1,17 +1,4 @@
-"""The client's three state machines, with every transition that each may make.
-
-`Phase` is where the conversation with the worker stands. The two sides take turns: the notebook
-opens an exchange, with a call or a cell, and the worker closes it with one answer. In between, the
-worker may ask for values and files, or listen for calls: those of a magic that it has the notebook
-run, or those of local cells while its cell runs in the background. `Exchange` drives it.
-
-    DEAD ──▶ STARTING ──▶ IDLE ◀──▶ CALLING
-                           │ ▲
-            SENDING_CELL ◀─┘ └─ FINISHING
-                 │                  ▲
-                 └───▶ RUNNING ─────┘
-                          ▲
-                          └─▶ LISTENED_TO ◀──▶ CALLING_IN_CELL
+"""The client's two state machines, with every transition that each may make.
 
 `Replication` is whether the notebook knows what the worker's variables are. It falls behind when
 the worker gets a turn to run code, and stays so if that turn's results are cut off, until they
@@ -32,47 +19,6 @@ Table = dict[tuple[_State | None, str], _State]
 """For a state and a trigger, the state that follows."""
 ANY = None
 """In a table, any state that has no row of its own for that trigger."""
-
-
-class Phase(enum.Enum):
-    """Where the conversation with the worker stands."""
-
-    STARTING = auto()
-    """A worker has been asked for, and is not ready."""
-    IDLE = auto()
-    CALLING = auto()
-    """An RPC has been sent, or is being sent, and has no answer yet."""
-    SENDING_CELL = auto()
-    RUNNING = auto()
-    """The worker has the cell. This lasts even if an interrupt has given the notebook back."""
-    LISTENED_TO = auto()
-    """The worker still has the cell, and answers calls until the notebook says that it is done."""
-    CALLING_IN_CELL = auto()
-    FINISHING = auto()
-    """The cell's results have come or are lost. Jupyter's reply and `idle` may be on their way."""
-    DEAD = auto()
-    """The worker has exited, and no other has been asked for."""
-    ENDED = auto()
-    """The server no longer has the session."""
-
-
-PHASES: Table[Phase] = {
-    (Phase.DEAD, "start"): Phase.STARTING,
-    (Phase.STARTING, "ready"): Phase.IDLE,
-    (Phase.IDLE, "call"): Phase.CALLING,
-    (Phase.CALLING, "call ended"): Phase.IDLE,
-    (Phase.IDLE, "run"): Phase.SENDING_CELL,
-    (Phase.SENDING_CELL, "sent"): Phase.RUNNING,
-    (Phase.RUNNING, "listening"): Phase.LISTENED_TO,
-    (Phase.LISTENED_TO, "call"): Phase.CALLING_IN_CELL,
-    (Phase.CALLING_IN_CELL, "call ended"): Phase.LISTENED_TO,
-    (Phase.LISTENED_TO, "listening ended"): Phase.RUNNING,
-    (Phase.RUNNING, "results"): Phase.FINISHING,
-    (Phase.FINISHING, "reply"): Phase.IDLE,
-    (Phase.ENDED, "died"): Phase.ENDED,
-    (ANY, "died"): Phase.DEAD,
-    (ANY, "ended"): Phase.ENDED,
-}
 
 
 class Replication(enum.Enum):

@@ -6,7 +6,6 @@ import queue
 import re
 from typing import Any
 
-from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.manager import SessionManager
 from kcoral_jupyter.client.notebook_session import NotebookSession
 from kcoral_jupyter.display import notices
@@ -17,6 +16,7 @@ from kcoral_jupyter.kernel.sockets import FrontendRequest
 from kcoral_jupyter.syntax import magics, split
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.wire.rpc import RunCell
 
 _OK: dict[str, Any] = {"status": "ok", "payload": [], "user_expressions": {}}
 _NO_DEBUGGER = "The new worker's debugger did not start. Switch the debugger off and on again."
@@ -91,7 +91,7 @@ class Executor:
     def _run_code(self, message: Message, count: int, **changes: Any) -> dict[str, Any]:
         content: dict[str, Any] = message.content | changes | {"stop_on_error": False}
         line = split.magic_line(content["code"])
-        options = CellOptions(count, below_magic=line is not None)
+        options = RunCell(count=count, below_magic=line is not None)
         if line is not None:
             options = options.with_flags(magics.read_cell(self._expanded(line, count)))
         if options.background:

@@ -59,7 +59,7 @@ class Proxy:
         message = request.message
         if message.kind == "kernel_info_request":
             session = self._executor.manager.session
-            ready = session.client.exchange.ready if session else None
+            ready = session.client.ready if session else None
             frontend.answer(request, frontend.kernel_info(ready.environment if ready else None))
         elif message.kind == "interrupt_request":
             self._interrupt()
@@ -95,7 +95,7 @@ class Proxy:
         if request.channel != "shell" or request.message.header.get("subshell_id"):
             return True
         session = self._executor.manager.session
-        running = bool(session and session.client.exchange.cell)
+        running = bool(session and session.client.cell)
         return request.message.kind != "execute_request" and self._unfinished <= running
 
     def _forward(self, request: FrontendRequest) -> bool:

@@ -13,9 +13,9 @@ import zmq
 from jupyter_client.session import Session
 
 from kcoral_jupyter import zmq_io
-from kcoral_jupyter.client.waker import Waker
 from kcoral_jupyter.wire.jupyter import DELIMITER, SESSION, Message
 from kcoral_jupyter.wire.packets import Frames
+from kcoral_jupyter.zmq_io import Waker
 
 _TYPES = {
     "shell": zmq.ROUTER,

@@ -1,11 +1,11 @@
 """`%%kcoral`, `%kcoral` and the other magics, as the notebook's own shell has them."""
 
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from kcoral_jupyter import formatting, ipykernel_internals
 from kcoral_jupyter.client import file_hints
-from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.manager import SessionManager, Target
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError, describe, imitation
@@ -23,6 +23,7 @@ from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.syntax import cuda, magics, registry
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import JupyterChannel
+from kcoral_jupyter.wire.rpc import RunCell
 
 _loaded: "dict[Any, Extension]" = {}
 _last_targets: dict[Any, Target | None] = {}
@@ -114,7 +115,12 @@ class Extension:
             with session.waiting():
                 session.ensure_worker()
             self._variables.before_cell(session, self._variables.sync.read(cell))
-        self._run(cell, CellOptions(prompt(self._shell), True, args.input).with_flags(args))
+        self._run(
+            cell,
+            RunCell(count=prompt(self._shell), below_magic=True, inputs=args.input).with_flags(
+                args
+            ),
+        )
         result = self._set_up_here(cell) if args.both else None
         if args.output:
             self._variables.check_defined(args.output, "-o")
@@ -133,7 +139,7 @@ class Extension:
         """Send `%%kcoral_cuda` to the worker, which has this magic too."""
         cuda.CUDA.read(line)
         self._manager.connected()
-        self._run(f"%%{cuda.NAME} {line}\n{cell}", CellOptions(prompt(self._shell)))
+        self._run(f"%%{cuda.NAME} {line}\n{cell}", RunCell(count=prompt(self._shell)))
 
     def _line(self, line: str, local_ns: dict[str, Any]) -> Any:
         if not line.strip():
@@ -146,7 +152,7 @@ class Extension:
                 f"{formatting.names(own)}. "
                 "Call the function in a %%kcoral cell instead."
             )
-        options = CellOptions(prompt(self._shell))
+        options = RunCell(count=prompt(self._shell))
         if not any(line in each.remote_values for each in self._local.running()):
             self._run(line, options)
             return None
@@ -158,7 +164,7 @@ class Extension:
         """Have the worker show a value as a local cell would, and wait for no GPU."""
         count = prompt(self._shell)
         self._variables.sync.results.of_looks.add(f"_{count}")
-        self._run(statement, CellOptions(count, cards=False, use="none", is_look=True))
+        self._run(statement, RunCell(count=count, cards=False, use="none", is_look=True))
 
     def _fetch(self, names: list[str]) -> None:
         self._variables.before_cell(
@@ -166,7 +172,7 @@ class Extension:
         )
         self._variables.report()
 
-    def _run(self, code: str, options: CellOptions) -> None:
+    def _run(self, code: str, options: RunCell) -> None:
         if self._variables.doubts:
             self._variables.doubts.check(self._variables.sync.read(code))
         may_ask = self._frontend.can_ask and not options.background

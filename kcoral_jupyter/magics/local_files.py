@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.manager import SessionManager
 from kcoral_jupyter.client.notebook_session import NotebookSession
-from kcoral_jupyter.client.worker_client import LinkQuiet
+from kcoral_jupyter.client.worker_events import LinkQuiet
 from kcoral_jupyter.errors import CannotMove, WorkerDied
 from kcoral_jupyter.files import access_hook, path_literals, patterns, private_names, project
 from kcoral_jupyter.files.folder import Folder
@@ -146,7 +146,7 @@ class LocalFiles(access_hook.AccessListener):
 
     def _fetch_newer(self, paths: Iterable[str], is_guess: bool) -> None:
         if session := self._manager.current():
-            with session.beside_background():
+            with session.beside_background(with_files=True):
                 session.ensure_worker()
                 if session.files:
                     session.files.fetch_newer(paths, is_guess=is_guess)
@@ -182,7 +182,7 @@ class LocalFiles(access_hook.AccessListener):
     def _ask_new_worker(self, session: NotebookSession, files: FileSync) -> None:
         """Start a worker, if the last one may have written files that it never reported."""
         self._manager.check()
-        ended = session.client.exchange.ended
+        ended = session.client.ended
         may_have_news = files.may_have_missed_results() or bool(ended and ended.has_new_files)
         if may_have_news and (current := self._manager.current()):
             with current.waiting():

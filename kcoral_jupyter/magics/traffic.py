@@ -5,7 +5,7 @@ from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.budgets import BUDGET
 from kcoral_jupyter.namespace.delta.invalidation import DeltaSummary
 from kcoral_jupyter.namespace.delta.writer import Delta
-from kcoral_jupyter.wire.transfer import Volume
+from kcoral_jupyter.wire.link import Volume
 
 _WORTH_SAYING = 0.8
 """Compression is mentioned if it leaves less than this share."""

@@ -342,7 +342,8 @@ class NamespaceSync(VariableSync):
 
     def _ask(self, session: NotebookSession, delta: Delta, needs: set[str]) -> None:
         try:
-            self.apply(session.call(rpc.Sync(), delta), is_late=True)
+            with session.waiting():
+                self.apply(session.call(rpc.Sync(), delta), is_late=True)
         except Aborted as error:
             names = formatting.names(needs & self.sync.replica.table.bindings.keys())
             raise CannotMove(

@@ -1,12 +1,14 @@
 """Hand a tool to the server to run with no client, and later read its output and its files."""
 
+import contextlib
 import itertools
+import queue
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from kcoral_jupyter import formatting
+from kcoral_jupyter import formatting, interrupts
 from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.launchers.base import Launcher
@@ -16,9 +18,10 @@ from kcoral_jupyter.files.payload import unpack_files
 from kcoral_jupyter.programs.job import say
 from kcoral_jupyter.wire import detached, packets
 from kcoral_jupyter.wire.admin import JobOutcome, ReadJob, Resources, SessionInfo, Validate
-from kcoral_jupyter.wire.chunks import Reader, cut, framed
-from kcoral_jupyter.wire.packets import Chunk, Hello
-from kcoral_jupyter.wire.transfer import WINDOW, Payload
+from kcoral_jupyter.wire.chunks import Reader, framed
+from kcoral_jupyter.wire.link import Link, Waiter
+from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter.wire.transfer import Aborted, Payload
 
 _POLL = 0.5
 _PATIENCE = 120
@@ -37,27 +40,23 @@ def submit(
     if launcher.same_folder:
         raise UsageError("A detached job needs a server. Name it with --url, or in KCORAL_URL.")
     hello = Hello.asking(terms, name=name, detached=True)
-    connection, welcome = connect.open_connection(launcher, hello, Terminal(), lambda *sent: sent)
+    ended: queue.SimpleQueue[packets.Ended] = queue.SimpleQueue()
+    link = Link(lambda *packet: connection.send(*packet), lambda _: None, is_client=True)
+
+    def on_packet(body: packets.Body, frames: packets.Frames) -> None:
+        if isinstance(body, packets.Credit):
+            link.receive(body, frames)
+        elif isinstance(body, packets.Ended):
+            ended.put(body)
+            link.close()
+
+    connection, welcome = connect.open_connection(launcher, hello, Terminal(), on_packet)
     pieces = itertools.chain([framed(job)], *(each.pieces() for each in inputs))
-    credit = WINDOW
-
-    def receive() -> packets.Ended | None:
-        nonlocal credit
-        body, _ = connection.receive(_POLL) or (None, ())
-        credit += body.count if isinstance(body, packets.Credit) else 0
-        if isinstance(body, packets.Ended) and not body.saved:
-            raise ConnectError(f"Job {welcome.session} was not queued. {body.reason}")
-        return body if isinstance(body, packets.Ended) else None
-
     try:
-        for chunk in cut(pieces):
-            connection.send(Chunk(0, "more", len(chunk)), [bytes(chunk)])
-            credit -= len(chunk)
-            while credit <= 0:
-                receive()
-        connection.send(Chunk(0, "end"), [b""])
-        while not receive():
-            pass
+        with contextlib.suppress(Aborted):  # The server says why.
+            link.open("upload").write(pieces, Waiter())
+        if not (end := interrupts.take(ended)).saved:
+            raise ConnectError(f"Job {welcome.session} was not queued. {end.reason}")
     except BaseException:
         connection.send(packets.Close("release"))
         raise

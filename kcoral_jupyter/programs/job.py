@@ -9,8 +9,7 @@ from collections.abc import Callable
 from kcoral_jupyter.client.cancellation import Cancellation
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.launchers.base import Launcher
-from kcoral_jupyter.client.resume import ResumeState
-from kcoral_jupyter.client.worker_client import WorkerClient
+from kcoral_jupyter.client.worker_client import Answer, WorkerClient
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import RequestError, WorkerDied
 from kcoral_jupyter.wire import jobs, rpc
@@ -65,7 +64,13 @@ class Job(Terminal):
     ) -> None:
         """Run the job to its end, and close its session. `take` gets the worker's RPCs."""
         opened = time.monotonic()
-        client = WorkerClient(launcher, self._hello, self, ResumeState())
+
+        def serve(received: Received, answer: Answer) -> None:
+            self._take(take, received)
+            answer(rpc.Done())
+            self._cancellation.set_waiting(False, time.monotonic())
+
+        client = WorkerClient(launcher, self._hello, self, serve)
         with contextlib.closing(client), client.deferring_interrupts():
             self._cancellation = client.cancellation
             if self._is_abandoned:
@@ -78,7 +83,7 @@ class Job(Terminal):
             # It asks for the GPU once its upload is in.
             client.start_cell(request, CellMetadata(0, 0, use="none", job=True), message, payloads)
             try:
-                client.finish_cell(lambda received: self._serve(client, received, take))
+                client.finish_cell(lambda received: self._take(take, received))
             except (WorkerDied, Aborted):
                 self._raise_if_stopped()
                 raise
@@ -91,17 +96,12 @@ class Job(Terminal):
         self._is_abandoned = True
         self._cancellation.give_up()
 
-    def _serve(
-        self, client: WorkerClient, received: Received, take: Callable[[Received], None]
-    ) -> None:
+    def _take(self, take: Callable[[Received], None], received: Received) -> None:
         self._cancellation.set_waiting(True, time.monotonic())
         if isinstance(received.message, rpc.Failed):
             self._failure = received.message.reason
-            return
-        take(received)
-        if received.exchange < 0:
-            client.answer(received.exchange, rpc.Done())
-            self._cancellation.set_waiting(False, time.monotonic())
+        else:
+            take(received)
 
     def _raise_if_stopped(self) -> None:
         if self._cancellation.was_pressed:

@@ -4,8 +4,6 @@ from typing import Any
 
 from msgspec import Struct
 
-LISTEN = "kcoral_listen"
-"""The control message that asks the worker to open a `Listen`."""
 INHERITED = "kcoral_inherited"
 """In an `execute_reply`, the key of the number of the background cell whose error that is."""
 BOUND = "kcoral_bound"

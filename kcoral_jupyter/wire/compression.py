@@ -19,7 +19,6 @@ class Compressor:
     """
 
     def __init__(self) -> None:
-        self._zstd = zstandard.ZstdCompressor(level=1)
         self._pace: float | None = None
         self._measured = -float("inf")
 
@@ -41,14 +40,15 @@ class Compressor:
         if is_due and sent >= 4 * CHUNK and len(chunk) == CHUNK:
             self._measured = now
             return None
+        zstd = zstandard.ZstdCompressor(level=1)  # Threads cannot share one.
         view = memoryview(chunk)
         step = len(chunk) // 3
         sample = b"".join(
             view[at : at + _SAMPLE] for at in (step // 2, step * 3 // 2, -_SAMPLE - 1)
         )
-        if len(self._zstd.compress(sample)) > _WORTHWHILE * len(sample):
+        if len(zstd.compress(sample)) > _WORTHWHILE * len(sample):
             return None
-        packed = self._zstd.compress(chunk)
+        packed = zstd.compress(chunk)
         return packed if len(packed) < _WORTHWHILE * len(chunk) else None
 
 

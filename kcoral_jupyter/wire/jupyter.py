@@ -16,6 +16,9 @@ OUTPUTS = frozenset(
     {"stream", "display_data", "update_display_data", "execute_result", "error", "clear_output"}
 )
 COMMS = frozenset({"comm_open", "comm_msg", "comm_close"})
+SERVING = "kcoral_serving"
+SAVING = "kcoral_saving"
+"""The parent types of a worker's `status` and output while it answers a call, or writes a save."""
 SESSION = uuid.uuid4().hex
 _encode = json.JSONEncoder(default=lambda date: date.isoformat()).encode
 

@@ -40,6 +40,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 Frames: TypeAlias = Sequence[Buffer]
 JupyterChannel: TypeAlias = Literal["shell", "control", "stdin", "iopub"]
 CloseMode: TypeAlias = Literal["release", "leave", "keep"]
+Then: TypeAlias = Literal["more", "end", "abort"]
 GpuUse: TypeAlias = Literal["shared", "exclusive", "none"]
 
 
@@ -116,38 +117,41 @@ class Jupyter(_Body, frozen=True):
 
 
 class Chunk(_Body, frozen=True):
-    """Part of an RPC (see `transfer`). Its content is the payload frames, of 1 MiB at most."""
+    """Part of a stream (see `streams`). Its content is the payload frames, of 1 MiB at most."""
 
-    exchange: int
-    then: Literal["more", "end", "abort"]
+    stream: int
+    then: Then
     size: Count = 0
     compressed: bool = False
+    opens: Word = ""
+    """In a stream's first chunk, the service that the stream is for."""
     shared_at: tuple[Count, list[Count]] | None = None
     """The place and sizes of the frames, if they are in shared memory instead."""
 
 
 class Credit(_Body, frozen=True):
-    """Lets the sender of chunks send `count` more bytes."""
+    """The reader has taken a stream's oldest chunk, of `count` bytes."""
 
+    stream: int
     count: Count
     pace: float | None = None
-    """How long the receiver waited for a plain chunk, in seconds a byte."""
+    """How long the reader waited for a plain chunk, in seconds a byte."""
 
 
 class CachedSegments(_Body, frozen=True):
-    """For each segment in an RPC's plan, whether the receiver's cache has it."""
+    """For each segment in an RPC's plan, whether the reader's cache has it."""
 
-    exchange: int
+    stream: int
     segments: list[bool]
 
 
 class Cancel(_Body, frozen=True):
-    """Give up an exchange. The server sends 0, for any, when the notebook is long gone."""
+    """Asks the other end of a stream to give up."""
 
-    exchange: int
+    stream: int
 
 
-TransferPacket: TypeAlias = Chunk | Credit | CachedSegments | Cancel
+StreamPacket: TypeAlias = Chunk | Credit | CachedSegments | Cancel
 
 
 # From client to server.
@@ -167,7 +171,7 @@ class Start(_Body, frozen=True):
     """Ask for a worker after `Died`. Until then, whatever was meant for the old one is dropped.
 
     From server to worker, it says that the client has changed. The worker echoes it, to mark where
-    its RPCs to the new client begin.
+    its packets to the new client begin.
     """
 
 
@@ -202,6 +206,17 @@ class KeepBackups(_Body, frozen=True):
 
 
 # Between server and worker.
+
+
+class ClientAway(_Body, frozen=True):
+    """The client is long gone, so the worker is to end its waits for it."""
+
+
+class Save(_Body, frozen=True):
+    """Has the worker write a backup, or its final save. `Saved` answers."""
+
+    is_final: bool
+    is_backup_current: bool
 
 
 class Saved(_Body, frozen=True):
@@ -312,9 +327,9 @@ class Usage(_Body, frozen=True):
 
 Body: TypeAlias = (
     Hello | Welcome | Refused | Ping
-    | Jupyter | TransferPacket
+    | Jupyter | StreamPacket
     | Interrupt | Kill | Start | ShareMemory | Close | Extend | SetPriority | GetUsage
-    | KeepBackups | Saved | Assign | WantLease | Lease
+    | KeepBackups | ClientAway | Save | Saved | Assign | WantLease | Lease
     | Waiting | Warn | Ready | Died | Ended | MissedOutput | Usage
 )  # fmt: skip
 

@@ -1,17 +1,18 @@
 """What notebook and worker say to each other, beside Jupyter's own messages.
 
-Every exchange is one RPC and one answer. The notebook opens with `RunCell`, `Sync`, `LaptopFiles`,
-`GetCheckpoint`, `ListVariables`, `Save`, `Recover`, `Install`, `Peek` or `Join`. While it serves
-one, the worker may open exchanges of its own with `Sync`, `CopyFiles`, `GetSkeletons`,
-`ExplainModule`, `InstallProgress`, `RunMagic`, `Detach` or `Listen`. An RPC's payload may be files
-or a delta of values.
+Each RPC and its answer have a stream of their own, for one of the services below. An RPC's payload
+may be files, or a delta of values.
 
-A job's session has one exchange, which opens with `RunProgram` or `RunTool`.
+The notebook asks with `RunCell`, `Sync`, `LaptopFiles`, `GetCheckpoint`, `ListVariables`, `Save`,
+`Recover`, `Install`, `Peek` or `Join`. While the worker serves one of those, it may ask with
+`Sync`, `CopyFiles`, `GetSkeletons`, `GetPackage`, `ExplainModule`, `InstallProgress`, `RunMagic` or
+`Detach`. A job's session has one request, which is `RunProgram` or `RunTool`.
 """
 
+from argparse import Namespace
 from typing import Any, TypeAlias
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from kcoral_jupyter.wire.background import Failure, Reach
 from kcoral_jupyter.wire.dedup import Segment
@@ -20,6 +21,15 @@ from kcoral_jupyter.wire.files import FileEntry, Need, Report
 from kcoral_jupyter.wire.packages import Catalog
 from kcoral_jupyter.wire.packets import GpuUse
 from kcoral_jupyter.wire.project import Project
+
+CELL = "cell"
+"""The service that takes a cell's inputs, and gives its results. The code goes by Jupyter."""
+CALL = "call"
+"""The service for an RPC between cells, which the worker's main thread answers."""
+TURN = "turn"
+"""The service that lends the notebook a turn beside a running cell. See `worker/background.py`."""
+CALL_IN_TURN = "call in turn"
+"""The service for an RPC in such a turn, or during a `RunMagic`."""
 
 SET_UP = "kcoral_set_up"
 """In the `execute_reply` of a `--both` cell, the key of the code that repeats it."""
@@ -67,8 +77,8 @@ class Join(_Rpc, frozen=True):
 class Receipt(Struct, frozen=True):
     """The last of the worker's deltas that the notebook has applied, and what in it could not be.
 
-    The notebook's next delta says so too, but that one may be aborted. This goes in the Jupyter
-    message that opens an exchange, so the worker always knows before it writes another.
+    The notebook's next delta says so too, but that one may be aborted. This goes ahead of each
+    delta, so the worker always knows before it writes another.
     """
 
     ack: int = 0
@@ -78,7 +88,7 @@ class Receipt(Struct, frozen=True):
 class CellMetadata(Struct, frozen=True):
     """What an `execute_request` has under `kcoral` in its metadata, if an RPC goes with it."""
 
-    exchange: int
+    stream: int
     count: int
     below_magic: bool = False
     """Whether the code begins on the cell's second line."""
@@ -93,8 +103,17 @@ class CellMetadata(Struct, frozen=True):
 
 
 class RunCell(_Rpc, frozen=True):
-    """Run the cell that goes with this. Carries a delta. Answered by `Done`."""
+    """Run the cell that goes with this. Carries a delta. Answered by `Done`.
 
+    These are all of a cell's options. A flag of `%%kcoral` fills the field that has its name.
+    """
+
+    count: int = 0
+    """Its prompt number."""
+    below_magic: bool = False
+    """As in `CellMetadata`."""
+    use: GpuUse = "shared"
+    timeout: float | None = None
     inputs: list[str] = []
     cards: bool = True
     time: bool = False
@@ -115,6 +134,10 @@ class RunCell(_Rpc, frozen=True):
     """If the cell depends on one of these, it fails with that error and does not run."""
     ranks: int | None = None
     """The number of processes that run it, or 0 for one on each GPU."""
+
+    def with_flags(self, args: Namespace) -> "RunCell":
+        flags = {name: getattr(args, name) for name in self.__struct_fields__ if name in args}
+        return structs.replace(self, **flags)
 
 
 class Done(_Rpc, frozen=True):
@@ -152,12 +175,14 @@ class Sync(_Rpc, frozen=True):
     empty: bool = False
     is_last: bool = False
     """Whether the worker is about to be ended, so that libraries must finish their work."""
+    receipt: Receipt = Receipt()
+    """From the notebook."""
 
 
 class LaptopFiles(_Rpc, frozen=True):
     """The notebook's half of file sync, which carries files. `CopyFiles` is the other half.
 
-    Either may open an exchange, and the other answers it.
+    Either may be the request, and the other answers it.
     """
 
     wanted: list[str] = []
@@ -328,12 +353,6 @@ class Detach(_Rpc, frozen=True):
     receipt: Receipt
 
 
-class Listen(_Rpc, frozen=True):
-    """The worker answers calls beside its background cell, until another of these ends that."""
-
-    receipt: Receipt = Receipt()
-
-
 class Peek(_Rpc, frozen=True):
     """Asks for a copy of an expression's value. Each way, the payload is one of `copies`.
 
@@ -431,7 +450,6 @@ Rpc: TypeAlias = (
     | VariableList
     | RunMagic
     | Detach
-    | Listen
     | Peek
     | Peeked
     | Failed

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from kcoral_jupyter.errors import ConnectError, WorkerDied
-from kcoral_jupyter.wire import transfer
+from kcoral_jupyter.wire import streams
 from kcoral_jupyter.wire.environment import Environment
 from tests.support import in_memory
 
@@ -51,7 +51,7 @@ def shells():
 def at_every_step(shells, tmp_path, monkeypatch):
     """Yields a new notebook for each step of a run, to which `fault` happens at that step."""
     monkeypatch.chdir(tmp_path)  # Or every test module would be synced, as one of the user's.
-    monkeypatch.setattr(transfer, "WINDOW", transfer.CHUNK)  # So that senders wait for credit.
+    monkeypatch.setattr(streams, "WINDOW", streams.CHUNK)  # So that senders wait for credit.
     monkeypatch.setattr(Environment, "here", lambda: in_memory.HERE)
 
     def notebooks(fault):

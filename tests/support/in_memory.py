@@ -18,7 +18,6 @@ from traitlets.config import Config
 
 from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.background import Failures
-from kcoral_jupyter.client.cell_options import CellOptions
 from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.launchers.url import Address
 from kcoral_jupyter.client.named_environment import NamedEnvironment
@@ -30,8 +29,10 @@ from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.wire import packets, rpc
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.wire.rpc import RunCell
 from kcoral_jupyter.wire.transfer import Aborted
 from kcoral_server.ipc.launch import WorkerArgs
+from kcoral_server.worker.cell import Cell
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.notebook import NotebookService
 
@@ -57,8 +58,10 @@ class Worker:
     """Stands in for the worker's kernel, and for the socket of its channel."""
 
     def __init__(self, shell, folder, on_run, send):
-        self.send = send
-        self.packets, self.requests = deque(), deque()
+        self._send = send
+        self._is_killed = False
+        self.lock = threading.RLock()
+        self.requests = deque()
         self._args = WorkerArgs({}, 0, [], 0, 0, str(folder), "", "", 0, False)
         self._shell = shell
         self._on_run = on_run
@@ -72,20 +75,25 @@ class Worker:
         if error := self._paused.get():
             raise error
 
-    def receive(self, wait):
-        if wait and not self.packets:
-            self._pause()
-        while self.packets:
-            yield self.packets.popleft()
+    def send(self, *packet):
+        if not self._is_killed:
+            self._send(*packet)
+
+    def start(self, on_packet):
+        self.on_packet = on_packet
+
+    def poll(self):
+        """Each packet is delivered as it arrives."""
 
     def _pause(self):
         self._paused.put(None)
         if self._resume.get():
-            self.send = lambda *packet: None
+            self._is_killed = True
             raise Killed
 
     def _main(self):
-        self.channel = Channel(self, cache=None)
+        self.channel = Channel(self, self.requests.append)
+        self.channel._main.pause = self._pause
         self.service = NotebookService(empty(self._shell), self._args, self.channel)
         try:
             while True:
@@ -96,21 +104,22 @@ class Worker:
 
     def _serve(self, request):
         self.channel.interrupted = False
-        if request.kind == "kcoral_request":
-            receipt = msgspec.convert(request.content["receipt"], rpc.Receipt)
-            self.service.serve_call(request.content["exchange"], receipt)
+        if not isinstance(request, Message):
+            self.service.serve_call(request)
             return
         metadata = msgspec.convert(request.metadata["kcoral"], rpc.CellMetadata)
         self._tell(request, "status", execution_state="busy")
-        with self.channel.serve(metadata.exchange):
+        code = request.content["code"]
+        with self.channel.serving_cell(metadata.stream):
+            cell = Cell(self.service, request.id, code)
             try:
-                self.service.open_cell(request.id, request.content["code"], metadata.receipt)
-                exec(request.content["code"], self._shell.user_ns)
-                self._on_run(request.content["code"])
+                cell.prepare(metadata.receipt)
+                exec(code, self._shell.user_ns)
+                self._on_run(code)
                 status = "ok"
             except (KeyboardInterrupt, Aborted):
                 status = "error"
-            self.service.close_cell(request.id * (status == "ok"))
+            cell.finish({"status": status})
         self._tell(request, "execute_reply", status=status)
         self._tell(request, "status", execution_state="idle")
 
@@ -135,6 +144,8 @@ class Link:
         self._before_step = before_step
         self._up, self._down = deque([(packets.Start(), ())]), deque()
         self._waits = 0
+        self._posted = deque()
+        self.post = self._posted.append
 
     def open(self, launcher, hello, asker, sort, watch):
         self.sort = sort
@@ -142,6 +153,9 @@ class Link:
 
     def send(self, body, payload=()):
         self._up.append((body, list(map(bytes, payload))))
+
+    def wake(self):
+        """Nothing here blocks."""
 
     def stop_faults(self):
         self.silence = 0
@@ -154,6 +168,8 @@ class Link:
             self._down.append((packets.Died("was killed"), ()))
 
     def receive(self, timeout):
+        if self._posted:
+            return self._posted.popleft()
         self._waits += 1
         assert self._waits < 1000, "The notebook waits for something that will never come."
         if self.silence and self._waits % 3 == 0:
@@ -184,7 +200,7 @@ class Link:
         elif isinstance(body, packets.Interrupt):
             self.worker.channel.interrupt()
         else:
-            self.worker.packets.append((body, payload))
+            self.worker.on_packet(body, payload)
         self.worker.advance()
 
     def _from_worker(self, body, payload=()):
@@ -225,7 +241,7 @@ class Notebook:
 
     def remote(self, code):
         request = Message.new("execute_request", {"code": code})
-        if self.session.run(request, CellOptions(1)).content["status"] != "ok":
+        if self.session.run(request, RunCell(count=1)).content["status"] != "ok":
             raise KeyboardInterrupt
 
     def local(self, code):

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire import detached, packets, rpc
+from kcoral_jupyter.wire import compression, detached, packets, rpc, transfer
 from kcoral_jupyter.wire.admin import JobOutcome, Status
 from kcoral_jupyter.wire.jobs import TOOL_TEXT
 from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.wire.link import Link, Waiter
 from kcoral_jupyter.wire.packets import Body, Ended, Frames, Packet
-from kcoral_jupyter.wire.transfer import Transfer
 from kcoral_server import tasks
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir
@@ -35,7 +35,9 @@ class DetachedJob(Session):
         request.is_ready = False
         self._outcome = session_dir.job = JobOutcome()
         self._unread: list[tuple[Packet, Frames]] = []
-        self._transfer = Transfer()
+        # The worker's one message is short, so the link needs to send it no credit.
+        self._link = Link(lambda *_: None, lambda _: None, is_client=True)
+        self._cell = self._link.open(rpc.CELL)
         self._uploaded = self._logged = 0
         self._has_answer = self._is_cell_over = False
 
@@ -56,6 +58,10 @@ class DetachedJob(Session):
             self._take_input(body, payload)
 
     def _take_input(self, chunk: packets.Chunk, payload: Frames) -> None:
+        if chunk.then == "abort":  # `Close` follows.
+            return
+        if chunk.compressed:
+            payload = [compression.expanded(payload[0])]
         if not self._uploaded:
             self.session_dir.open()
         self._uploaded += sum(map(len, payload))
@@ -64,7 +70,7 @@ class DetachedJob(Session):
         with open(self.session_dir.worker_dir / detached.REQUEST, "ab") as file:
             file.writelines(payload)
         if chunk.then == "more":
-            self.outbox.send(packets.Credit(chunk.size))
+            self.outbox.send(packets.Credit(chunk.stream, chunk.size))
             return
         self._services.connections.disconnect(self.request, QUEUED)
         self.outbox.restart()
@@ -102,16 +108,18 @@ class DetachedJob(Session):
         match body:
             case packets.Ready() if self.relay:
                 cell = Message.new("execute_request", {"code": "", "silent": True})
-                metadata = rpc.CellMetadata(1, 0, use="none", job=True, is_stored=True)
+                metadata = rpc.CellMetadata(
+                    self._cell.number, 0, use="none", job=True, is_stored=True
+                )
                 cell.metadata["kcoral"] = msgspec.to_builtins(metadata)
                 self.relay.forward(packets.Jupyter("shell"), cell.frames())
             case packets.Jupyter():
                 self._log_output(message := Message.parse(payload))
                 self._is_cell_over |= message.is_idle
             case packets.Chunk():
-                self._transfer.receive(body, payload)
-                if incoming := self._transfer.next_rpc():
-                    self._on_answer(incoming.message)
+                self._link.receive(body, payload)
+                if body.then == "end":
+                    self._on_answer(transfer.receive(self._cell, Waiter()).message)
             case packets.Died(reason):
                 self.end(f"The worker {reason}.", "failed")
 

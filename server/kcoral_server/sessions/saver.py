@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Saved
+from kcoral_jupyter.wire.packets import Body, Frames, Save, Saved
 from kcoral_server import logs
 from kcoral_server.backends.base import Allocation
 
@@ -112,8 +111,7 @@ class Saver:
         if kind is Kind.WRITTEN:
             self.on_report(Saved())
         else:
-            content = {"final": kind is Kind.FINAL, "unchanged": self.is_current}
-            self._send(Jupyter("shell"), Message.new("kcoral_save", content).frames())
+            self._send(Save(kind is Kind.FINAL, self.is_current), ())
 
     def _finish(self, report: Saved) -> None:
         request = self._requests.popleft()

@@ -217,7 +217,7 @@ class Session:
                 raise ProtocolError("A client may not publish.")
             case Jupyter("shell") if self._held_back or self._needs_new_worker():
                 self._replace_worker(relay, body, payload)
-            case _ if isinstance(body, Jupyter | packets.TransferPacket | packets.ShareMemory):
+            case _ if isinstance(body, Jupyter | packets.StreamPacket | packets.ShareMemory):
                 relay.forward(body, payload)
             case _:
                 raise ProtocolError(f"A client may not send {type(body).__name__}.")
@@ -334,7 +334,7 @@ class Session:
         """Have a running cell wait no longer for a client that is long gone."""
         assert self.relay
         self.relay.last_used = time.monotonic()
-        self.relay.send(packets.Cancel(0))
+        self.relay.send(packets.ClientAway())
         if self.relay.awaits_input:  # Any other cell runs on.
             self.relay.interrupt()
 
@@ -351,7 +351,7 @@ class Session:
             self._save(reason, "expired")
         elif relay.saver.is_ready:
             if self.outbox.silence > AWAY or reason == WAS_AWAY:
-                relay.send(packets.Cancel(0))
+                relay.send(packets.ClientAway())
             relay.saver.save(Kind.BACKUP, on_report)
 
     def _stop_cell(self, now: float) -> None:
@@ -365,7 +365,7 @@ class Session:
             self._interrupted_at = now
             self.relay.warn(f"{self.end_message.reason} The running cell is being interrupted.")
             if self.outbox.silence > AWAY:
-                self.relay.send(packets.Cancel(0))
+                self.relay.send(packets.ClientAway())
             self.relay.interrupt()
 
     # Ending
@@ -422,7 +422,7 @@ class Session:
         self._begin_ending(State.SAVING, reason, status)
         if self.relay.worker:
             self._save_failure = ""
-            self.relay.send(packets.Cancel(0))
+            self.relay.send(packets.ClientAway())
             self.relay.saver.save(Kind.FINAL, on_report)
         else:
             self._release()

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from kcoral_jupyter.display import notices
-from kcoral_jupyter.wire import jupyter, packets
+from kcoral_jupyter.wire import jupyter, packets, rpc
 from kcoral_jupyter.wire.packets import Body, Frames, Jupyter
 from kcoral_server import logs
 from kcoral_server.backends.base import Allocation, Worker
@@ -126,7 +126,9 @@ class WorkerRelay:
         header = jupyter.parse_part(payload[0]) if isinstance(body, Jupyter) else {}
         kind = header.get("msg_type")
         request = str(header.get("msg_id"))
-        if kind in (None, "comm_msg", "execute_request"):
+        # A forwarded port is no use of the session: a forgotten browser tab would keep its GPU.
+        is_call = isinstance(body, packets.Chunk) and body.opens == rpc.CALL
+        if is_call or kind in ("comm_msg", "execute_request"):
             self.last_used = time.monotonic()
         if kind == "input_reply":
             self._prompt = ()
@@ -154,7 +156,7 @@ class WorkerRelay:
         if isinstance(body, packets.Saved):
             self.saver.on_report(body)
             return
-        if self._unechoed_starts and isinstance(body, packets.TransferPacket):
+        if self._unechoed_starts and isinstance(body, packets.StreamPacket):
             return  # It was meant for the last client.
         outbox = self._outbox
         kind = message_type(body, payload)
@@ -180,7 +182,7 @@ class WorkerRelay:
 
     def _note_status(self, status: jupyter.Message, parent: bytes) -> None:
         """Follow the kernel's busy and idle messages, which mark a cell's start and end."""
-        if status.parent.get("msg_type") == "kcoral_request":
+        if status.parent.get("msg_type") == jupyter.SERVING:
             self._is_serving_rpc = not status.is_idle
             self.last_used = time.monotonic()
         if status.parent.get("msg_type") != "execute_request":

@@ -1,6 +1,19 @@
-"""What the worker does for a cell that runs in the background: it answers calls on a thread."""
+"""What the worker does for a cell that runs in the background.
+
+Values and files are synced strictly in turns, and while a cell runs, the turn is the worker's. For
+a local cell to fetch something meanwhile, the notebook borrows a turn, on a stream of its own:
+
+    notebook: whether it wants the files too  ──▶  a new thread takes the locks
+                                              ◀──  True, or False if the cell has ended
+    calls, each on its own stream            ◀──▶  that thread answers them
+    its receipt, which ends the stream        ──▶  the locks are released
+
+The cell's results wait for those locks. So they are made only when the worker knows which of its
+answers the notebook has applied.
+"""
 
 import contextlib
+import functools
 import threading
 import time
 import weakref
@@ -17,6 +30,8 @@ from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.background import BOUND, INHERITED, Failure, Reach
+from kcoral_jupyter.wire.chunks import Reader, framed
+from kcoral_jupyter.wire.link import BlockingStream, Waiter
 from kcoral_server.worker.channel import Channel, Handler
 
 _POLL = 0.02
@@ -86,25 +101,33 @@ class Background:
             if not self._objects.keys().isdisjoint(map(id, reach.mutable_objects(walk))):
                 raise CannotMove("The background cell uses it.")
 
-    def listen(self) -> None:
-        """Open a `Listen` on a new thread, as soon as the cell's code runs."""
-        threading.Thread(target=self._listen, args=[self._reach], daemon=True).start()
+    def lend_turn(self, stream: BlockingStream) -> None:
+        """Serve a stream for `rpc.TURN` on a new thread."""
+        arguments = stream, self._reach
+        threading.Thread(target=self._lend, args=arguments, name="kcoral turn", daemon=True).start()
 
-    def _listen(self, cell: Reach | None) -> None:
-        while cell and cell is self._reach:
-            with self._lock, self._channel.borrowed() as can_ask:
-                if can_ask and cell is self._reach:
-                    self._serve_calls()
-                    return
-            time.sleep(_POLL)
+    def _lend(self, stream: BlockingStream, cell: Reach | None) -> None:
+        with contextlib.suppress(KCoralError), contextlib.closing(stream):
+            request = Reader(stream.read(Waiter()))
+            with_files = request.value(bool)
+            while cell and cell is self._reach:  # Until its code begins, it waits for the GPU.
+                with self._lock, self._channel.calling(with_files) as is_running:
+                    if is_running and cell is self._reach:
+                        self._serve_turn(stream, request)
+                        return
+                time.sleep(_POLL)
+            stream.write([framed(False)], Waiter())
 
-    def _serve_calls(self) -> None:
+    def _serve_turn(self, stream: BlockingStream, request: Reader) -> None:
         replica = self._sync.replica
-        with contextlib.suppress(KCoralError):
-            ended = self._channel.ask(rpc.Listen(), meanwhile=self._answer).message
-            assert isinstance(ended, rpc.Listen)
-            replica.acknowledge(ended.receipt.ack, ended.receipt.refused)
-        replica.report_unacknowledged()
+        try:
+            grant = functools.partial(stream.write, [framed(True)], Waiter())
+            # A turn with no call may have been given up long ago, and its receipt be outdated.
+            if self._channel.serve_until_written(stream, grant, self._answer):
+                receipt = request.value(rpc.Receipt)
+                replica.acknowledge(receipt.ack, receipt.refused)
+        finally:
+            replica.report_unacknowledged()
 
 
 def _hold(obj: object) -> object:

@@ -14,6 +14,7 @@ from kcoral_jupyter.files.folder import escaped, unescaped
 from kcoral_jupyter.files.paths import is_transient, join, parent
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.wire.files import Need, Origin
+from kcoral_jupyter.wire.streams import Priority
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.children import link
 from kcoral_server.worker.file_signs import Sign
@@ -156,7 +157,7 @@ class FileRequests(access_hook.AccessListener):
             for sign, path, moved_to in need.changes:
                 self._copy.activity.note(Sign(sign), path, unescaped(moved_to))
             return True
-        with self._channel.borrowed() as can_ask:
+        with self._channel.calling(with_files=True) as can_ask:
             if not can_ask:
                 self.unsynced.missed.update(need.paths)
             elif not need.paths or any(self._lacks(path, False) for path in need.paths):
@@ -169,9 +170,9 @@ class FileRequests(access_hook.AccessListener):
         """Keep the record up to date during a run, and let the notebook fetch a cell's files."""
         if self._copy.activity.is_running:
             self._copy.scan()
-            with self._channel.borrowed() as can_ask:
+            with self._channel.calling(with_files=True) as can_ask:
                 if can_ask:
-                    self._files.exchange()
+                    self._files.exchange(priority=Priority.BULK)  # No code is waiting for them.
                     self._git.refresh_if_late()
 
     @property

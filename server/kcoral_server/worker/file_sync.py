@@ -13,6 +13,7 @@ from kcoral_jupyter.files.payload import FilePayload
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Need, Origin, Report
+from kcoral_jupyter.wire.streams import Priority
 from kcoral_server.worker import project_packages
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.copy_writer import CopyWriter
@@ -83,7 +84,12 @@ class WorkerFileSync:
             report, files = self._outgoing(message.wanted, only)
             self._channel.reply(rpc.CopyFiles(report), files)
 
-    def exchange(self, need: Need | None = None, is_before_cell: bool = False) -> dict[str, str]:
+    def exchange(
+        self,
+        need: Need | None = None,
+        is_before_cell: bool = False,
+        priority: Priority = Priority.URGENT,
+    ) -> dict[str, str]:
         """Tell the notebook any news, and do as it says. Returns why any file was not written."""
         wanted: list[str] = []
         for _ in range(_MOST_ROUNDS):
@@ -92,9 +98,10 @@ class WorkerFileSync:
                 if not (need or wanted or report.has_news):
                     return {}
                 message = rpc.CopyFiles(report, need, is_before_cell)
-                _, answer, payload, _ = self._channel.ask(message, files)
-                assert isinstance(answer, rpc.LaptopFiles)
-                writer = self._take(answer, payload)
+                with self._channel.asking(message, files, priority=priority) as received:
+                    answer = received.message
+                    assert isinstance(answer, rpc.LaptopFiles)
+                    writer = self._take(answer, received.payload)
             wanted = answer.wanted
             if not (wanted or writer.refused):
                 return writer.failures

@@ -84,7 +84,7 @@ class GitSkeletons:
             is_early = time.monotonic() < self._late_from
             if not (may_diff and (is_early or lacks_content)):
                 return
-        with self._channel.borrowed() as can_ask:
+        with self._channel.calling(with_files=True) as can_ask:
             if not can_ask:
                 if is_git and self._place.exists() and not self._asked_with:
                     raise CannotMove(

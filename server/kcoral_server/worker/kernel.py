@@ -1,6 +1,7 @@
 """ipykernel, with variables and files synced before and after each cell that a notebook sends."""
 
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
@@ -16,19 +17,21 @@ from kcoral_jupyter.errors import headline
 from kcoral_jupyter.host.private_env import is_private
 from kcoral_jupyter.interrupt_guard import InterruptGuard
 from kcoral_jupyter.syntax.registry import KCoral
-from kcoral_jupyter.wire.background import LISTEN
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jobs import STEP
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Frames, Ready
-from kcoral_jupyter.wire.rpc import SET_UP, CellMetadata, Receipt
+from kcoral_jupyter.wire.jupyter import SAVING, SERVING
+from kcoral_jupyter.wire.link import BlockingStream
+from kcoral_jupyter.wire.packets import Ready, Save
+from kcoral_jupyter.wire.rpc import CALL, TURN, CellMetadata
 from kcoral_jupyter.wire.shared_memory import Rings
 from kcoral_jupyter.wire.transfer import Aborted
 from kcoral_server.ipc.launch import WorkerArgs
 from kcoral_server.worker import gpu_state, proxy_magics
+from kcoral_server.worker.cell import Cell
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.environment import WorkerEnvironment
 from kcoral_server.worker.jobs import dispatch
+from kcoral_server.worker.main_thread import MainThread
 from kcoral_server.worker.notebook import NotebookService
 from kcoral_server.worker.server_socket import ServerSocket
 from kcoral_server.worker.upload_cache import DiskCache
@@ -54,9 +57,10 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         """Finish setting up, wait to be given to a session, and report as ready."""
         rings = Rings(args.rings, is_worker=True)
         os.close(args.rings)
-        cache = DiskCache(Path(args.cache), args.cache_bytes) if args.cache_bytes else None
-        socket = self._socket = ServerSocket(context, args.listeners["post"], rings)
-        self._channel = Channel(socket, cache)
+        cache = functools.partial(DiskCache, Path(args.cache), args.cache_bytes)
+        self._socket = ServerSocket(context, args.listeners["post"])
+        self._main_thread = MainThread(self, context, args.listeners["shell"])
+        self._channel = Channel(self._socket, self._on_request, rings, cache)
         self._saves_folder = Path(args.saves_folder)
         self._debuggers_hook = sys.breakpointhook
         sys.breakpointhook = self._breakpoint
@@ -69,26 +73,38 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         self._service = NotebookService(self.shell, args, self._channel)
         self._guard = InterruptGuard(self.shell)
         self.shell.input_transformers_post.append(self._transform)
-        self.shell_handlers["kcoral_request"] = self._serve_call
-        self.shell_handlers["kcoral_save"] = self._save
         self.shell_handlers["comm_msg"] = self._on_comm_message
-        self.control_handlers[LISTEN] = lambda *_: self._service.background.listen()
-        self.control_handlers[tunnel.KIND] = self._on_tunnel_message
-        self._tunnel = tunnel.Tunnel(self._send_for_tunnel)
         for verb in ("create", "list", "delete"):
             self.control_handlers.setdefault(f"{verb}_subshell_request", self._refuse_subshell)
         environment = Environment.here()
         environment.packages["ipykernel"] = ipykernel_internals.installed_version()
         environment = msgspec.structs.replace(environment, follows_packages=is_private(sys.prefix))
         ready = Ready(
-            environment, os.getpid(), args.folder, bool(cache), "", args.project, args.copies
+            environment,
+            os.getpid(),
+            args.folder,
+            bool(args.cache_bytes),
+            "",
+            args.project,
+            args.copies,
         )
         assigned = self._channel.await_assignment()
         self.shell.history_manager.enabled = assigned.is_proxy_kernel
         if assigned.is_proxy_kernel:
             self._config = proxy_magics.install(self._service.sync, self._service.run_magic)
         self._service.environment = WorkerEnvironment()
-        socket.send(ready)
+        self._socket.send(ready)
+
+    def _on_request(self, request: BlockingStream | Save) -> None:
+        """On the I/O thread: give each request to the thread that serves it."""
+        if isinstance(request, Save):
+            self._main_thread.submit(SAVING, lambda: self._socket.send(self._service.save(request)))
+        elif request.state.service == CALL:
+            self._main_thread.submit(SERVING, lambda: self._service.serve_call(request))
+        elif request.state.service == TURN:
+            self._service.background.lend_turn(request)
+        else:
+            tunnel.serve(request)
 
     def pre_handler_hook(self) -> None:
         """Have an interrupt be noted from the first moment of one of our requests.
@@ -113,7 +129,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         for inputs in (history.input_hist_raw, history.input_hist_parsed):  # So that `In[n]` fits.
             inputs += [""] * (metadata.count - len(inputs))
         try:
-            with self._channel.serve(metadata.exchange):
+            with self._channel.serving_cell(metadata.stream):
                 # The reply takes the pipe, which spares it a trip through ipykernel's threads.
                 await super().execute_request(self.iopub_socket, ident, parent)
         finally:
@@ -131,44 +147,41 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
             dispatch.serve(self._channel, self._announce_step, stored_in)
             return {"status": "ok", "execution_count": 0, "user_expressions": {}, "payload": []}
         cell_id = self.get_parent("shell")["header"]["msg_id"]
+        cell = Cell(self._service, cell_id, code)
         try:
-            self._service.open_cell(cell_id, code, self._metadata.receipt)
-            reply = await self._run(code, *args, **kwargs)
+            cell.prepare(self._metadata.receipt)
+            with cell.running():
+                reply = await self._run(code, *args, **kwargs)
+            reply = self._with_late_error(cell.record_set_up(reply))
         except (KeyboardInterrupt, Aborted):
             reply = self._fail(KeyboardInterrupt())
         except Exception as error:
             reply = self._fail(error)
-        self._service.close_cell(cell_id if reply["status"] == "ok" else "")
-        return reply | self._service.background.for_reply
+        return cell.finish(reply)
 
     def _announce_step(self, index: int) -> None:
         self.session.send(self.iopub_socket, STEP, {"index": index}, self.get_parent("shell"))
 
     async def _run(self, code: str, *args: Any, **kwargs: Any) -> Reply:
-        set_up = self._service.set_up
-        is_set_up = self._service.run.both
-        for_later = set_up.for_later(code) if is_set_up else ""
-        around = set_up.first_run(code) if is_set_up else contextlib.nullcontext()
-        with around, self._channel.lending():
-            try:
-                self._guard.begin_request()
-                with interrupts.installed(self._guard.on_signal):
-                    with interrupts.handled_by(self._channel.interrupt):  # It reads packets.
-                        self._channel.check()
-                    self._is_running_cell = True
-                    reply: Reply = await super().do_execute(code, *args, **kwargs)
-            finally:
-                self._is_running_cell = False
-                self._service.background.finish()
-        if is_set_up and reply["status"] == "ok":
-            set_up.record(for_later)
-            reply[SET_UP] = for_later
+        try:
+            self._guard.begin_request()
+            with interrupts.installed(self._guard.on_signal):
+                with interrupts.handled_by(self._channel.interrupt):  # It reads packets.
+                    self._channel.check()
+                self._is_running_cell = True
+                reply: Reply = await super().do_execute(code, *args, **kwargs)
+        finally:
+            self._is_running_cell = False
+        return reply
+
+    def _with_late_error(self, reply: Reply) -> Reply:
+        """A GPU reports an error only after the code that caused it has moved on."""
         late = None if self._service.is_gpu_broken else accelerator.late_error()
         if late and reply["status"] == "ok":
             return self._fail(late, "The GPU reported this when the cell's work had finished.")
         if late:
             self._service.is_gpu_broken = bool(accelerator.late_error())
-            then = gpu_state.POISONED * self._service.is_gpu_broken
+            then = gpu_state.POISONED if self._service.is_gpu_broken else ""
             self._service.sync.context.warnings.append(
                 f"The GPU also reported: {late}\n{then}".strip()
             )
@@ -250,26 +263,12 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
     def run_in_ranks(self, code: str) -> Any:
         return self._service.ranks.run(code, self._service.run.ranks or 0, self._metadata.count)
 
-    def _on_tunnel_message(self, stream: Any, ident: Any, message: Any) -> None:
-        self._tunnel.serve(message["content"], message["buffers"])
-
-    def _send_for_tunnel(self, content: dict[str, Any], buffers: Frames) -> None:
-        self.iopub_socket.writer.send([*Message.new(tunnel.KIND, content).frames(), *buffers])
-
-    def _serve_call(self, stream: Any, ident: Any, message: Any) -> None:
-        receipt = msgspec.convert(message["content"].get("receipt", {}), Receipt)
-        self._service.serve_call(message["content"]["exchange"], receipt)
-
     def _refuse_subshell(self, stream: Any, ident: Any, message: Any) -> None:
         """Refuse a request that ipykernel 6, which has no subshells, would leave unanswered."""
         why = "Subshells need ipykernel 7 or later on the worker."
         content = {"status": "error", "ename": "Unsupported", "evalue": why, "traceback": [why]}
         kind = message["header"]["msg_type"].replace("_request", "_reply")
         self.session.send(stream, kind, content, message, ident)
-
-    def _save(self, stream: Any, ident: Any, message: Any) -> None:
-        asked = message["content"]
-        self._socket.send(self._service.save(asked["final"], asked["unchanged"]))
 
     def _on_comm_message(self, stream: Any, ident: Any, message: Any) -> None:
         manager: Any = self.comm_manager

@@ -1,23 +1,19 @@
-"""What the worker does for the notebook around a cell, and between cells."""
+"""What a worker keeps for its notebook, and its answers to calls. `cell` has a cell's steps."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
 
-import comm
 import msgspec
 from msgspec.structs import replace
 
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import KCoralError, ProtocolError, UsageError, describe
 from kcoral_jupyter.files import access_hook, path_literals
-from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.analysis import cells
@@ -29,8 +25,8 @@ from kcoral_jupyter.syntax import registry
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.files import Need
-from kcoral_jupyter.wire.packets import Saved
-from kcoral_jupyter.wire.rpc import Rpc
+from kcoral_jupyter.wire.link import BlockingStream
+from kcoral_jupyter.wire.packets import Save, Saved
 from kcoral_jupyter.wire.transfer import Received
 from kcoral_server import save_files
 from kcoral_server.ipc.launch import WorkerArgs
@@ -39,7 +35,6 @@ from kcoral_server.worker.background import Background
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.children.service import Children
 from kcoral_server.worker.environment import WorkerEnvironment
-from kcoral_server.worker.measure.cell import Measurement
 from kcoral_server.worker.packages.service import WorkerPackages
 from kcoral_server.worker.project_files import PathLiterals, ProjectFiles, explain_error, open_copy
 from kcoral_server.worker.ranks.parent import Ranks
@@ -47,12 +42,9 @@ from kcoral_server.worker.recovery import Recovery
 from kcoral_server.worker.saves import Saves
 from kcoral_server.worker.set_up import SetUpCells
 
-_WANTS_TRACEBACK = re.compile(r"%(debug|tb)\b|\bpm\(|post_mortem|last_(traceback|value|exc)")
-_LIBC = ctypes.CDLL(None)
-
 
 class NotebookService:
-    """Syncs variables and files around each cell, and answers the notebook's RPCs."""
+    """The worker's variables, files, packages and saves, and the calls that use them."""
 
     def __init__(self, shell: Any, args: WorkerArgs, channel: Channel) -> None:
         self.run = rpc.RunCell()
@@ -60,16 +52,14 @@ class NotebookService:
         self.ran_callbacks: list[Any] = []
         """The callbacks of widgets that have had a message since the last turn."""
         self.environment = WorkerEnvironment()
-        self._channel = channel
+        self.channel = channel
         self._shell = shell
-        self._with_values = self._deleted = False
-        self._epoch = self._begun_cell = self._finished_cell = ""
+        self.with_values = self._deleted = False
+        self._epoch = self.begun_cell = self.finished_cell = ""
         self._names: list[str] = []
-        self._names_in_code: set[str] = set()
         self._args = args
-        self._files: ProjectFiles | None = None
-        self._cell_run = contextlib.ExitStack()
-        self._packages = WorkerPackages(channel, shell, self._warn, lambda: self._children)
+        self.files: ProjectFiles | None = None
+        self.packages = WorkerPackages(channel, shell, self._warn, lambda: self.children)
         self.sync = ShellSync(
             shell,
             is_worker=True,
@@ -81,123 +71,61 @@ class NotebookService:
         )
         shell.ast_transformers.append(PathLiterals(self.sync.context))
         self.set_up = SetUpCells(self.sync, channel, self._prepare_set_up)
-        self.background = Background(self.sync, channel, self._answer_safely)
+        self.background = Background(self.sync, channel, self._answer)
         self.ranks = Ranks(self.sync, self.set_up, self.background.paused)
-        self._recovery = Recovery(self.sync, self.set_up, self._saves)
+        self.recovery = Recovery(self.sync, self.set_up, self._saves)
         shell.builtin_trap.__enter__()  # A library that a value imports looks for `get_ipython`.
         self._memory = gpu_state.MemoryWatch()
         self._freed = False
-        self._measurement: Measurement | None = None
         registry.register_cuda(shell, self._compile)
         shell.register_magic_function(_refuse_save, "line", "kcoral_save")
 
-    # Around a cell
+    # For a cell
 
-    def open_cell(self, cell_id: str, code: str, receipt: rpc.Receipt) -> None:
-        """Take in what came with a cell, fetch what else it needs, and wait for the GPU."""
-        sync = self.sync
-        files = self._files
-        self._finished_cell = ""
-        self.background.for_reply = {}
-        sync.replica.acknowledge(receipt.ack, receipt.refused)
-        _, run, payload, _ = self._channel.receive(self._channel.serving)
-        assert isinstance(run, rpc.RunCell)
-        self.run = run
-        self._packages.follow(run.catalog)
-        if files:
-            self._cell_run.enter_context(files.running_cell())
-            payload, warnings = files.bring_up_to_date(payload)
-            sync.context.warnings += warnings
-            sync.context.arrived = [] if files.sync.absent.paths else None
-        sync.process_state.give(self.environment.accept(run.environment, sync.context.path_map))
-        if self._with_values:
-            self._receive(payload)
-        self.set_up.add(run.set_up)
-        self.set_up.run_pending()
-        if run.is_look:
-            sync.results.of_looks.add(f"_{self._shell.execution_count}")
-        wanted = sync.read(code)
-        wanted.needs.update(run.inputs)
-        wanted.names.update(run.inputs)
-        self._drop_hidden_references(wanted, keep_traceback=bool(_WANTS_TRACEBACK.search(code)))
-        if run.failures:
-            self.background.refuse_if_failed(run.failures, wanted)
-        texts = self._prepare(wanted)
-        self._names_in_code = wanted.names_in_code
-        if run.background:
-            folder = files.folder if files else Folder(sync.context.folder or Path.cwd())
-            paths = path_literals.inside(folder, texts)
-            self.background.detach(wanted, self._shell.execution_count, paths)
-        self._channel.await_lease()
-        if files:
-            self._children.publish(has_gpu=bool(self._channel.gpus))
-        sync.context.arrived = None
-        self._begun_cell = cell_id
-        self._recovery.has_settings = True
-        if run.time or run.profile:
-            self._measurement = Measurement(self._shell, code, run)
-
-    def _prepare(self, wanted: cells.CellUsage) -> list[str]:
+    def prepare(self, wanted: cells.CellUsage) -> list[str]:
         """Fetch the values, files and packages that some code needs. Returns its strings."""
         context = self.sync.context
         is_only_magics = not wanted.modules and wanted.names <= {"get_ipython"}
         usage = self.sync.before_cell(wanted, self._ask)
         texts = list(map(context.path_map.text, usage.texts))
-        if self._files:
+        if self.files:
             pickles = context.arrived or ()
             in_pickles = (name for data in pickles for name in path_literals.in_bytes(data))
-            self._files.requests.name([*texts, *in_pickles])
+            self.files.requests.name([*texts, *in_pickles])
             for module in wanted.modules:  # One of the project's is not a package's.
-                self._files.requests.before_import(module)
-        self._packages.begin_cell(wanted.modules)
+                self.files.requests.before_import(module)
+        self.packages.begin_cell(wanted.modules)
         if not is_only_magics:  # Every cell reaches the settings, and `%pip` has to run.
-            self._channel.gpu_check.before_use(usage.modules)
+            self.channel.gpu_check.before_use(usage.modules)
         return texts
 
     def _prepare_set_up(self, code: str) -> None:
         wanted = self.sync.read(code)
         wanted.trees.clear()  # A repeat must not be refused for how it numbers a set.
-        self._prepare(wanted)
-        self._channel.await_lease()
-
-    def close_cell(self, finished: str) -> None:
-        """Send a cell's results. `finished` is its id, if it ran with no error."""
-        self._finished_cell = finished
-        self.background.finish()
-        _LIBC.fflush(None)
-        measurement = self._measurement
-        self._measurement = None
-        with self._channel.replying_on_failure():
-            with self._cell_run:
-                for notice in measurement.finish() if measurement else ():
-                    self._notify(notice)
-                self.sync.after_cell()
-            if self._with_values and self._names_in_code and comm.get_comm_manager().comms:
-                # The cell's functions may be a widget's callbacks, which run as threads do.
-                self.sync.threads.give_identity(cells.CellUsage(names=self._names_in_code))
-            self._hand_over()
+        self.prepare(wanted)
+        self.channel.await_lease()
 
     def run_magic(self, name: str, line: str) -> None:
         """Have the notebook carry out a magic. It may need our help meanwhile."""
-        with self._channel.borrowed():
-            self._channel.ask(rpc.RunMagic(name, line), meanwhile=self._answer_safely)
+        with self.background.paused(), self.channel.calling(with_files=True):
+            self.channel.ask_and_serve(rpc.RunMagic(name, line), self._answer)
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         """Around code of the user's that is no cell, such as a widget's callback."""
-        return self._files.copy.running() if self._files else contextlib.nullcontext()
+        return self.files.copy.running() if self.files else contextlib.nullcontext()
 
     @functools.cached_property
-    def _children(self) -> Children:
+    def children(self) -> Children:
         """There is one for all notebooks that join, since a child may outlast each."""
         return Children(self._args.private, self._serve_child)
 
     def _serve_child(self, *request: Any) -> None:
-        files = self._files
+        files = self.files
         match request:
             case "package", module:
-                self._packages.provide(module)
+                self.packages.provide(module)
             case "command", package:
-                self._packages.provide_command(package)
+                self.packages.provide_command(package)
             case "module", module, search if files:
                 files.requests.before_import(module, search)
             case "access", method, *arguments:
@@ -206,11 +134,11 @@ class NotebookService:
                 files.requests.request(msgspec.msgpack.decode(encoded, type=Need))
 
     def _before_import(self, module: str) -> None:
-        if self._files:
-            self._files.requests.before_import(module)
+        if self.files:
+            self.files.requests.before_import(module)
 
     def _explain_error(self, error: BaseException) -> str:
-        return self._packages.explain(error) or explain_error(error, self._files, self._channel)
+        return self.packages.explain(error) or explain_error(error, self.files, self.channel)
 
     def _warn(self, text: str) -> None:
         self.sync.context.warnings.append(text)
@@ -218,33 +146,34 @@ class NotebookService:
     def _compile(self, line: str, source: str) -> None:
         from kcoral_jupyter.cuda import cell
 
-        cell.run(line, source, self._shell.user_ns, self._notify, self._fetch_files)
+        cell.run(line, source, self._shell.user_ns, self.notify, self._fetch_files)
 
     def _fetch_files(self, paths: set[str]) -> None:
-        if self._files:
-            self._files.requests.name(paths)
+        if self.files:
+            self.files.requests.name(paths)
 
-    def _notify(self, notice: Notice) -> None:
+    def notify(self, notice: Notice) -> None:
         self._shell.display_pub.publish(**notice.content())
 
     def _ask(self, delta: Delta) -> None:
-        self._receive(self._channel.ask(rpc.Sync(), delta).payload)
+        with self.channel.asking(rpc.Sync(), delta) as answer:
+            self.receive(answer.payload)
 
-    def _receive(self, payload: Reader) -> None:
+    def receive(self, payload: Reader) -> None:
         summary = self.sync.replica.receive(payload)
         self._deleted |= summary.deleted
         self.sync.arrivals.check_parts(summary.arrived)
         has_gpu = bool(os.environ.get("CUDA_VISIBLE_DEVICES"))
         self.sync.arrivals.check_devices(filter(results.is_users, summary.arrived), has_gpu)
 
-    def _hand_over(self, budget: int = BUDGET, **about_join: Any) -> None:
+    def hand_over(self, budget: int = BUDGET, **about_join: Any) -> None:
         """End the worker's turn: report what changed, with values up to `budget` bytes."""
         replica = self.sync.replica
         deltas = []
         threads = None
         ran_callbacks = self.ran_callbacks
         self.ran_callbacks = []
-        if self._with_values:
+        if self.with_values:
             if ran_callbacks:
                 replica.touch(ran_callbacks)
             threads = self.sync.threads.check()
@@ -253,18 +182,18 @@ class NotebookService:
         self._memory.after_turn(self._freed)
         self._freed = False
         done = rpc.Done()
-        if self._files:
-            report, about_files = self._files.report()
+        if self.files:
+            report, about_files = self.files.report()
             done = rpc.Done(report)
             self.sync.context.warnings += about_files
         warnings = self.sync.take_warnings()
         done = replace(done, warnings=warnings, names=self._changed_names(), **about_join)
         done = replace(done, secrets=self.environment.new_secrets(), threads=threads)
         done = replace(done, must_finish=bool(self.sync.process_state.hooks.unfinished()))
-        self._channel.reply(done, *deltas)
+        self.channel.reply(done, *deltas)
 
     def _changed_names(self) -> list[str] | None:
-        if self._with_values:
+        if self.with_values:
             return None
         self.sync.replica.names.refresh()
         names = [name for name in self.sync.replica.table.bindings if results.is_users(name)]
@@ -272,7 +201,7 @@ class NotebookService:
         self._names = names
         return None if is_same else names
 
-    def _drop_hidden_references(self, wanted: cells.CellUsage, *, keep_traceback: bool) -> None:
+    def drop_hidden_references(self, wanted: cells.CellUsage, *, keep_traceback: bool) -> None:
         """Drop old results and the last traceback, which hold tensors that the user cannot see."""
         shell = self._shell
         deleting = self._deleted or bool(wanted.deletes)
@@ -290,40 +219,38 @@ class NotebookService:
 
     # Between cells
 
-    def serve_call(self, exchange: int, receipt: rpc.Receipt) -> None:
+    def serve_call(self, stream: BlockingStream) -> None:
         """Answer an RPC that runs no cell."""
-        with self._channel.serve(exchange), self._channel.replying_on_failure():
-            _, message, payload, _ = self._channel.receive(exchange)
-            if isinstance(message, rpc.Sync):
-                self.sync.replica.acknowledge(receipt.ack, receipt.refused)
-            # A value that is freed, or peeked at, may write a file.
-            may_write = isinstance(message, rpc.Sync | rpc.Peek | rpc.Recover)
-            with self.running() if may_write else contextlib.nullcontext():
-                self._answer(message, payload)
+        self.channel.serve(stream, self._answer_between_cells)
 
-    def _answer_safely(self, received: Received) -> None:
-        with self._channel.replying_on_failure():
-            self._answer(received.message, received.payload)
+    def _answer_between_cells(self, received: Received) -> None:
+        # A value that is freed, or peeked at, may write a file.
+        may_write = isinstance(received.message, rpc.Sync | rpc.Peek | rpc.Recover)
+        with self.running() if may_write else contextlib.nullcontext():
+            self._answer(received)
 
-    def _answer(self, message: Rpc, payload: Reader) -> None:
-        reply = self._channel.reply
+    def _answer(self, received: Received) -> None:
+        message, payload, _ = received
+        reply = self.channel.reply
+        if isinstance(message, rpc.Sync):
+            self.sync.replica.acknowledge(message.receipt.ack, message.receipt.refused)
         match message:
             case rpc.Join():
                 self._join(message, payload)
             case rpc.Sync(turn=False):
-                self._receive(payload)
+                self.receive(payload)
                 self.background.check_request()
                 reply(rpc.Sync(), self.sync.replica.answer())
             case rpc.Sync(empty=empty, is_last=is_last):
                 if is_last:
                     self.sync.process_state.hooks.finish()
                 if not empty:
-                    self._receive(payload)
-                elif self._files:
-                    self._files.sync.must_report_all = True
+                    self.receive(payload)
+                elif self.files:
+                    self.files.sync.must_report_all = True
                 if self._deleted:
-                    self._drop_hidden_references(cells.CellUsage(), keep_traceback=False)
-                self._hand_over(0 if empty else BUDGET)  # A value may be what cut the last one off.
+                    self.drop_hidden_references(cells.CellUsage(), keep_traceback=False)
+                self.hand_over(0 if empty else BUDGET)  # A value may be what cut the last one off.
             case rpc.GetCheckpoint():
                 with checkpoint.taken(self.sync, checkpoint.Header(), {}) as values:
                     reply(rpc.GetCheckpoint(), values)
@@ -335,28 +262,26 @@ class NotebookService:
             case rpc.Recover():
                 self._recover(message, payload)
             case rpc.Install():
-                reply(self._packages.install(message, self._report_installing))
+                reply(self.packages.install(message, self._report_installing))
             case rpc.Peek():
                 in_rank = self.ranks.evaluate if self.ranks.are_running else None
                 reply(*peek.answer(message, payload, self.sync, in_rank, self.background.bind))
             case rpc.ListVariables():
                 reply(rpc.VariableList(self.sync.variables()))
-            case rpc.LaptopFiles() if self._files:
+            case rpc.LaptopFiles() if self.files:
                 with access_hook.suspended():
-                    self._files.sync.serve(message, payload)
-            case rpc.Failed():
-                reply(message)
+                    self.files.sync.serve(message, payload)
             case _:
                 raise ProtocolError(f"A worker cannot answer {type(message).__name__} here.")
 
     def _report_installing(self, line: str) -> None:
-        self._channel.ask(rpc.InstallProgress(line))
+        self.channel.ask(rpc.InstallProgress(line))
 
     def _join(self, join: rpc.Join, payload: Reader) -> None:
         """Begin with a notebook: resume with it, restore what was saved, or start afresh."""
-        self._channel.has_client = True
-        self._with_values = self.set_up.with_values = join.with_values
-        self._packages.follow(join.catalog)
+        self.channel.has_client = True
+        self.with_values = self.set_up.with_values = join.with_values
+        self.packages.follow(join.catalog)
         self._join_project(join)
         if not self._epoch:  # Hydra, for one, takes this for the notebook's folder.
             self._shell.user_ns["_dh"][:] = [Path.cwd()]
@@ -375,24 +300,24 @@ class NotebookService:
             lacks_values = found.header.unsaved or not (found.is_whole and found.names)
             backup_age = save_files.age(backups[0]) if lacks_values else None
         if join.with_checkpoint:
-            found.warnings += self._recovery.carry_over(payload)
+            found.warnings += self.recovery.carry_over(payload)
         self._names = []
         last_ack = self.sync.replica.ack
         self._epoch = join.resumes if found.is_resumed else join.epoch
         if not found.is_resumed:
             self.sync.attach_peer(join.environment, join.same_folder)
         self.sync.context.warnings += found.warnings
-        self._hand_over(
+        self.hand_over(
             last_ack=last_ack,
             resumed=found.is_resumed,
-            finished_cell=self._finished_cell,
+            finished_cell=self.finished_cell,
             begun_cell=begun_cell,
             backup_age=backup_age,
         )
 
     def _join_project(self, join: rpc.Join) -> None:
         context = self.sync.context
-        earlier = self._files
+        earlier = self.files
         if earlier:
             earlier.requests.close()
         assert join.project
@@ -400,9 +325,9 @@ class NotebookService:
             context.folder = Path(join.project.project.folders[0])
             return
         copy = earlier.copy if earlier else open_copy(self._args)
-        files = self._files = ProjectFiles(copy, join.project, self._channel, self._children)
+        files = self.files = ProjectFiles(copy, join.project, self.channel, self.children)
         if not earlier:
-            file_thread.start(lambda: self._files.requests.offer_changes() if self._files else None)
+            file_thread.start(lambda: self.files.requests.offer_changes() if self.files else None)
         files.sync.absent = PathSet(join.absent)
         context.folder = files.folder.root
         context.warnings += files.enter(is_first=not earlier)
@@ -410,16 +335,16 @@ class NotebookService:
 
     # Saves
 
-    def save(self, is_final: bool, is_backup_current: bool) -> Saved:
+    def save(self, request: Save) -> Saved:
         """Save for the server. A final save that has not been restored yet stays as it is."""
         try:
             if not self._saves or self._saves.has_final:
                 return Saved()
-            if is_final:
+            if request.is_final:
                 with self.running():  # Open files are flushed.
                     self.sync.process_state.hooks.finish()
-                    saved = self._saves.save_final(is_backup_current)
-                copy = self._files and self._files.copy
+                    saved = self._saves.save_final(request.is_backup_current)
+                copy = self.files and self.files.copy
                 return replace(
                     saved, has_new_files=bool(copy and (copy.unreported or copy.is_busy))
                 )
@@ -439,29 +364,29 @@ class NotebookService:
             generators=gpu_state.generators(),
             environment=self.environment.to_save(),
             set_up=list(self.set_up.has_run),
-            finished_cell=self._finished_cell,
-            begun_cell=self._begun_cell,
+            finished_cell=self.finished_cell,
+            begun_cell=self.begun_cell,
         )
 
     def _restore(self, saves: Saves, join: rpc.Join) -> checkpoint.Restored:
-        assert self._files
-        with self._files.requests.keeping_intact():  # The values suit the modules as they were.
+        assert self.files
+        with self.files.requests.keeping_intact():  # The values suit the modules as they were.
             found = saves.restore(join)
-        self._finished_cell = found.header.finished_cell
-        self._begun_cell = found.header.begun_cell or ""
-        self._recovery.note(found)
-        self._recovery.has_settings = True
+        self.finished_cell = found.header.finished_cell
+        self.begun_cell = found.header.begun_cell or ""
+        self.recovery.note(found)
+        self.recovery.has_settings = True
         return found
 
     def _recover(self, request: rpc.Recover, payload: Reader) -> None:
-        if self._with_values:
-            self._receive(payload)
+        if self.with_values:
+            self.receive(payload)
         objects = kept_objects(self._shell.user_ns)
         self.sync.replica.touch(list(objects.values()))
         delete_kept(self._shell.user_ns)
-        self._recovery.recover(request, objects)
+        self.recovery.recover(request, objects)
         del objects
-        self._hand_over()
+        self.hand_over()
 
 
 def _refuse_save(line: str) -> None:

@@ -20,7 +20,6 @@ from kcoral_jupyter.host.private_env import is_private
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.files import Report
 from kcoral_server.ipc.launch import WorkerArgs
 from kcoral_server.worker import project_packages
@@ -67,19 +66,15 @@ class ProjectFiles:
                 with self.copy.locked():
                     self.copy.remove_placeholders()
 
-    def bring_up_to_date(self, values: Reader) -> tuple[Reader, list[str]]:
-        """Before a cell, have the notebook mend the copy if need be. Returns any warnings too.
-
-        `values` may import the project's modules, so they wait in memory meanwhile.
-        """
+    def bring_up_to_date(self) -> list[str]:
+        """Before a cell, have the notebook mend the copy if need be. Returns any warnings."""
         with access_hook.suspended():
             if self.sync.may_be_outdated():
-                values = Reader(list(map(bytes, values.rest())))
                 self.sync.exchange(is_before_cell=True)
                 project_packages.provide_metadata(self.sync.view, self.copy)  # For a purge.
             import_path = project_packages.import_path(self.sync.view, self.copy)
             self._children.publish(import_path=import_path)
-            return values, self._link_aliases()
+            return self._link_aliases()
 
     def report(self) -> tuple[Report, list[str]]:
         """What the notebook is told of files at the end of a turn, and any warnings."""
@@ -170,7 +165,7 @@ def explain_error(error: BaseException, files: ProjectFiles | None, channel: Cha
 
 def _ask_about(module: str, files: ProjectFiles | None, channel: Channel) -> str:
     """What the notebook says of a module, if it is the user's own."""
-    with contextlib.suppress(KCoralError, KeyboardInterrupt), channel.borrowed() as can_ask:
+    with contextlib.suppress(KCoralError, KeyboardInterrupt), channel.calling() as can_ask:
         if can_ask and files:
             answer = channel.ask(rpc.ExplainModule(module)).message
             return "".join(answer.warnings) if isinstance(answer, rpc.Done) else ""

@@ -1,6 +1,8 @@
-"""The worker's socket to the server, for all that is not a Jupyter message."""
+"""The worker's socket to the server, and its I/O thread, for all that is not a Jupyter message."""
 
-from collections.abc import Iterator
+import select
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import zmq
@@ -8,7 +10,6 @@ import zmq
 from kcoral_jupyter import zmq_io
 from kcoral_jupyter.wire import packets
 from kcoral_jupyter.wire.packets import Body, Frames, Packet
-from kcoral_jupyter.wire.shared_memory import Rings
 
 
 def listen(socket: "zmq.Socket[Any]", listener: int) -> None:
@@ -18,22 +19,45 @@ def listen(socket: "zmq.Socket[Any]", listener: int) -> None:
 
 
 class ServerSocket:
-    """Sends and receives packets. Large chunks go through the shared memory of `rings`."""
+    """Sends packets from any thread, and delivers those that arrive, in order and under `lock`.
 
-    def __init__(self, context: "zmq.Context[Any]", listener: int, rings: Rings) -> None:
+    A packet is sent by the thread that made it. If the I/O thread had to do that, it could wait for
+    the GIL for as long as a cell's next C call lasts.
+    """
+
+    def __init__(self, context: "zmq.Context[Any]", listener: int) -> None:
+        self.lock = threading.RLock()
         self._socket = context.socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.linger = 0
         self._socket.rcvhwm = 32
-        self._rings = rings
+        self._waker = zmq_io.Waker()
         listen(self._socket, listener)
 
-    def send(self, body: Body, payload: Frames = ()) -> None:
-        body, payload = self._rings.put(body, payload)
-        zmq_io.send(self._socket, [packets.encode(Packet(body)), *payload])
+    def start(self, on_packet: Callable[[Body, Frames], None]) -> None:
+        self._on_packet = on_packet
+        descriptor = self._socket.getsockopt(zmq.FD)
+        threading.Thread(
+            target=self._run, args=[descriptor], name="kcoral link", daemon=True
+        ).start()
 
-    def receive(self, wait: bool) -> Iterator[tuple[Body, Frames]]:
-        """The packets that have arrived. With `wait`, the next one, if it comes within 50 ms."""
-        if not wait or self._socket.poll(50):
-            for frames in zmq_io.waiting(self._socket, 1 if wait else 10_000):
+    def send(self, body: Body, payload: Frames = ()) -> None:
+        with self.lock:
+            zmq_io.send(self._socket, [packets.encode(Packet(body)), *payload])
+            # ZeroMQ's descriptor signals an arrival only once, and a send may use that up.
+            if zmq_io.can_receive(self._socket):
+                self._waker.wake()
+
+    def poll(self) -> None:
+        """Deliver what has arrived, on this thread, for a caller that must not miss a packet."""
+        with self.lock:
+            for frames in zmq_io.waiting(self._socket, most=100_000):
                 packet, payload = packets.decode(frames)
-                yield self._rings.get(packet.body, payload)
+                self._on_packet(packet.body, payload)
+
+    def _run(self, descriptor: int) -> None:
+        poller = select.poll()
+        for source in (descriptor, self._waker):
+            poller.register(source, select.POLLIN)
+        while True:
+            self.poll()
+            self._waker.clear(dict(poller.poll()))

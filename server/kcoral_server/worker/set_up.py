@@ -35,7 +35,7 @@ class SetUpCells:
                 self._prepare(code)
                 with (
                     self._undone(code),
-                    self._channel.lending(),
+                    self._channel.running_code(),
                     interrupts.raising(),
                     self._muted(),
                 ):

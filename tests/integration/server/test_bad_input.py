@@ -17,7 +17,10 @@ def hello():
 
 
 def unread_by_the_worker():
-    busy = jupyter.Message.new("execute_request", {"code": "import time; time.sleep(600)"})
+    """The cell keeps the GIL, so the worker's I/O thread cannot run."""
+    busy = jupyter.Message.new(
+        "execute_request", {"code": "import ctypes; ctypes.PyDLL(None).sleep(600)"}
+    )
     yield [encode(Packet(packets.Jupyter("shell"), 1)), *busy.frames()]
     for number in range(2, 400):
         yield [encode(Packet(packets.Chunk(1, "more"), number)), bytes(1 << 20)]

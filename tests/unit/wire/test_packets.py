@@ -58,7 +58,7 @@ def test_each_message_arrives_once_and_in_order_across_drops(seed):
         [],
     )
     for count in range(300):
-        sender.add(packets.Credit(count))
+        sender.add(packets.Credit(1, count))
     while sender.unacked():
         wire += [Packet(body, number) for number, body, _ in sender.due()]
         for _ in range(min(len(wire), rng.randrange(20))):

@@ -6,9 +6,10 @@ import pytest
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.wire import compression, dedup, shared_memory
 from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
+from kcoral_jupyter.wire.link import Link, Waiter
 from kcoral_jupyter.wire.packets import Chunk
 from kcoral_jupyter.wire.rpc import RpcHeader, Sync
-from kcoral_jupyter.wire.transfer import Transfer
+from kcoral_jupyter.wire.transfer import receive
 from kcoral_server.worker.upload_cache import DiskCache
 
 TEXT = (b"the quick brown fox " * CHUNK)[:CHUNK]
@@ -100,11 +101,12 @@ def test_a_reader_keeps_no_frame_that_it_has_passed():
     class Frame(bytearray):
         pass
 
-    receiver = Transfer()
+    streams = []
+    link = Link(print, streams.append, is_client=False)
     frames = [Frame(framed(RpcHeader(Sync(), 20))), Frame(10), Frame(10)]
     first = weakref.ref(frames[1])
-    receiver.receive(Chunk(1, "end", 20), frames)
+    link.receive(Chunk(1, "end", 20, opens="call"), frames)
     del frames
-    reader = receiver.open(receiver.next_rpc(), lambda wait: None).payload
+    reader = receive(streams[0], Waiter()).payload
     reader.copy(15)
     assert first() is None

@@ -25,7 +25,7 @@ def serve(channel: Channel, announce: Callable[[int], None], stored_in: Path | N
         if stored_in:
             stored.invoke(channel, stored_in)
             return
-        _, message, payload, _ = channel.receive(channel.serving)
+        message, payload, _ = channel.receive_cell()
         match message:
             case rpc.RunProgram():
                 programs.perform(channel, payload, announce)

@@ -270,7 +270,7 @@ class WorkerPackages:
 
     def _ask(self, request: rpc.GetPackage) -> rpc.PackageFiles:
         try:
-            with self._channel.borrowed() as can_ask:
+            with self._channel.calling() as can_ask:
                 if not can_ask:
                     raise KCoralError("No cell is running. Import it in one first.")
                 answer = self._channel.ask(request).message
