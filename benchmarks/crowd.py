@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+from msgspec.structs import replace
 
 from benchmarks.bench import Bench
-from kcoral_jupyter.client.background import Failures
+from kcoral_jupyter.client import cell, lifecycle
 from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.launchers import schemes, url
-from kcoral_jupyter.client.named_environment import NamedEnvironment
-from kcoral_jupyter.client.notebook_session import NotebookSession, VariableSync
+from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.client.target import Destination, Target
+from kcoral_jupyter.client.variable_sync import VariableSync
+from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Hello
@@ -37,19 +40,22 @@ def serve(clients: int) -> float:
         os.environ["KCORAL_TOKEN"] = bench.token
         server, rng = bench.server, random.Random(clients)
 
-        def join(name: str, priority: int) -> NotebookSession:
+        def join(name: str, priority: int) -> Session:
             hello = Hello("", is_proxy_kernel=True, name=name, priority=priority)
             launcher = schemes.launcher_for(url.parse(server.url), Headless())
             project = LocalProject(server.home / "none", server.home / "none")
             project.root.mkdir(exist_ok=True)
-            helpers = VariableSync(), print, project, NamedEnvironment(()), Failures()
-            return NotebookSession(launcher, hello, Headless(), *helpers)
+            session = Session(Headless(), VariableSync(), print, print, Destination())
+            hello = replace(hello, project=project.for_server())
+            client = WorkerClient(launcher, hello, session.frontend, session.serve)
+            with session.switching_to(client, Target(launcher.address, hello, project), False):
+                return session  # It is queued, and its first cell waits for a worker.
 
-        def work(remote: NotebookSession) -> None:
+        def work(remote: Session) -> None:
             for count in range(1, CELLS + 1):
                 request = Message.new("execute_request", {"code": "pass"})
-                assert remote.run(request, RunCell(count=count)).content["status"] == "ok"
-            remote.close("release")
+                assert cell.run_steps(remote, request, RunCell(count=count))["status"] == "ok"
+            lifecycle.close(remote, "release")
 
         blockers = [server.ask("request").stdout.strip() for _ in range(SLOTS)]
         priorities = {f"client{n}": rng.choice([1, 101, 300]) for n in range(clients)}

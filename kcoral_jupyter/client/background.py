@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from kcoral_jupyter import formatting, interrupts
 from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.frontend import LiveLine, SplitFrontend
+from kcoral_jupyter.client.resume import ResumeState
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import WorkerDied, as_content
@@ -138,8 +139,7 @@ class BackgroundCell:
             self._finish("No longer followed", is_bad=True)
         except Exception as error:
             self.death = error if isinstance(error, WorkerDied) else None
-            ended = self._client.ended
-            if ended and ended.saved:
+            if self._client.was_saved:
                 self._finish("The session was saved", "The next cell that needs it rejoins it.")
             else:
                 self.error = as_content(error)
@@ -199,10 +199,19 @@ class Failures:
 
     def __init__(self) -> None:
         self.unseen: list[Failure] = []
+        self.cut_off: BackgroundCell | None = None
+        """A background cell whose end was missed, as the session was saved."""
 
     def add(self, cell: BackgroundCell) -> None:
         if failure := cell.failure():
             self.unseen.append(failure)
+
+    def settle_cut_off(self, resume: ResumeState) -> None:
+        """After a rejoin, learn how the cell that was cut off has ended."""
+        if cell := self.cut_off:
+            self.cut_off = None
+            cell.error = resume.error_of(cell.id)
+            self.add(cell)
 
     def take(self, count: int) -> None:
         """Note that the user has had the error of the cell with this number."""

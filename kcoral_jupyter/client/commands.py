@@ -1,135 +1,190 @@
-"""The `%kcoral_*` magics that use a session, and neither open nor end one."""
+"""The `%kcoral_*` magics. `syntax/magics.py` has their arguments."""
 
+import atexit
 import functools
 from argparse import Namespace
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client import file_magics, saves, trash_magic
+from kcoral_jupyter.client import connect_magic, file_magics, lifecycle, trash_magic
 from kcoral_jupyter.client.file_sync import FileSync
-from kcoral_jupyter.client.notebook_session import NotebookSession
-from kcoral_jupyter.client.states import ConnectionState
+from kcoral_jupyter.client.frontend import NotebookFrontend
+from kcoral_jupyter.client.launchers import ssh_line
+from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.client.target import Destination
+from kcoral_jupyter.client.variable_sync import VariableSync
 from kcoral_jupyter.display import notices, status
-from kcoral_jupyter.errors import imitation
+from kcoral_jupyter.errors import CannotMove, KCoralError, imitation
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.project import LocalProject
+from kcoral_jupyter.syntax import magics
 from kcoral_jupyter.syntax.options import index_options
 from kcoral_jupyter.wire import rpc
 
-if TYPE_CHECKING:
-    from kcoral_jupyter.client.manager import SessionManager
+
+def new_session(
+    frontend: NotebookFrontend,
+    variables: VariableSync,
+    rescue: Callable[[Session], None],
+    destination: Destination,
+    environment: Iterable[str] = (),
+) -> Session:
+    """A session that has these magics, and is closed when the process exits."""
+    session = Session(frontend, variables, run_magic, rescue, destination, environment)
+    atexit.register(lifecycle.close, session)
+    return session
 
 
-def facts(session: NotebookSession) -> status.Facts:
-    """What the banner shows. This does not wait for a background cell."""
-    client = session.client
-    cell = session.running
-    with interrupts.raising() if cell else session.waiting():
-        if not cell:
-            session.ensure_worker()
-        usage = client.usage()
-        worker = client.await_worker().environment
-    files = session.files
-    project = files.summary() if files else f"{session.project.root}, used in place"
-    about = client.welcome, worker, usage, client.connection.round_trip, project
-    found = status.Facts(str(session.address), *about, promised=session.packages.promised)
-    found.background = cell.describe() if cell else ""
-    return found
+def run_magic(session: Session, name: str, line: str) -> None:
+    def run() -> None:
+        _BY_NAME[name](session, magics.COMMANDS[name].read(line))
+
+    if name != "kcoral_connect":
+        lifecycle.retry_if_saved(session, run)
+        return
+    destination = session.destination
+    destination.failure = "it was interrupted"
+    try:
+        ssh_line.refuse(line)
+        lifecycle.retry_if_saved(session, run)
+    except KCoralError as error:
+        destination.failure = str(error)
+        raise
+    destination.failure = ""
+    destination.is_chosen = True
 
 
-def _status(manager: "SessionManager", args: Namespace) -> None:
-    manager.check()
-    session = manager.session
-    if manager.saved:
+def _disconnect(session: Session, args: Namespace) -> None:
+    lifecycle.check(session)
+    if session.is_saved and args.discard:
+        lifecycle.give_up_saved(session)
+        session.variables.accept_losses()
+    elif lifecycle.resume(session):
+        lifecycle.leave(session, args.discard, is_asked=True)
+    else:
+        session.note_disconnected("closed")
+        session.tell("Not connected.")
+
+
+def _restart(session: Session, args: Namespace) -> None:
+    lifecycle.connect(session)
+    discard = args.discard or not session.variables.has_variables
+    lost = lifecycle.rescue(session, discard, "%kcoral_restart")
+    with session.waiting():
+        session.packages.before_restart()
+        session.client.kill_worker()
+        session.catch_up()
+    session.tell("The worker was restarted.", lost)
+
+
+def _status(session: Session, args: Namespace) -> None:
+    lifecycle.check(session)
+    destination = session.destination
+    if session.is_saved:
         text = "The session is saved, and holds no GPU. The next cell that needs it rejoins it."
-        manager.tell(text)
-    elif not session and manager.state is ConnectionState.FAILED:
-        manager.tell("Not connected. Run %kcoral_connect.")
-    elif not session:
-        url = manager.target.url if manager.target else manager.default_address()
-        manager.tell(f"Not connected. The next remote cell connects to {url}.")
+        session.tell(text)
+    elif not session.is_open and destination.failure:
+        session.tell("Not connected. Run %kcoral_connect.")
+    elif not session.is_open:
+        url = destination.target.url if destination.target else destination.default_address()
+        session.tell(f"Not connected. The next remote cell connects to {url}.")
     elif session.client.is_down:
         silence = session.client.connection.silence
-        text = f"The link to {session.address} has been down for {silence:.0f} s. Reconnecting…"
-        manager.frontend.notify(notices.warning(text))
+        url = session.target.url
+        session.warn(f"The link to {url} has been down for {silence:.0f} s. Reconnecting…")
     elif session.running:
-        manager.frontend.notify(status.banner(facts(session)))
+        session.frontend.notify(status.banner(lifecycle.facts(session)))
     else:
         listed = session.call(rpc.ListVariables()).message
         assert isinstance(listed, rpc.VariableList)
         rows = status.name_rows(session.variables.variables(), listed.variables)
         differing = session.packages.differences()
-        manager.frontend.notify(status.banner(facts(session), rows, differing))
+        session.frontend.notify(status.banner(lifecycle.facts(session), rows, differing))
 
 
-def _save(manager: "SessionManager", args: Namespace) -> None:
-    session = manager.connected()
-    size = formatting.size(saves.save(session))
-    manager.tell(f"Session {session.id} was saved ({size}), and goes on.")
+def _save(session: Session, args: Namespace) -> None:
+    lifecycle.connect(session)
+    with session.turn():
+        if changes := session.variables.before_save():
+            session.hand_over(*changes)
+        try:
+            report = session.call(rpc.Save()).message
+            assert isinstance(report, rpc.SaveReport)
+            session.client.keep_backups()
+        except CannotMove as error:
+            raise KCoralError(f"The session was not saved, and goes on. {error}") from None
+    session.variables.note_backup()
+    for warning in report.warnings:
+        session.warn(warning)
+    session.tell(f"Session {session.id} was saved ({formatting.size(report.size)}), and goes on.")
 
 
-def _install(manager: "SessionManager", args: Namespace) -> None:
-    manager.connected().packages.install(args.names, index_options(args))
+def _install(session: Session, args: Namespace) -> None:
+    lifecycle.connect(session)
+    session.packages.install(args.names, index_options(args))
 
 
-def _wait(manager: "SessionManager", args: Namespace) -> None:
-    if manager.session and (cell := manager.session.running):
-        cell.wait()
-    failures = manager.failures()
+def _wait(session: Session, args: Namespace) -> None:
+    if session.running:
+        session.running.wait()
+    failures = lifecycle.failures(session)
     if failures.unseen:
         failure = failures.unseen[0]
         failures.take(failure.count)
         raise imitation(failure.error)
 
 
-def _cancel(manager: "SessionManager", args: Namespace) -> None:
-    if manager.session and (cell := manager.session.running):
+def _cancel(session: Session, args: Namespace) -> None:
+    if cell := session.running:
         cell.cancel()
-        manager.check()
-        manager.tell(f"Background cell [{cell.count}] was cancelled.")
+        lifecycle.check(session)
+        session.tell(f"Background cell [{cell.count}] was cancelled.")
     else:
-        manager.tell("No cell is running in the background.")
+        session.tell("No cell is running in the background.")
 
 
-def _forward(manager: "SessionManager", args: Namespace) -> None:
-    session = manager.connected()
+def _forward(session: Session, args: Namespace) -> None:
+    lifecycle.connect(session)
     if not session.running:
-        with session.waiting():
-            session.ensure_worker()
+        session.start_worker()
     is_here = session.client.launcher.same_folder and args.local in (None, args.port)
     ports = session.client.ports
     with interrupts.raising():
         is_served = ports.is_served(args.port)
         here = args.port if is_here else ports.forward(args.port, args.local)
     url = f"http://127.0.0.1:{here}"
-    manager.frontend.notify(notices.link(f"The worker's port {args.port} is at", url))
+    session.frontend.notify(notices.link(f"The worker's port {args.port} is at", url))
     if not is_served:
-        text = f"So far, nothing listens on the worker's port {args.port}. Start a server there."
-        manager.frontend.notify(notices.warning(text))
+        session.warn(
+            f"So far, nothing listens on the worker's port {args.port}. Start a server there."
+        )
 
 
 def _move_files(
-    move: Callable[[FileSync, list[str], bool], None], manager: "SessionManager", args: Namespace
+    move: Callable[[FileSync, list[str], bool], None], session: Session, args: Namespace
 ) -> None:
-    with (session := manager.connected()).waiting(), access_hook.suspended():
-        session.ensure_worker()
+    lifecycle.connect(session)
+    with access_hook.suspended(), session.turn():
         if session.files:
             move(session.files, args.paths, args.force)
         else:
-            manager.tell("The worker runs in this folder, so nothing needs to move.")
+            session.tell("The worker runs in this folder, so nothing needs to move.")
 
 
-def _trash(manager: "SessionManager", args: Namespace) -> None:
-    project = manager.target.project if manager.target else LocalProject.find()
+def _trash(session: Session, args: Namespace) -> None:
+    target = session.destination.target
+    project = target.project if target else LocalProject.find()
     with access_hook.suspended():
         if args.action == "restore":
-            manager.frontend.notify(trash_magic.restore(project, args.paths, args.version))
+            session.frontend.notify(trash_magic.restore(project, args.paths, args.version))
         else:
-            manager.frontend.notify(trash_magic.listing(project, args.paths))
+            session.frontend.notify(trash_magic.listing(project, args.paths))
 
 
-BY_NAME: dict[str, Callable[["SessionManager", Namespace], None]] = {
+_BY_NAME: dict[str, Callable[[Session, Namespace], None]] = {
+    "kcoral_connect": connect_magic.run,
+    "kcoral_disconnect": _disconnect,
+    "kcoral_restart": _restart,
     "kcoral_status": _status,
     "kcoral_save": _save,
     "kcoral_install": _install,

@@ -1,90 +1,143 @@
-"""The notebook's part in saving a session that goes on, and in getting saved values back."""
+"""`%kcoral_connect`: open a session, attach to one, or change the terms of the one that is open."""
 
 import contextlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from argparse import Namespace
+from collections.abc import Iterator
 
-from kcoral_jupyter import formatting
-from kcoral_jupyter.errors import CannotMove, KCoralError, WorkerDied
-from kcoral_jupyter.wire import rpc
+from msgspec.structs import replace
 
-if TYPE_CHECKING:
-    from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client import connect, lifecycle
+from kcoral_jupyter.client.launchers import homes
+from kcoral_jupyter.client.launchers import url as urls
+from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.client.states import ConnectionState
+from kcoral_jupyter.client.target import Target
+from kcoral_jupyter.errors import WorkerDied
+from kcoral_jupyter.files.project import LocalProject
+from kcoral_jupyter.syntax.options import resources
+from kcoral_jupyter.wire import admin, packets, rpc
+from kcoral_jupyter.wire.packets import Hello
 
 
-def save(session: "NotebookSession") -> int:
-    """Have the worker's values saved, while it goes on. Returns the size of the save."""
-    with session.waiting():
-        session.ensure_worker()
-        session.variables.before_save(session)
+def run(session: Session, args: Namespace) -> None:
+    has_one = session.connection.state is not ConnectionState.NONE
+    if not (has_one and args.attach and _is_called(session, args.attach)):
+        _connect(session, args)
+        return
+    # It attaches to the notebook's own session, whose worker may have ended unseen.
+    with _telling_losses_last(session):
         try:
-            report = session.call(rpc.Save()).message
-            assert isinstance(report, rpc.SaveReport)
-            session.client.keep_backups()
-        except CannotMove as error:
-            raise KCoralError(f"The session was not saved, and goes on. {error}") from None
-    session.variables.note_backup()
-    for warning in report.warnings:
-        session.warn(warning)
-    return report.size
-
-
-def drop_restored(session: "NotebookSession") -> None:
-    """Before the session is closed, free the disk of a save that the notebook has outdated."""
-    client = session.client
-    if client.resume.begun_cell is not None and client.is_alive and not client.is_quiet:
-        with contextlib.suppress(KCoralError), session.waiting():
-            session.exchange(rpc.DropRestored())
-
-
-def recover(session: "NotebookSession", just_joined: bool) -> None:
-    """Add the values that earlier workers have saved, and this one lacks."""
-    with session.waiting():
-        session.ensure_worker()
-        with session.variables.recovering(rpc.Recover(just_joined)) as (request, payloads):
-            session.hand_over(*payloads, message=request)
-
-
-def attach_again(session: "NotebookSession", attach: Callable[[], None]) -> None:
-    """Carry out an `--attach` to the notebook's own session, whose worker may have ended unseen.
-
-    What that has cost is told last, as only then is it known which values a save brings back.
-    """
-    session.is_being_attached = True
-    try:
-        try:
-            attach()
+            _connect(session, args)
         except WorkerDied as error:  # The attach was the first to find the worker gone.
-            if session.was_saved:
+            if session.client.was_saved:
                 raise
             session.warn(str(error))
-            attach()
+            _connect(session, args)
+
+
+@contextlib.contextmanager
+def _telling_losses_last(session: Session) -> Iterator[None]:
+    session.losses.is_postponed = True
+    try:
+        yield
     finally:
-        session.is_being_attached = False
-        if session.has_untold_loss and (lost := session.variables.losses()):
+        session.losses.is_postponed = False
+        if session.losses.is_untold and (lost := session.variables.losses()):
             session.warn(f"Not all that the last worker had has come back. {lost}")
-        session.has_untold_loss = False
+        session.losses.is_untold = False
 
 
-def offer(session: "NotebookSession", backup_age: float) -> str:
-    return f"A save from {formatting.duration(backup_age)} ago is kept. {way_back(session)}"
+def _connect(session: Session, args: Namespace) -> None:
+    asked = _target(session, args)
+    url = asked.url
+    last = session.destination.target
+    if last and last.url != url:
+        session.environment.leave_server()
+    session.environment.ask_for(args.env)
+    lifecycle.check(session)
+    was_open = session.is_open
+    if session.is_saved and session.target.url == url:
+        session.target.hello = replace(asked.hello, name="")  # The server recalls the other terms.
+        lifecycle.resume(session)
+    if session.is_open and str(session.target.url) == str(url):
+        if _describes(session, asked, args):
+            _change_terms(session, asked.hello)
+            if was_open:
+                lifecycle.show_banner(session)
+            if args.attach:
+                _recover(session, just_joined=not was_open)
+            return
+        # The open session may hold the slot or the name that is asked for.
+        if (session.target.url == url or url.is_batch) and not args.attach:
+            _validate(session, asked.hello.terms)
+            lifecycle.leave(session, discard=False)
+    lifecycle.open_session(session, asked)
+    if args.attach:
+        _recover(session, just_joined=True)
 
 
-def way_back(session: "NotebookSession") -> str:
-    """The advice for getting a session's saved values."""
-    return f"To get its values back, run `%kcoral_connect --attach {session.id}`."
+def _target(session: Session, args: Namespace) -> Target:
+    """What the line asks for. Where it is silent, earlier connections fill in."""
+    destination = session.destination
+    url = urls.parse(args.url) if args.url else destination.default_address()
+    if (args.duration or args.priority or args.env) and destination.target and not args.url:
+        url = destination.target.url
+    project = LocalProject.find(args.project, args.mount)
+    if not args.url and (visited := destination.visited.get((args.attach or "").casefold())):
+        url = visited.url
+        project = project if args.project or args.mount else visited.project
+    url = url.with_flags(args)
+    if args.attach and not args.home:
+        url = homes.with_home_of(url, args.attach)
+    names = {"name": args.name or "", "attach": args.attach or ""}
+    return Target(url, lifecycle.hello_for(session, resources(args), **names), project)
 
 
-def explain_death(session: "NotebookSession", error: WorkerDied) -> str:
-    """What the worker's end means for the user. Unless it was saved, it is forgotten too."""
-    client = session.client
-    problem = client.ended.problem if client.ended else ""
-    if session.was_saved:
-        return f"{error} {problem or 'It was saved, for the next cell that needs it.'}"
-    backup = "" if client.backup_age is None else offer(session, client.backup_age)
-    lost = session.lose_worker(backup)
-    if session.is_being_attached:
-        return f"{error}\n{problem}".strip()
-    gone = "session" if client.ended else "worker"
-    then = f"Nothing was run again. Remote cells go on with a new {gone}."
-    return "\n".join(filter(None, [str(error), problem, lost, then, backup]))
+def _describes(session: Session, asked: Target, args: Namespace) -> bool:
+    """Whether the line describes the session that is open, as on a second "Run All"."""
+    held = session.target
+    hello = asked.hello
+    names_folders = args.project or args.mount
+    if held.url != asked.url or (names_folders and not asked.project.has_folders_of(held.project)):
+        return False
+    if hello.attach:
+        return _is_called(session, hello.attach)
+    asked_terms, held_terms = (
+        replace(each.terms, priority=None, duration=None) for each in (hello, held.hello)
+    )
+    has_changes = hello.duration or hello.priority or args.env
+    if has_changes and asked_terms == admin.Resources() and not hello.name:
+        return True
+    return asked_terms == held_terms and hello.name == session.client.welcome.name
+
+
+def _is_called(session: Session, id_or_name: str) -> bool:
+    return id_or_name.casefold() in (session.id, session.client.welcome.name.casefold())
+
+
+def _validate(session: Session, terms: admin.Resources) -> None:
+    connect.send_admin_request(session.client.launcher, admin.Validate(terms), session.frontend)
+
+
+def _change_terms(session: Session, asked: Hello) -> None:
+    """Apply `--duration` and `--priority` to the session that is open."""
+    held = session.target
+    if asked.duration and held.url.is_batch:
+        if asked.duration != held.hello.duration:
+            held.hello = replace(held.hello, duration=asked.duration)
+            session.tell("A running job's time limit stays. The next job asks for the new one.")
+    elif asked.duration:
+        session.client.connection.send(packets.Extend(asked.duration))
+    if asked.priority and asked.priority != held.hello.priority:
+        _validate(session, admin.Resources(priority=asked.priority))
+        session.client.connection.send(packets.SetPriority(asked.priority))
+        for target in filter(None, (held, session.destination.target)):
+            target.hello = replace(target.hello, priority=asked.priority)
+        session.tell(f"The session's priority is {asked.priority}, for whenever it next queues.")
+
+
+def _recover(session: Session, just_joined: bool) -> None:
+    """Add the values that earlier workers have saved, and this one lacks."""
+    with session.turn(), session.variables.recovering(rpc.Recover(just_joined)) as prepared:
+        request, payloads = prepared
+        session.hand_over(*payloads, message=request)

@@ -2,10 +2,9 @@
 
 `Replication` is whether the notebook knows what the worker's variables are. It falls behind when
 the worker gets a turn to run code, and stays so if that turn's results are cut off, until they
-have been asked for again. `NotebookSession` drives it.
+have been asked for again.
 
-`ConnectionState` is what the next remote cell must do to have a session. `SessionManager`
-drives it.
+`ConnectionState` is what the next remote cell must do to have a session. `Session` has both.
 """
 
 import enum
@@ -32,7 +31,7 @@ class Replication(enum.Enum):
 
 
 REPLICATIONS: Table[Replication] = {
-    (Replication.UNJOINED, "joined"): Replication.IN_STEP,
+    (ANY, "joined"): Replication.IN_STEP,
     (Replication.IN_STEP, "handed over"): Replication.BEHIND,
     (Replication.BEHIND, "results applied"): Replication.IN_STEP,
     (ANY, "worker lost"): Replication.UNJOINED,
@@ -49,8 +48,6 @@ class ConnectionState(enum.Enum):
     """The server has saved the session and ended it, so it rejoins that."""
     UNSURE = auto()
     """Contact was lost, and the session may be alive. It tries to rejoin, and else opens one."""
-    FAILED = auto()
-    """The last `%kcoral_connect` failed, so it does not run. It might go to the wrong machine."""
 
 
 CONNECTION_STATES: Table[ConnectionState] = {
@@ -61,8 +58,6 @@ CONNECTION_STATES: Table[ConnectionState] = {
     (ConnectionState.OPEN, "lost contact"): ConnectionState.UNSURE,
     (ANY, "closed"): ConnectionState.NONE,
 }
-"""FAILED is not in the table. It is reported in place of the state while the last connect has
-failed, and the state is kept, since local cells still fetch from the earlier session."""
 
 
 class Machine(Generic[_State]):

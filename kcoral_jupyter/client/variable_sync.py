@@ -3,15 +3,11 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kcoral_jupyter.wire import rpc
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.transfer import Payload, Received
-
-if TYPE_CHECKING:
-    from kcoral_jupyter.client.notebook_session import NotebookSession
 
 
 def lost_sentence(has_save: bool) -> str:
@@ -31,25 +27,21 @@ class VariableSync:
         """How much of the worker's deltas has been applied."""
         return rpc.Receipt()
 
-    def complete_join(self, join: rpc.Join) -> rpc.Join:
-        """Add what a worker needs in order to resume with this notebook."""
-        return join
+    def complete_join(
+        self, join: rpc.Join, paths: dict[str, str]
+    ) -> tuple[rpc.Join, list[Payload]]:
+        """Add what a worker needs in order to go on with this notebook's variables.
+
+        From now on, each of the worker's folders in `paths` becomes ours in the values that arrive.
+        """
+        return join, []
 
     def start_afresh(self, join: rpc.Join, peer: Environment, folder: Path, session: str) -> None:
         """Begin with a worker that has not resumed, and so knows nothing of this notebook."""
 
-    def map_paths(self, pairs: dict[str, str]) -> None:
-        """Have each of these folders of the worker's become ours, in the values that arrive."""
-
-    def for_join(self) -> list[Payload]:
-        return []
-
-    def for_cell(self, code: str, inputs: Sequence[str]) -> list[Payload]:
-        return []
-
-    def strings_in_reach(self) -> set[str]:
-        """After `for_cell`, the strings in the code that the cell may run."""
-        return set()
+    def for_cell(self, code: str, inputs: Sequence[str]) -> tuple[list[Payload], set[str]]:
+        """The values that go with a cell, and the strings in the code that it may run."""
+        return [], set()
 
     def answer(self, request: Reader) -> list[Payload]:
         """The values that the worker asks for."""
@@ -72,9 +64,6 @@ class VariableSync:
     def variables(self) -> list[rpc.VariableInfo]:
         return []
 
-    def rescue(self, session: "NotebookSession") -> None:
-        """Fetch what only the worker has, before it is ended."""
-
     def lose_worker(self, offer: str) -> None:
         """Forget the worker. `offer` says how to get a save back."""
 
@@ -85,8 +74,9 @@ class VariableSync:
     def accept_losses(self) -> None:
         """Go on with older copies, as the user has had an error about them, or has chosen to."""
 
-    def before_save(self, session: "NotebookSession") -> None:
-        """Bring the worker up to date on what the notebook has changed."""
+    def before_save(self) -> list[Payload]:
+        """What brings the worker up to date on the notebook's changes."""
+        return []
 
     def note_backup(self) -> None:
         """Note that the session has a backup of this worker's values."""

@@ -113,6 +113,16 @@ class WorkerEvents(Waiter):
         """Whether the connection may be down. That is enough not to start waiting on it."""
         return self.connection.silence > SILENT_FOR
 
+    @property
+    def was_saved(self) -> bool:
+        """Whether the session has ended, and the server keeps its values."""
+        return bool(self.ended and self.ended.saved)
+
+    @property
+    def ended_quietly(self) -> bool:
+        """Whether the server has saved it in a way that the user need not hear of."""
+        return bool(self.ended and self.ended.is_routine)
+
     def send(self, channel: JupyterChannel, message: Message) -> None:
         """Send a Jupyter message to the worker, from any thread."""
         frames = message.frames()
@@ -127,7 +137,7 @@ class WorkerEvents(Waiter):
         self._is_closed = True
         self.link.close()
         self.ports.close()
-        if not (self.ended and self.ended.saved):
+        if not self.was_saved:
             self.banner.set_link(status.Link.LEFT if how == "keep" else status.Link.ENDED)
         self._frontend.worker_lost()
 

@@ -5,8 +5,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
+from msgspec.structs import replace
+
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.variable_sync import VariableSync, lost_sentence
 from kcoral_jupyter.errors import CannotMove, ConnectError
 from kcoral_jupyter.wire import rpc
@@ -23,15 +25,15 @@ class CarryOver(VariableSync, Payload):
         self._lost: list[str] = []
         self._file: IO[bytes] | None = None
 
-    def rescue(self, session: NotebookSession) -> None:
+    def rescue(self, session: Session) -> None:
+        """Fetch the worker's variables, before it is ended."""
         if not self._names:
             return
         if session.client.is_down:
             raise ConnectError("The link is down, so the worker's variables cannot be fetched.")
         file = tempfile.TemporaryFile()  # noqa: SIM115
         try:
-            with session.waiting():
-                session.ensure_worker()
+            with session.turn():
                 file.writelines(session.call(rpc.GetCheckpoint()).payload.rest())
         except OSError as error:
             raise CannotMove(
@@ -41,8 +43,10 @@ class CarryOver(VariableSync, Payload):
         self.size = file.tell()
         self._names = []
 
-    def for_join(self) -> list[Payload]:
-        return [self] if self._file else []
+    def complete_join(
+        self, join: rpc.Join, paths: dict[str, str]
+    ) -> tuple[rpc.Join, list[Payload]]:
+        return (replace(join, with_checkpoint=True), [self]) if self._file else (join, [])
 
     def pieces(self) -> Iterator[bytes]:
         assert self._file

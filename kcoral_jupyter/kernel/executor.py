@@ -6,8 +6,9 @@ import queue
 import re
 from typing import Any
 
-from kcoral_jupyter.client.manager import SessionManager
-from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client import cell as remote_cell
+from kcoral_jupyter.client import commands, lifecycle
+from kcoral_jupyter.client.target import Destination
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, as_content
 from kcoral_jupyter.kernel.carry_over import CarryOver
@@ -26,29 +27,31 @@ class Executor:
     """Runs each `execute_request`: its `%kcoral_*` magics here, and its code on the worker."""
 
     def __init__(self, frontend: KernelFrontend, url: str, environment: list[str]) -> None:
-        self.manager = SessionManager(frontend, CarryOver(), url, environment=environment)
+        variables = CarryOver()
+        destination = Destination(default_url=url)
+        self.session = commands.new_session(
+            frontend, variables, variables.rescue, destination, environment
+        )
         self._frontend = frontend
         self._count = 0
 
-    def connected(self, only_if_free: bool = False) -> NotebookSession:
-        """A session with a worker. If it is opened here, its banner waits for a visible cell."""
+    def connect(self, only_if_free: bool = False) -> None:
+        """Have a worker. If a session is opened here, its banner waits for a visible cell."""
+        session = self.session
         if not only_if_free:
-            if self.manager.session and (cell := self.manager.session.running):
-                cell.wait()
-            self.manager.current()
-        self._frontend.holds_notices = self.manager.session is None
+            if session.running:
+                session.running.wait()
+            lifecycle.resume(session)
+        self._frontend.holds_notices = not session.is_open
         try:
-            session = self.manager.connected(only_if_free)
+            lifecycle.connect(session, only_if_free)
         finally:
             self._frontend.holds_notices = False
-        with session.waiting():
-            session.ensure_worker()
-        session.client.await_worker()
+        session.start_worker()
         try:
             self._frontend.debugger.catch_up(functools.partial(session.client.send, "control"))
         except queue.Empty:
             self._frontend.notify(notices.warning(_NO_DEBUGGER))
-        return session
 
     def run(self, request: FrontendRequest) -> dict[str, Any]:
         """Run a cell, and return the content of its reply."""
@@ -77,9 +80,9 @@ class Executor:
         found = split.split(message.content["code"])
         for index, step in enumerate(found, 1):
             if isinstance(step, split.MagicCall):
-                self.manager.run_magic(step.name, self._expanded(step.line, count))
+                commands.run_magic(self.session, step.name, self._expanded(step.line, count))
             elif isinstance(step, split.PeekCall):
-                self.manager.retry_if_saved(functools.partial(self._peek, step))
+                lifecycle.retry_if_saved(self.session, functools.partial(self._peek, step))
             else:
                 reply = self._run_code(
                     message, count, code=step, **{} if index == len(found) else {"silent": True}
@@ -97,15 +100,16 @@ class Executor:
         if options.background:
             content["allow_stdin"] = False
         request = Message(message.header, {}, dict(message.metadata), content, message.buffers)
-        self.connected()
-        return self.manager.run_cell(request, options)
+        self.connect()
+        return remote_cell.run(self.session, request, options)
 
     def _peek(self, call: split.PeekCall) -> None:
         """Show a value, or have the worker give a name its copy once any background cell ends."""
         expression = magics.read_expression(call.expression)
-        session = self.manager.connected()
+        session = self.session
+        lifecycle.connect(session)
         try:
-            with session.beside_background():
+            with session.turn_beside_background():
                 if session.running:
                     session.running.explain_peek(expression)
                 answer = session.call(rpc.Peek(expression, bind=call.name)).message
@@ -117,7 +121,7 @@ class Executor:
 
     def _expanded(self, line: str, count: int) -> str:
         """A magic's line, with `{name}` and `$name` filled in from the worker's variables."""
-        if not self.manager.session or not re.search(r"[{$]", line):
+        if not self.session.is_open or not re.search(r"[{$]", line):
             return line
         asked = {"line": f"get_ipython().var_expand({line!r})"}
         message = Message.new("execute_request", {"silent": True, "user_expressions": asked})

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter import formatting, interrupts
+from kcoral_jupyter.client import lifecycle
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.kernel.executor import Executor
 from kcoral_jupyter.kernel.frontend import KernelFrontend
@@ -33,6 +34,7 @@ class Proxy:
         self._sockets = Sockets(connection_file, self._on_request)
         self._frontend = KernelFrontend(self._sockets)
         self._executor = Executor(self._frontend, url, environment)
+        self._session = self._executor.session
         self._queue: queue.SimpleQueue[FrontendRequest] = queue.SimpleQueue()
         self._unfinished = 0
         self._lock = threading.Lock()
@@ -50,7 +52,7 @@ class Proxy:
                 self._serve(self._queue.get(timeout=1))
                 with self._lock:
                     self._unfinished -= 1
-        self._executor.manager.close("keep")
+        lifecycle.close(self._session, "keep")
 
     # On the sockets' thread
 
@@ -58,8 +60,8 @@ class Proxy:
         frontend = self._frontend
         message = request.message
         if message.kind == "kernel_info_request":
-            session = self._executor.manager.session
-            ready = session.client.ready if session else None
+            session = self._session
+            ready = session.client.ready if session.is_open else None
             frontend.answer(request, frontend.kernel_info(ready.environment if ready else None))
         elif message.kind == "interrupt_request":
             self._interrupt()
@@ -82,11 +84,11 @@ class Proxy:
 
     def _would_wait_for_background(self, request: FrontendRequest) -> bool:
         """Whether it is a question, such as for completions, whose answer would come too late."""
-        session = self._executor.manager.session
+        session = self._session
         message = request.message
         is_question = message.kind.endswith("_request") and not _is_cell(message)
         is_in_line = request.channel == "shell" and not message.header.get("subshell_id")
-        return bool(session and session.running and is_question and is_in_line)
+        return bool(session.running and is_question and is_in_line)
 
     def _may_overtake(self, request: FrontendRequest) -> bool:
         """Whether passing a request on now keeps the order that a stock kernel would."""
@@ -94,15 +96,15 @@ class Proxy:
             return False
         if request.channel != "shell" or request.message.header.get("subshell_id"):
             return True
-        session = self._executor.manager.session
-        running = bool(session and session.client.cell)
+        session = self._session
+        running = bool(session.is_open and session.client.cell)
         return request.message.kind != "execute_request" and self._unfinished <= running
 
     def _forward(self, request: FrontendRequest) -> bool:
         """Send a request straight to the worker. False if there is none."""
-        session = self._executor.manager.session
+        session = self._session
         message = request.message
-        if not session or not session.client.is_alive:
+        if not (session.is_open and session.client.is_alive):
             return False
         header = dict(message.header)
         if (
@@ -128,8 +130,8 @@ class Proxy:
         return True
 
     def _interrupt(self) -> None:
-        session = self._executor.manager.session
-        if not self._unfinished and session:
+        session = self._session
+        if not self._unfinished and session.is_open:
             if not session.running:  # A widget's callback may be running.
                 session.client.connection.send(packets.Interrupt())
         elif hasattr(signal, "pthread_kill"):
@@ -138,7 +140,7 @@ class Proxy:
             signal.raise_signal(signal.SIGINT)  # Unlike `interrupt_main`, it ends a `time.sleep`.
 
     def _exit(self) -> None:
-        self._executor.manager.close()
+        lifecycle.close(self._session)
         self._sockets.close()
         os._exit(0)
 
@@ -158,11 +160,11 @@ class Proxy:
 
     def _connect_and_forward(self, request: FrontendRequest) -> None:
         """Forward a request, without queueing for a worker: only a cell can show that wait."""
-        session = self._executor.manager.session
-        if not (self._is_unreachable or (session and session.running)):
+        session = self._session
+        if not (self._is_unreachable or (session.running)):
             try:
                 with interrupts.raising():
-                    self._executor.connected(only_if_free=True)
+                    self._executor.connect(only_if_free=True)
             except (KCoralError, KeyboardInterrupt):
                 self._is_unreachable = True
         if not self._forward(request):

@@ -3,8 +3,9 @@
 import copy
 from typing import Any
 
+from kcoral_jupyter.client import lifecycle
 from kcoral_jupyter.client.background import Failures
-from kcoral_jupyter.client.manager import SessionManager
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, imitation
 from kcoral_jupyter.magics.local_files import shared_with_background
 from kcoral_jupyter.magics.variables import NamespaceSync
@@ -27,8 +28,8 @@ class _MustWait(Exception):
 class BesideBackground:
     """What local cells do about a cell that runs in the background, or has failed there."""
 
-    def __init__(self, manager: SessionManager, variables: NamespaceSync) -> None:
-        self._manager = manager
+    def __init__(self, session: Session, variables: NamespaceSync) -> None:
+        self._session = session
         self._variables = variables
         self._sync = variables.sync
 
@@ -37,8 +38,8 @@ class BesideBackground:
 
         Otherwise this waits for the background cell, if there is one, and returns None.
         """
-        session = self._manager.session
-        if not (session and (cell := session.running)):
+        session = self._session
+        if not (cell := session.running):
             return None
         variables = self._variables
 
@@ -54,7 +55,7 @@ class BesideBackground:
             return walk
 
         def ask(delta: Delta) -> None:
-            with session.beside_background() as is_running:
+            with session.turn_beside_background() as is_running:
                 try:
                     if is_running:
                         variables.fetch(session, delta)
@@ -82,7 +83,7 @@ class BesideBackground:
 
     def refuse_if_failed(self, wanted: CellUsage) -> None:
         """Raise, once, the error of a background cell that a local cell depends on."""
-        failures: Failures = self._manager.failures()
+        failures: Failures = lifecycle.failures(self._session)
         if not failures.unseen:
             return
         walk = self._walk(wanted)
@@ -95,12 +96,12 @@ class BesideBackground:
     def peek(self, line: str) -> Any:
         """Carry out `%kcoral_peek`."""
         expression = magics.read_expression(line)
-        session = self._manager.connected()
+        session = self._session
+        lifecycle.connect(session)
         self._variables.doubts.check(self._sync.read(expression))
         names = self._sync.read(expression).names
         try:
-            with session.beside_background():
-                session.ensure_worker()
+            with session.turn_beside_background():
                 cell = session.running
                 table = self._sync.replica.table
                 if cell:

@@ -5,8 +5,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting, ipykernel_internals
-from kcoral_jupyter.client import file_hints
-from kcoral_jupyter.client.manager import SessionManager, Target
+from kcoral_jupyter.client import cell as remote_cell
+from kcoral_jupyter.client import commands, file_hints, lifecycle
+from kcoral_jupyter.client.target import Destination, Target
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError, describe, imitation
 from kcoral_jupyter.interrupt_guard import InterruptGuard
@@ -46,8 +47,10 @@ class Extension:
             explain_error=self._explain_error,
         )
         self._variables = NamespaceSync(shell, self._frontend.notify, sync)
-        self._manager = SessionManager(self._frontend, self._variables, target=target)
-        self._local = LocalCells(shell, self._manager, self._variables, self._frontend, self._look)
+        self._session = commands.new_session(
+            self._frontend, self._variables, self._variables.rescue, Destination(target)
+        )
+        self._local = LocalCells(shell, self._session, self._variables, self._frontend, self._look)
         self._introspection = completion.Introspection(sync, comms, self._local.views)
         self._config = registry.register(shell, self._cell, self._line, self._peek, self._command)
         registry.register_cuda(shell, self._cuda)
@@ -59,8 +62,8 @@ class Extension:
 
     def close(self) -> Target | None:
         """Disconnect, and take the magics out. Returns where the user last connected."""
-        if self._manager.session:
-            self._manager.run_magic("kcoral_disconnect", "")
+        if self._session.is_open:
+            commands.run_magic(self._session, "kcoral_disconnect", "")
         self._local.close()
         self._checker.close()
         self._guard.close()
@@ -70,11 +73,11 @@ class Extension:
         self._variables.sync.close()
         self._introspection.close()
         registry.unregister(self._shell, self._config)
-        return self._manager.target
+        return self._session.destination.target
 
     def _send(self, channel: JupyterChannel, message: Message) -> bool:
-        session = self._manager.session
-        if not session or not session.client.is_alive:
+        session = self._session
+        if not (session.is_open and session.client.is_alive):
             return False
         must_queue = session.running and channel == "shell" and "subshell_id" not in message.header
         if not (must_queue and message.kind.endswith("_request")):  # Nobody would read the reply.
@@ -86,34 +89,33 @@ class Extension:
             self._local.files.before_import(module)
 
     def _explain_error(self, error: BaseException) -> str:
-        session = self._manager.session
-        if session and session.files and isinstance(error, FileNotFoundError):
+        session = self._session
+        if session.is_open and session.files and isinstance(error, FileNotFoundError):
             return file_hints.explain_missing_file(session.files.state, error)
-        return self._set_up_hint(describe(error), is_remote=False) if session else ""
+        return self._set_up_hint(describe(error), is_remote=False) if session.is_open else ""
 
     def _set_up_hint(self, error: str, is_remote: bool) -> str:
         return set_up_hints.explain(error, self._shell.history_manager.input_hist_raw, is_remote)
 
     def _command(self, name: str, line: str) -> None:
-        self._manager.run_magic(name, line)
+        commands.run_magic(self._session, name, line)
         self._local.resume()
 
     def _peek(self, line: str) -> Any:
         value = self._local.background.peek(line)
-        if not (self._manager.session and self._manager.session.running):
+        if not self._session.running:
             self._local.resume()
         return value
 
     def _cell(self, line: str, cell: str) -> Any:
         args = magics.read_cell(line)
-        session = self._manager.connected()
+        session = self._session
         if session.running:
             session.running.wait()
-            session = self._manager.connected()
+        lifecycle.connect(session)
         self._variables.check_defined(args.input, "-i")
         if args.both:  # What the worker's run changes is replaced by the notebook's copy.
-            with session.waiting():
-                session.ensure_worker()
+            session.start_worker()
             self._variables.before_cell(session, self._variables.sync.read(cell))
         self._run(
             cell,
@@ -138,7 +140,7 @@ class Extension:
     def _cuda(self, line: str, cell: str) -> None:
         """Send `%%kcoral_cuda` to the worker, which has this magic too."""
         cuda.CUDA.read(line)
-        self._manager.connected()
+        lifecycle.connect(self._session)
         self._run(f"%%{cuda.NAME} {line}\n{cell}", RunCell(count=prompt(self._shell)))
 
     def _line(self, line: str, local_ns: dict[str, Any]) -> Any:
@@ -167,9 +169,8 @@ class Extension:
         self._run(statement, RunCell(count=count, cards=False, use="none", is_look=True))
 
     def _fetch(self, names: list[str]) -> None:
-        self._variables.before_cell(
-            self._manager.connected(), CellUsage(names=set(names), needs=set(names))
-        )
+        lifecycle.connect(self._session)
+        self._variables.before_cell(self._session, CellUsage(names=set(names), needs=set(names)))
         self._variables.report()
 
     def _run(self, code: str, options: RunCell) -> None:
@@ -183,7 +184,7 @@ class Extension:
             header = self._shell.get_parent()["header"]
             request.header |= {key: header[key] for key in ("msg_id", "session") if key in header}
         cards = options.cards and self._config.cards
-        reply = self._manager.run_cell(request, replace(options, cards=cards))
+        reply = remote_cell.run(self._session, request, replace(options, cards=cards))
         self._variables.report()
         self._pass_on(reply.get("payload", ()))
         self._local.resume()

@@ -6,7 +6,8 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from kcoral_jupyter.client.manager import SessionManager
+from kcoral_jupyter.client import lifecycle
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.states import Replication
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, as_content, imitation
@@ -32,19 +33,19 @@ class LocalCells:
     def __init__(
         self,
         shell: Any,
-        manager: SessionManager,
+        session: Session,
         variables: NamespaceSync,
         frontend: ShellFrontend,
         run_remotely: Callable[[str], None],
     ) -> None:
         self._shell = shell
-        self._manager = manager
+        self._session = session
         self._variables = variables
         self._frontend = frontend
-        self.files = LocalFiles(manager)
-        self.background = BesideBackground(manager, variables)
-        self.views = VariableViews(manager, variables)
-        self._looks = LookRunner(shell, manager, variables, self._prepare_again, run_remotely)
+        self.files = LocalFiles(session)
+        self.background = BesideBackground(session, variables)
+        self.views = VariableViews(session, variables)
+        self._looks = LookRunner(shell, session, variables, self._prepare_again, run_remotely)
         self._trees: list[ast.AST] = []
         self._depth = 0
         self._events = {
@@ -75,7 +76,7 @@ class LocalCells:
         is_outermost = self._depth == 1 and not self._trees
         if self._depth:
             self._trees.append(tree)
-        is_needed = self._manager.session or self._manager.saved or self._variables.doubts
+        is_needed = self._session.is_open or self._session.is_saved or self._variables.doubts
         if is_needed and not (_ends_background(tree) or _only_attaches(tree)):
             try:
                 wanted = self._read(tree)
@@ -137,28 +138,27 @@ class LocalCells:
             or wanted.modules
         )
         if not is_inert:
-            self._manager.retry_if_saved(lambda: self._bring(wanted))
+            lifecycle.retry_if_saved(self._session, lambda: self._bring(wanted))
 
     def _bring(self, wanted: CellUsage) -> None:
         if beside := self.background.prepare(wanted):
             self.files.before_cell(beside.texts)
             return
         self.background.refuse_if_failed(wanted)
-        saved = self._manager.saved
+        session = self._session
         comms = self._frontend.comms
-        if saved and not comms.callbacks_ran:
-            usage = self._variables.prepare_alone(saved, wanted)
+        if session.is_saved and not comms.callbacks_ran:
+            usage = self._variables.prepare_alone(session, wanted)
             if usage:
                 self.files.before_cell(usage.texts)
                 return
-        if not (session := self._manager.current()):
+        if not lifecycle.resume(session):
             return
         client = session.client
         if session.replication is Replication.UNJOINED:
             if not wanted.texts or client.launcher.same_folder or client.is_quiet:
                 return
-            with session.waiting():  # A new worker can tell which files the dead one wrote.
-                session.ensure_worker()
+            session.start_worker()  # A new worker can tell which files the dead one wrote.
         is_in_step = session.replication is Replication.IN_STEP
         may_have_changed = self._variables.threads.note_cell(wanted) or comms.callbacks_ran
         if may_have_changed and is_in_step and not client.is_quiet:
@@ -196,10 +196,10 @@ class LocalCells:
         self._variables.restore_set_aside()
         self._looks.finish()
         self.files.after_cell()
-        session = self._manager.session
-        if self._manager.saved:
+        session = self._session
+        if session.is_saved:
             self._variables.sync.after_cell()
-        elif session and session.replication is not Replication.UNJOINED:
+        elif session.replication is not Replication.UNJOINED:
             try:
                 self._variables.after_cell(session)
             except KCoralError as error:

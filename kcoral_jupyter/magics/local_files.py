@@ -1,13 +1,12 @@
 """Keep the files that local cells read as new as the worker's."""
 
 import itertools
-import threading
 import time
 from collections.abc import Collection, Iterable
 
+from kcoral_jupyter.client import lifecycle
 from kcoral_jupyter.client.file_sync import FileSync
-from kcoral_jupyter.client.manager import SessionManager
-from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.worker_events import LinkQuiet
 from kcoral_jupyter.errors import CannotMove, WorkerDied
 from kcoral_jupyter.files import access_hook, path_literals, patterns, private_names, project
@@ -24,8 +23,8 @@ class LocalFiles(access_hook.AccessListener):
     It first asks the worker what has changed, as a thread or a program there may still be writing.
     """
 
-    def __init__(self, manager: SessionManager) -> None:
-        self._manager = manager
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._next_poll = 0.0
 
     def close(self) -> None:
@@ -34,44 +33,44 @@ class LocalFiles(access_hook.AccessListener):
 
     def before_cell(self, texts: Collection[str]) -> None:
         """Fetch the files that a cell's strings name, for code whose use of them cannot be seen."""
-        is_needed = self._files or (self._manager.session and self._manager.session.running)
-        if is_needed and self not in access_hook.listeners:
+        session = self._session
+        if (session.files or session.running) and self not in access_hook.listeners:
             access_hook.add(self)
-        if files := self._files:
+        if files := session.files:
             self._next_poll = 0
             with access_hook.suspended():
-                session = self._manager.session
-                if files.is_busy and session and session.client.is_alive:
+                if files.is_busy and session.client.is_alive:
                     self._poll()  # The cell's threads cannot ask.
                 if len(texts) > _MANY_TEXTS and self._poll():  # That is quicker than a search.
-                    files = self._files or files
+                    files = session.files or files
                     texts = texts if files.state.newer.paths or files.state.lost else ()
                 self._guess(files, texts)
 
     def after_cell(self) -> None:
-        if (session := self._manager.session) and session.files and not session.running:
+        session = self._session
+        if session.is_open and session.files and not session.running:
             with session.files.working():
                 session.files.notices.flush()
 
     def before_import(self, module: str) -> None:
-        session = self._manager.session or self._manager.saved
-        if not (session and session.files and session.files.state.newer.paths):
-            return
-        if session.can_call and not session.is_waiting:
+        session = self._session
+        files = session.files
+        if files and files.state.newer.paths and session.can_call and not session.is_waiting:
             with access_hook.suspended():
                 top = module.partition(".")[0]
-                names = [join(root, top) for root in project.import_roots(session.files.folder)]
+                names = [join(root, top) for root in project.import_roots(files.folder)]
                 sources = [f"{name}{end}" for name in names for end in (".py", "/**/*.py")]
                 self._fetch(sources, is_guess=False)
 
     def before_access(self, place: str, is_open: bool) -> None:
-        if not (files := self._files):
+        session = self._session
+        if not (files := session.files):
             return
         found = filter(None, (files.folder.path_of(place), files.folder.resolve(place)))
         if paths := {p for p in found if not (is_transient(p) or private_names.is_tooling(p))}:
             self._catch_up(files, paths)
             self._fetch(paths, is_guess=False)
-            if (session := self._manager.session) and session.files and session.running:
+            if session.files and session.running:
                 session.files.note_used_early(paths)
 
     def before_copy(self, place: str) -> None:
@@ -80,22 +79,17 @@ class LocalFiles(access_hook.AccessListener):
     def before_command(self, words: list[str], cwd: str) -> None:
         texts = path_literals.in_command(words)
         self._wait_for_background([*texts, *(word for text in texts for word in text.split())], cwd)
-        if files := self._files:
+        if files := self._session.files:
             self._guess(files, texts, cwd)
 
     def before_mapping(self, place: str) -> None:
-        session = self._manager.session
-        if session and session.files and (path := session.files.folder.resolve(place)):
-            session.files.state.index.mapped[path] = ""
-
-    @property
-    def _files(self) -> FileSync | None:
-        session = self._manager.session or self._manager.saved
-        return session.files if session else None
+        files = self._session.files
+        if files and (path := files.folder.resolve(place)):
+            files.state.index.mapped[path] = ""
 
     def _wait_for_background(self, texts: list[str], cwd: str) -> None:
-        session = self._manager.session
-        if not (session and (cell := session.running) and _is_cells_thread(session)):
+        session = self._session
+        if not ((cell := session.running) and session.is_main_thread):
             return
         if path := shared_with_background(session, texts, cwd):
             cell.wait(f", since this cell uses `{path}`")
@@ -133,21 +127,21 @@ class LocalFiles(access_hook.AccessListener):
                 )
 
     def _fetch(self, paths: Iterable[str], is_guess: bool) -> None:
-        session = self._manager.session or self._manager.saved
-        if not (session and session.files and session.files.has_newer(paths, is_guess=is_guess)):
+        session = self._session
+        if not (session.files and session.files.has_newer(paths, is_guess=is_guess)):
             return
-        if not _is_cells_thread(session):
+        if not session.is_main_thread:
             raise CannotMove(
                 f"The worker has a newer {min(paths)}, and only a cell's own thread can fetch it. "
                 "Run `%kcoral_fetch` for it first."
             )
         if not session.is_waiting or session.can_call:
-            self._manager.retry_if_saved(lambda: self._fetch_newer(paths, is_guess))
+            lifecycle.retry_if_saved(self._session, lambda: self._fetch_newer(paths, is_guess))
 
     def _fetch_newer(self, paths: Iterable[str], is_guess: bool) -> None:
-        if session := self._manager.current():
-            with session.beside_background(with_files=True):
-                session.ensure_worker()
+        session = self._session
+        if lifecycle.resume(session):
+            with session.turn_beside_background(with_files=True):
                 if session.files:
                     session.files.fetch_newer(paths, is_guess=is_guess)
 
@@ -156,10 +150,9 @@ class LocalFiles(access_hook.AccessListener):
 
         In a loop over many files, asking takes a tenth of the time.
         """
-        manager = self._manager
-        session = manager.session or manager.saved
+        session = self._session
         began = time.monotonic()
-        if not (session and session.files and _is_cells_thread(session)):
+        if not (session.files and session.is_main_thread):
             return True
         if began < self._next_poll or session.is_waiting or session.running:
             return True
@@ -172,24 +165,24 @@ class LocalFiles(access_hook.AccessListener):
         except LinkQuiet:
             return False
         except WorkerDied as error:
-            if not session.was_saved:
+            if not session.client.was_saved:
                 session.warn(str(error))
         if not session.client.is_alive:
-            self._ask_new_worker(session, session.files)
+            self._ask_new_worker(session.files)
         self._next_poll = began + max(_POLL_EVERY, 10 * (time.monotonic() - began))
         return True
 
-    def _ask_new_worker(self, session: NotebookSession, files: FileSync) -> None:
+    def _ask_new_worker(self, files: FileSync) -> None:
         """Start a worker, if the last one may have written files that it never reported."""
-        self._manager.check()
+        session = self._session
+        lifecycle.check(session)
         ended = session.client.ended
         may_have_news = files.may_have_missed_results() or bool(ended and ended.has_new_files)
-        if may_have_news and (current := self._manager.current()):
-            with current.waiting():
-                current.ensure_worker()
+        if may_have_news and lifecycle.resume(session):
+            session.start_worker()
 
 
-def shared_with_background(session: NotebookSession, texts: Iterable[str], cwd: str = ".") -> str:
+def shared_with_background(session: Session, texts: Iterable[str], cwd: str = ".") -> str:
     """A path that these strings name and the background cell may write, or "".
 
     That is one that the cell names too, or one that holds an earlier result.
@@ -197,7 +190,7 @@ def shared_with_background(session: NotebookSession, texts: Iterable[str], cwd: 
     cell = session.running
     files = session.files
     with access_hook.suspended():
-        folder = files.folder if files else Folder(session.project.root)
+        folder = files.folder if files else Folder(session.target.project.root)
         ours = path_literals.inside(folder, texts, cwd)
     # A listing, or a pattern that begins with `*`, would match nearly anything.
     named = cell.reach.paths if cell else []
@@ -207,7 +200,3 @@ def shared_with_background(session: NotebookSession, texts: Iterable[str], cwd: 
         if has_results or any(patterns.overlap(path, each) for each in theirs):
             return folder.shown(path)
     return ""
-
-
-def _is_cells_thread(session: NotebookSession) -> bool:
-    return threading.current_thread() is threading.main_thread() and not session.is_forked

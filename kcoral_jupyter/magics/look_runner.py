@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kcoral_jupyter.client.manager import SessionManager
+from kcoral_jupyter.client import lifecycle
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.states import Replication
 from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace import parts
@@ -30,13 +31,13 @@ class LookRunner:
     def __init__(
         self,
         shell: Any,
-        manager: SessionManager,
+        session: Session,
         variables: NamespaceSync,
         prepare: Callable[[], None],
         run_remotely: Callable[[str], None],
     ) -> None:
         self._shell = shell
-        self._manager = manager
+        self._session = session
         self._variables = variables
         self._prepare = prepare
         self._run_remotely = run_remotely
@@ -47,9 +48,8 @@ class LookRunner:
         """Rewrite a cell in place if that spares a large fetch. Returns whether it does."""
         if not cell.needs:
             return False
-        self._manager.check()
-        session = self._manager.session or self._manager.saved
-        if not session or session.replication is not Replication.IN_STEP:
+        lifecycle.check(self._session)
+        if self._session.replication is not Replication.IN_STEP:
             return False
         if not (large := parts.worth_reading_in_part(self._variables.sync.replica, cell)):
             return False
@@ -60,7 +60,7 @@ class LookRunner:
     def fetch(self) -> None:
         """Fetch the parts ahead, so that a cell which cannot have one does not begin."""
         for chain in self._looks.chains:
-            self._manager.retry_if_saved(functools.partial(self._fetch, chain))
+            lifecycle.retry_if_saved(self._session, functools.partial(self._fetch, chain))
 
     def extend(self, cell: CellUsage) -> CellUsage:
         return self._reader.extend(cell) if self._reader else cell
@@ -97,8 +97,8 @@ class LookRunner:
 
     def _ask(self, request: Callable[[], Delta], chain: Chain) -> None:
         replica = self._variables.sync.replica
-        if (session := self._manager.current()) and self._variables.sync.replica is replica:
-            self._variables.ask_for_part(session, request(), chain)
+        if lifecycle.resume(self._session) and self._variables.sync.replica is replica:
+            self._variables.ask_for_part(self._session, request(), chain)
 
     def _fetch(self, chain: Chain) -> None:
         self._current_reader().fetch(chain)

@@ -15,7 +15,7 @@ import re
 import threading
 from typing import Any
 
-from kcoral_jupyter.client.manager import SessionManager
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace import mentions, results
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -74,8 +74,8 @@ def _stand_in_class(label: str) -> type[_StandIn]:
 class VariableViews:
     """Knows which values are newer on the worker, and binds their stand-ins for a view."""
 
-    def __init__(self, manager: SessionManager, variables: NamespaceSync) -> None:
-        self._manager = manager
+    def __init__(self, session: Session, variables: NamespaceSync) -> None:
+        self._session = session
         self._variables = variables
         self._sync = variables.sync
         self._earlier_threads: set[threading.Thread] | None = None
@@ -93,9 +93,9 @@ class VariableViews:
         binding = replica.table.bindings.get(name)
         if not binding or replica.names.is_rebound(name):
             return None
-        session = self._manager.session
+        session = self._session
         reach = self._variables.threads.reach or Reach()
-        if session and session.background:
+        if session.background:
             reach = session.background.reach
         is_in_reach = name in reach.names and name not in reach.imports
         is_away = is_in_reach and name not in replica.table.unannounced

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec.structs import asdict, replace
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.states import Replication
 from kcoral_jupyter.client.variable_sync import VariableSync, lost_sentence
 from kcoral_jupyter.display import notices
@@ -77,8 +77,16 @@ class NamespaceSync(VariableSync):
     def receipt(self) -> rpc.Receipt:
         return rpc.Receipt(self.sync.replica.ack, list(self.sync.replica.table.refused))
 
-    def complete_join(self, join: rpc.Join) -> rpc.Join:
-        return replace(join, epoch=uuid.uuid4().hex, resumes=self._epoch, **asdict(self.receipt()))
+    def complete_join(
+        self, join: rpc.Join, paths: dict[str, str]
+    ) -> tuple[rpc.Join, list[Payload]]:
+        if os.name == "nt":
+            exists = access_hook.suspended()(os.path.lexists)
+            self.sync.map_paths(windows_paths.WindowsPathMap(paths, exists, self._spellings))
+        else:
+            self.sync.map_paths(PathMap(paths))
+        epoch = uuid.uuid4().hex
+        return replace(join, epoch=epoch, resumes=self._epoch, **asdict(self.receipt())), []
 
     def start_afresh(self, join: rpc.Join, peer: Environment, folder: Path, session: str) -> None:
         self.sync.attach_peer(peer, join.same_folder, folder)
@@ -88,14 +96,7 @@ class NamespaceSync(VariableSync):
         self._session = session
         self._is_first_delta = True
 
-    def map_paths(self, pairs: dict[str, str]) -> None:
-        if os.name == "nt":
-            exists = access_hook.suspended()(os.path.lexists)
-            self.sync.map_paths(windows_paths.WindowsPathMap(pairs, exists, self._spellings))
-        else:
-            self.sync.map_paths(PathMap(pairs))
-
-    def for_cell(self, code: str, inputs: Sequence[str]) -> list[Payload]:
+    def for_cell(self, code: str, inputs: Sequence[str]) -> tuple[list[Payload], set[str]]:
         self._backups.before_remote_cell()
         self._last_remote_cell = wanted = self.sync.read(code)
         self.sync.process_state.publish()
@@ -109,10 +110,7 @@ class NamespaceSync(VariableSync):
         self.sync.threads.check()
         delta = self._count(self.sync.replica.hand_over(wanted))
         wanted.objects.clear()  # It is kept until the next cell, and must keep nothing alive.
-        return [delta]
-
-    def strings_in_reach(self) -> set[str]:
-        return self._last_remote_cell.texts
+        return [delta], wanted.texts
 
     def answer(self, payload: Reader) -> list[Payload]:
         self.sync.replica.receive(payload)
@@ -168,14 +166,14 @@ class NamespaceSync(VariableSync):
     def variables(self) -> list[VariableInfo]:
         return self.sync.variables()
 
-    def rescue(self, session: NotebookSession) -> None:
+    def rescue(self, session: Session) -> None:
+        """Fetch what only the worker has, before it is ended."""
         is_behind = session.replication is Replication.BEHIND
         if session.client.is_down and (is_behind or any(self.sync.absent_and_outdated())):
             raise ConnectError("The link is down, so what only the worker holds cannot be fetched.")
         if session.client.is_down:
             return
-        with session.waiting():
-            session.ensure_worker()
+        with session.turn():
             self.exchange(session)
             names = {name for group in self.sync.absent_and_outdated() for name in group}
             in_doubt = self.sync.only_unchecked(names)
@@ -228,11 +226,11 @@ class NamespaceSync(VariableSync):
     def accept_losses(self) -> None:
         self.doubts.accept_losses()
 
-    def before_save(self, session: NotebookSession) -> None:
+    def before_save(self) -> list[Payload]:
         self.sync.process_state.publish()
         wanted = CellUsage(names=set(filter(results.is_users, self._workers_names)))
         wanted.names |= self.sync.settings()
-        session.hand_over(self.sync.replica.hand_over(wanted))
+        return [self.sync.replica.hand_over(wanted)]
 
     def note_backup(self) -> None:
         self._backups.note_backup()
@@ -248,20 +246,20 @@ class NamespaceSync(VariableSync):
 
     # For local cells
 
-    def before_cell(self, session: NotebookSession, wanted: CellUsage) -> CodeUsage:
+    def before_cell(self, session: Session, wanted: CellUsage) -> CodeUsage:
         """Fetch the variables that a local cell may read, and return all that it may use."""
         with session.waiting():
             if session.replication is Replication.BEHIND:
                 if session.client.is_quiet:
                     self._refuse_if_shared(wanted)
                 else:
-                    session.ensure_worker()
+                    session.catch_up()
             usage = self._prepare(session, wanted)
             if session.client.cancellation.was_pressed:  # No wait has noticed it.
                 raise KeyboardInterrupt
             return usage
 
-    def fetch(self, session: NotebookSession, delta: Delta) -> None:
+    def fetch(self, session: Session, delta: Delta) -> None:
         """Send a request, and apply the answer."""
         self._ask(session, delta, set())
 
@@ -282,14 +280,14 @@ class NamespaceSync(VariableSync):
             if name not in self._shell.user_ns:
                 self.sync.replica.names.bind(name, value)
 
-    def ask_for_part(self, session: NotebookSession, delta: Delta, chain: Chain) -> None:
+    def ask_for_part(self, session: Session, delta: Delta, chain: Chain) -> None:
         """Send a request for what a chain leads to, and apply the answer."""
         self._ask(session, delta, {chain.name})
         if taken := self.sync.replica.last_received.steps_taken:
             length = len(chain.steps) - len(delta.manifest.steps) + taken
             self._traffic.fetched.append(str(Chain(chain.name, chain.steps[:length])))
 
-    def prepare_alone(self, saved: NotebookSession, wanted: CellUsage) -> CodeUsage | None:
+    def prepare_alone(self, saved: Session, wanted: CellUsage) -> CodeUsage | None:
         """As `before_cell`, but None if the cell needs a variable from the saved session."""
 
         def ask(delta: Delta) -> None:
@@ -302,7 +300,7 @@ class NamespaceSync(VariableSync):
         except _NeedsWorker:
             return None
 
-    def after_cell(self, session: NotebookSession) -> None:
+    def after_cell(self, session: Session) -> None:
         """Tell the worker now of what it can free or is waiting for, and not with the next cell."""
         replica = self.sync.replica
         is_worthwhile = self.sync.after_cell() >= BUDGET or replica.table.frees_peer
@@ -315,7 +313,7 @@ class NamespaceSync(VariableSync):
         ):
             self.exchange(session)
 
-    def exchange(self, session: NotebookSession) -> None:
+    def exchange(self, session: Session) -> None:
         """Have each side learn what the other has changed."""
         with session.waiting():
             session.hand_over(self.sync.replica.hand_over(self.threads.inputs()))
@@ -337,13 +335,13 @@ class NamespaceSync(VariableSync):
         if line := traffic.line():
             self._notify(notices.quiet(line))
 
-    def _prepare(self, session: NotebookSession, wanted: CellUsage) -> CodeUsage:
+    def _prepare(self, session: Session, wanted: CellUsage) -> CodeUsage:
         return self.sync.before_cell(wanted, lambda delta: self._ask(session, delta, wanted.needs))
 
-    def _ask(self, session: NotebookSession, delta: Delta, needs: set[str]) -> None:
+    def _ask(self, session: Session, delta: Delta, needs: set[str]) -> None:
         try:
-            with session.waiting():
-                self.apply(session.call(rpc.Sync(), delta), is_late=True)
+            with session.turn():
+                self.apply(session.exchange(rpc.Sync(), delta), is_late=True)
         except Aborted as error:
             names = formatting.names(needs & self.sync.replica.table.bindings.keys())
             raise CannotMove(

@@ -16,13 +16,14 @@ import msgspec
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
+from kcoral_jupyter.client import cell as remote_cell
 from kcoral_jupyter.client import connect
-from kcoral_jupyter.client.background import Failures
 from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.launchers.url import Address
-from kcoral_jupyter.client.named_environment import NamedEnvironment
-from kcoral_jupyter.client.notebook_session import NotebookSession
+from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.states import Replication
+from kcoral_jupyter.client.target import Destination, Target
+from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace.shell_sync import ShellSync
@@ -220,17 +221,12 @@ class Notebook:
         self.variables = NamespaceSync(shells[0], frontend.notify, self.sync)
         launcher = Launcher(Address("local"))
         launcher.same_folder = True
+        self.session = Session(frontend, self.variables, id, self.variables.rescue, Destination())
+        target = Target(launcher.address, packets.Hello(""), LocalProject(folder, folder))
         with mock.patch.object(connect, "open_connection", self.link.open):
-            self.session = NotebookSession(
-                launcher,
-                packets.Hello(""),
-                frontend,
-                self.variables,
-                id,
-                LocalProject(folder, folder),
-                NamedEnvironment(()),
-                Failures(),
-            )
+            client = WorkerClient(launcher, target.hello, frontend, self.session.serve)
+        with self.session.switching_to(client, target, is_rejoin=False):
+            pass  # The first cell joins the worker, so that faults can happen there too.
 
     def close(self):
         self.link.kill()
@@ -241,7 +237,7 @@ class Notebook:
 
     def remote(self, code):
         request = Message.new("execute_request", {"code": code})
-        if self.session.run(request, RunCell(count=1)).content["status"] != "ok":
+        if remote_cell.run_steps(self.session, request, RunCell(count=1))["status"] != "ok":
             raise KeyboardInterrupt
 
     def local(self, code):

@@ -1,0 +1,35 @@
+"""Where a notebook's sessions are opened."""
+
+from dataclasses import dataclass, field
+
+from kcoral_jupyter.client.launchers import url as urls
+from kcoral_jupyter.client.launchers.address import Address
+from kcoral_jupyter.files.project import LocalProject
+from kcoral_jupyter.wire.packets import Hello
+
+
+@dataclass
+class Target:
+    """Where a session is opened, on what terms, and with which folders."""
+
+    url: Address
+    hello: Hello
+    project: LocalProject
+
+
+@dataclass
+class Destination:
+    """What the user has said about where cells are to go."""
+
+    target: Target | None = None
+    """Where the user last connected. No cell ever goes anywhere else."""
+    default_url: str = ""
+    is_chosen: bool = False
+    """Whether a `%kcoral_connect` has succeeded."""
+    failure: str = ""
+    """Why the last `%kcoral_connect` failed. Remote cells then do not run, lest they go astray."""
+    visited: dict[str, Target] = field(default_factory=dict)
+    """Where each session was, by id and by name, for an `--attach` with no URL."""
+
+    def default_address(self) -> Address:
+        return urls.parse(self.default_url) if self.default_url else urls.default()
