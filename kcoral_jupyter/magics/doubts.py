@@ -62,7 +62,8 @@ class Doubts:
             in_threads = {tracked.key for tracked in walk.known}.intersection(threads.objects)
             if not (stale or in_threads or (name in threads.names and results.is_users(name))):
                 continue
-            was = "may have been" if all(item.unchecked for item in table.get_all(stale)) else "was"
+            is_certain = not all(item.possibly_changed for item in table.get_all(stale))
+            was = "was" if is_certain else "may have been"
             text = f"A change to `{results.spelling(name)}` {was} lost with the worker. {advice}"
             for holder in self._holders(name):
                 self._last_outdated.append(holder)

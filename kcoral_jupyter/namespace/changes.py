@@ -58,7 +58,7 @@ class ChangeFinder:
         unchanged = []
         for item in items:
             if item not in affordable or snapshotter.is_changed(item):
-                table.mark_changed_in_place(item, unchecked=item not in affordable)
+                table.mark_changed_in_place(item, possibly=item not in affordable)
             else:
                 unchanged.append(item)
         self._names.to_check.clear()
@@ -73,17 +73,19 @@ class ChangeFinder:
         table = self._table
         counts = zip(list(table.held), refcounts(table.held), strict=True)
         alone = (number for number, count in counts if count <= ALONE + (number in table.pinned))
-        orphans = {item.key for item in table.get_all(alone) if item.unchecked} - self._orphans
+        orphans = {item.key for item in table.get_all(alone) if item.possibly_changed}
+        orphans -= self._orphans
         if not orphans:
             return
         self._orphans = self._orphans & table.held.keys() | orphans
-        owners = [i for i in table.all_items() if i.unchecked and not orphans.isdisjoint(i.refs)]
+        suspects = (item for item in table.all_items() if item.possibly_changed)
+        owners = [item for item in suspects if not orphans.isdisjoint(item.refs)]
         delta.snapshotter.scan(owners)
         for owner in filter(delta.snapshotter.is_changed, owners):
             table.mark_changed_in_place(owner)
             dropped = table.closure(ref for ref in owner.refs if ref in orphans)
             delta.confirm(
-                [each for each in dropped if each.unchecked and each.key not in delta.keys]
+                [each for each in dropped if each.possibly_changed and each.key not in delta.keys]
             )
 
     def reached_classes(self) -> dict[TrackedObject, type]:

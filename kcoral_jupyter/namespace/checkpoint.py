@@ -5,15 +5,17 @@ model. So objects are saved under the numbers that the notebook knows them by, w
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, field
 
 from kcoral_jupyter.namespace.delta import reader
+from kcoral_jupyter.namespace.delta.writer import UNSENT
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.snapshot import Snapshotter, Unsendable, has_drifted
-from kcoral_jupyter.namespace.table import Binding, Key, SyncStatus, Table, TrackedObject
+from kcoral_jupyter.namespace.table import Key, SyncStatus, Table, TrackedObject
+from kcoral_jupyter.values.context import Context
 
 KEPT = "_kcoral_kept_"
 """The prefix of temporary names for saving objects that only the notebook may have a name for."""
@@ -35,8 +37,8 @@ class _SavedState(Struct):
     unannounced: list[str | int]
     refused: list[str | int]
     dropped: list[int]
-    unchecked: list[str | int] = []
-    """What the notebook takes to be unchecked, and was found unchanged as it was saved."""
+    possibly_changed: list[str | int] = field(default_factory=list, name="unchecked")
+    """What the notebook takes to be possibly changed, and the save found unchanged."""
 
 
 class TableCheckpoint(Struct):
@@ -53,31 +55,34 @@ class TableCheckpoint(Struct):
     weakly_known: list[int]
 
 
-def suspend(replica: Replica, start_afresh: Callable[[], Replica]) -> TableCheckpoint:
-    """Record a replica's table, and have `start_afresh` replace the replica.
+def suspend(replica: Replica, context: Context, writer: Table) -> TableCheckpoint:
+    """Record a replica's table, which stays as it is, and give its numbers to another table.
 
-    Afterwards, a hand-over of every name by the fresh replica has all that must be saved.
+    `writer` is the table of a new replica, whose hand-over of every name then has all that must be
+    saved. `context` is a copy of the replica's own, for the comparisons.
     """
-    context = replica.context
-    table = replica.table
     replica.names.refresh()
-    _check_unchecked(replica)
-    digests = _make_digests(replica)
+    table = replica.table.copy()
+    _compare_possibly_changed(context, table)
+    digests = _make_digests(context, table)
     undelivered = _state(table, digests)
-    replica.assume_delivered()
+    if replica.unacknowledged:
+        replica.unacknowledged.rehearse_delivery(table)
     for item in table.all_items():
         if item.status is SyncStatus.SHARED and has_drifted(context, table, item):  # By a thread.
             table.mark_changed(item)
             undelivered.unannounced.append(item.key)
-    delivered = _state(table, digests | _make_digests(replica))
+    delivered = _state(table, digests | _make_digests(context, table))
     known = table.targets(key for key in table.objects if key > 0)
     nameless = known.keys() & {*table.held, *table.kept_for_peer, *undelivered.unannounced}
     bind_kept(context.namespace, {number: known[number] for number in nameless})
-    fresh = start_afresh().table
-    fresh.next_number = table.next_number
+    writer.next_number = table.next_number
     for number, obj in known.items():
-        fresh.add(obj, SyncStatus.PRIVATE, number)
+        writer.add(obj, SyncStatus.PRIVATE, number)
     extras = list(table.kept_for_peer), list(table.weakly_known)
+    table.pinned.clear()  # The copy may be a cycle, and must not keep the user's values alive.
+    table.held.clear()
+    table.kept_for_peer.clear()
     return TableCheckpoint(replica.serial, replica.ack, undelivered, delivered, *extras)
 
 
@@ -91,34 +96,23 @@ def resume(replica: Replica, saved: TableCheckpoint, ack: int, refused: Iterable
     replica.serial = saved.serial
     replica.ack = saved.ack
     _take_baselines(replica)
-    unchecked = set(state.unchecked).difference(refused)
+    possibly_changed = set(state.possibly_changed).difference(refused)
     table.unannounced.clear()
     table.refused = set(state.refused)
     table.dropped = set(state.dropped)
-    for number, tracked in list(table.objects.items()):
-        if tracked.status is SyncStatus.STALE:  # It did not survive the trip.
-            table.dropped.add(number)
-            continue
-        tracked.status = SyncStatus[state.objects.get(number, "PRIVATE")]
-        if tracked.status in (SyncStatus.PRIVATE, SyncStatus.AHEAD) and number not in unchecked:
-            tracked.hashes = None  # They are of what it is now, and not of what the notebook has.
-    for tracked in filter(None, map(table.objects.get, state.remade)):
-        tracked.make_digest = None
-    table.dropped |= state.objects.keys() - table.objects.keys()
-    _resume_names(replica, state)
+    _resume_objects(table, state, possibly_changed)
+    _resume_names(table, state)
     for item in table.get_all([*refused, *state.unannounced]):
         if item.status is SyncStatus.SHARED:
-            item.status = SyncStatus.AHEAD
-            if isinstance(item, TrackedObject):
-                item.hashes = item.make_digest = None
+            table.mark_undelivered(item)
     for key in state.unannounced:
         if (changed := table.get(key)) and changed.status is not SyncStatus.STALE:
             table.mark_changed(changed)
         elif isinstance(key, str) and not changed:
-            table.unannounced[key] = Binding(key, SyncStatus.PRIVATE)
+            table.mark_deleted(key)
     table.note_unshared_parts(table.all_items())
-    for item in table.get_all(unchecked):
-        item.unchecked = item.status is SyncStatus.AHEAD
+    for item in table.get_all(possibly_changed):
+        table.restore_status(item, item.status, possibly=True)
     table.held = table.targets(k for k, e in table.objects.items() if e.status is SyncStatus.AHEAD)
     table.kept_for_peer = table.targets(saved.kept_for_peer)
     table.weakly_known = set(saved.weakly_known)
@@ -151,23 +145,35 @@ def release_kept(replica: Replica) -> None:
         replica.names.unbind(name)
 
 
-def _resume_names(replica: Replica, state: _SavedState) -> None:
-    table = replica.table
+def _resume_objects(table: Table, state: _SavedState, possibly_changed: set[Key]) -> None:
+    for number, tracked in list(table.objects.items()):
+        if tracked.status is SyncStatus.STALE:  # The object could not be rebuilt.
+            table.dropped.add(number)
+            continue
+        table.restore_status(tracked, SyncStatus[state.objects.get(number, "PRIVATE")])
+        if tracked.status in UNSENT and number not in possibly_changed:
+            tracked.hashes = None  # They describe the restored memory, and not the notebook's.
+    for tracked in filter(None, map(table.objects.get, state.remade)):
+        tracked.make_digest = None
+    table.dropped |= state.objects.keys() - table.objects.keys()
+
+
+def _resume_names(table: Table, state: _SavedState) -> None:
     for name, was in state.names.items():
         binding = table.bindings.get(name)
-        status = SyncStatus[was.status]
-        if not binding or binding.status is SyncStatus.STALE:  # It was not saved, or not restored.
+        if binding and binding.status is not SyncStatus.STALE:
+            table.restore_status(binding, SyncStatus[was.status])
+            binding.type_name = was.type_name
+            binding.size = was.size
+            binding.conflict = was.conflict
+        elif SyncStatus[was.status] is SyncStatus.AHEAD:  # The only current value is lost.
             table.bindings.pop(name, None)
-            if status is SyncStatus.AHEAD:
-                table.unannounced[name] = Binding(name, SyncStatus.PRIVATE)
-                continue
+            table.mark_deleted(name)
+            continue
+        else:  # The value was not saved, or not restored, and the notebook can send it again.
+            binding = table.add_stale_name(name, was.type_name, was.size, was.conflict)
             table.refused.add(name)
-            binding = table.bindings[name] = Binding(name, status := SyncStatus.STALE)
-        binding.status = status
-        binding.type_name = was.type_name
-        binding.size = was.size
         binding.in_place = was.in_place
-        binding.conflict = was.conflict
 
 
 def _take_baselines(replica: Replica) -> None:
@@ -182,21 +188,21 @@ def _take_baselines(replica: Replica) -> None:
     replica.context.scratch.clear()
 
 
-def _check_unchecked(replica: Replica) -> None:
-    """Compare what is unchecked, since the baselines are not saved."""
-    items = [item for item in replica.table.all_items() if item.unchecked]
-    snapshotter = Snapshotter(replica.context, replica.table)
+def _compare_possibly_changed(context: Context, table: Table) -> None:
+    """Compare what is possibly changed now, since the baselines are not saved."""
+    items = [item for item in table.all_items() if item.possibly_changed]
+    snapshotter = Snapshotter(context, table)
     snapshotter.scan(items)
-    for item in items:
-        item.unchecked = not snapshotter.is_changed(item)
+    for item in filter(snapshotter.is_changed, items):
+        table.confirm_change(item)
     snapshotter.clean_up()
 
 
-def _make_digests(replica: Replica) -> dict[int, int]:
-    """How each object that has changed would be made now."""
-    ahead = (e for e in replica.table.objects.values() if e.status is SyncStatus.AHEAD)
-    changed = [tracked for tracked in ahead if not tracked.unchecked]
-    snapshotter = Snapshotter(replica.context, replica.table)
+def _make_digests(context: Context, table: Table) -> dict[int, int]:
+    """Return, for each object that has changed, the digest of how it would be made now."""
+    ahead = (each for each in table.objects.values() if each.status is SyncStatus.AHEAD)
+    changed = [tracked for tracked in ahead if not tracked.possibly_changed]
+    snapshotter = Snapshotter(context, table)
     found = {}
     snapshotter.scan(changed)
     for tracked in changed:
@@ -223,5 +229,5 @@ def _state(table: Table, digests: dict[int, int]) -> _SavedState:
         list(table.unannounced),
         list(table.refused),
         list(table.dropped),
-        [item.key for item in table.all_items() if item.unchecked],
+        [item.key for item in table.all_items() if item.possibly_changed],
     )

@@ -47,13 +47,13 @@ class DriftFinder:
         if has_background or self.had_background:
             self.note_unanalysed_code()
         self.had_background = has_background
-        roots = [item for item in table.get_all(stale) if item.unchecked]
+        roots = [item for item in table.get_all(stale) if item.possibly_changed]
         last = {root: self._compared_at.get(root.key, _Activity()) for root in roots}
         due = [root for root in roots if last[root] != self._activity]
         is_all_due = any(last[root].unanalysed != self._activity.unanalysed for root in due)
         codecs = Codecs()
         for item in {*due, *table.closure(ref for root in due for ref in root.refs)}:
-            is_due = item.unchecked and (is_all_due or self._is_exposed(item, codecs))
+            is_due = item.possibly_changed and (is_all_due or self._is_exposed(item, codecs))
             if is_due and has_drifted(self._context, table, item):
                 table.mark_changed_in_place(item)
         self._compared_at |= {root.key: self._activity for root in due}

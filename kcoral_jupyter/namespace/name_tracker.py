@@ -122,7 +122,7 @@ class NameTracker:
         if value is not _ABSENT and self._travels(name, value):
             self._table.add_name(name, type_name_of(value))
         elif was_known:
-            self._table.unannounced[name] = Binding(name, SyncStatus.PRIVATE)
+            self._table.mark_deleted(name)
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:

@@ -9,7 +9,7 @@ import contextlib
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kcoral_jupyter import interrupts
@@ -27,7 +27,7 @@ from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.drift import DriftFinder
 from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.process_state import assignments
-from kcoral_jupyter.namespace.process_state.sync import ProcessState
+from kcoral_jupyter.namespace.process_state.sync import PeerSettings
 from kcoral_jupyter.namespace.snapshot import Snapshotter
 from kcoral_jupyter.namespace.table import (
     Binding,
@@ -63,7 +63,7 @@ class Replica:
         context: Context,
         is_worker: bool,
         travels: Callable[[str, Any], bool] = lambda name, value: not name.startswith("__"),
-        process_state: ProcessState | None = None,
+        settings: PeerSettings | None = None,
         drop_references: Callable[[set[TrackedObject]], None] = lambda objects: None,
         free_memory: Callable[[], int] | None = None,
         budgets: Budgets = Budgets(),  # noqa: B008
@@ -72,7 +72,7 @@ class Replica:
         self.budgets = budgets
         self.table = Table(first_number=2 if is_worker else 1)
         self._is_worker = is_worker
-        self._process_state = process_state
+        self._settings = settings
         self._drop_references = drop_references
         self.names = NameTracker(context.namespace, self.table, travels)
         self.changes = ChangeFinder(context, self.table, self.names)
@@ -93,7 +93,8 @@ class Replica:
         """The serial number of the last delta that was applied here."""
         self.in_background = False
         """Whether the worker's cell runs in the background. Neither side reports changes then."""
-        self._pending: Delta | None = None
+        self.unacknowledged: Delta | None = None
+        """The last delta that was written here, until the peer says that it has applied it."""
 
     # Around a cell
 
@@ -184,8 +185,8 @@ class Replica:
             self.changes.release_dropped(delta)
             if budget:
                 delta.include_small_changes(budget, is_wanted)
-        if self._process_state:
-            delta.manifest.process_state = self._process_state.changes()
+        if self._settings:
+            delta.manifest.process_state = self._settings.ledger.changes()
         return self._seal(delta)
 
     @collector.paused()
@@ -218,12 +219,12 @@ class Replica:
     def _new_delta(self) -> Delta:
         self._refresh()
         self.serial += 1
-        self._pending = None
+        self.unacknowledged = None
         return Delta(self.context, self.table, self.serial, self.ack)
 
     def _seal(self, delta: Delta) -> Delta:
         self.context.scratch.clear()
-        self._pending = delta.seal(announces=self._is_worker or not self.in_background)
+        self.unacknowledged = delta.seal(announces=self._is_worker or not self.in_background)
         return delta
 
     def _find_changes(self, snapshotter: Snapshotter, covered: Walk | None = None) -> None:
@@ -237,17 +238,21 @@ class Replica:
     @collector.paused()
     def receive(self, reader: Reader, winner: Winner = lambda name: None) -> DeltaSummary:
         """Apply a delta. A name that both sides bound is a conflict, unless there is a winner."""
+        with self._settings.receiving() if self._settings else contextlib.nullcontext():
+            return self._receive(reader, winner)
+
+    def _receive(self, reader: Reader, winner: Winner) -> DeltaSummary:
         ack = int.from_bytes(reader.read(8), "big")
         manifest = reader.value(Manifest)
         self.acknowledge(ack, manifest.refused)
         module_count = len(sys.modules)
-        if self._process_state:
-            self._process_state.apply_environment(manifest.process_state)
+        if self._settings:
+            self._settings.process.apply_environment(manifest.process_state)
         incoming = delta_reader.DeltaReader(
             self.context, self.table, manifest, reader, self._load_deferred
         )
-        if self._process_state:
-            self._process_state.apply(manifest.process_state)
+        if self._settings:
+            self._settings.process.apply(manifest.process_state)
         with interrupts.held_back():
             orphans = self._possible_orphans(manifest)
             invalidation.apply(manifest, self.context, self.table, self.names, winner)
@@ -282,8 +287,8 @@ class Replica:
 
     def _bind(self, name: str, value: Any) -> None:
         self.names.bind(name, value)
-        if self._process_state and assignments.is_setting(name):
-            self._process_state.assignments.apply([name])
+        if self._settings and assignments.is_setting(name):
+            self._settings.process.assignments.apply([name])
 
     def acknowledge(self, serial: int, refused: Iterable[Key]) -> None:
         """Take note that the other side has applied our delta `serial`, all but `refused`.
@@ -291,16 +296,16 @@ class Replica:
         This must be known before the next delta is written, which replaces the pending one.
         """
         self._refresh()
-        if serial == self.serial and (delta := self._pending):
-            self._pending = None
+        if serial == self.serial and (delta := self.unacknowledged):
+            self.unacknowledged = None
             delta.delivered(set(refused))
             self._walks.note_synced(delta.keys)
-            if self._process_state and delta.manifest.process_state:
-                self._process_state.delivered()
+            if self._settings and delta.manifest.process_state:
+                self._settings.ledger.delivered()
 
     def report_unacknowledged(self) -> None:
         """Have what was in the last delta count as changed, if it may or may not have arrived."""
-        if delta := self._pending:
+        if delta := self.unacknowledged:
             for item in self.table.get_all(delta.keys):
                 self.table.mark_changed(item)
 
@@ -340,25 +345,15 @@ class Replica:
 
     def assume_delivered(self) -> bool:
         """Take the last delta as acknowledged. False if it is already."""
-        pending, self._pending = self._pending, None
+        pending = self.unacknowledged
+        self.unacknowledged = None
         if pending:
             pending.delivered(set())
         return bool(pending)
 
-    @contextlib.contextmanager
-    def rolled_back(self) -> Iterator[None]:
-        """Around a trial of `assume_delivered`, which is undone."""
-        self._refresh()
-        pending = self._pending
-        try:
-            with self.table.rolled_back():
-                yield
-        finally:
-            self._pending = pending
-
     def ignore_settings(self) -> None:
         """From now on, apply only the values of a delta, and not its process state."""
-        self._process_state = None
+        self._settings = None
 
     def _names_ahead(self) -> set[str]:
         table = self.table

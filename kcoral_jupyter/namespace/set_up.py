@@ -78,7 +78,7 @@ def keeping_own_values(context: Context, state: ProcessState) -> Iterator[list[s
     kept: list[str] = []
     yield kept
     state.publish()
-    state.dismiss_notices()
+    state.ledger.dismiss_notices()
     context.scratch.clear()
     for name in sorted(_rebound(before, context.namespace) & context.namespace.keys()):
         if (

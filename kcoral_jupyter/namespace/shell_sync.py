@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.arrivals import Arrivals
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.name_tracker import type_name_of
+from kcoral_jupyter.namespace.peer import Peer
 from kcoral_jupyter.namespace.process_state import (
     assignments,
     cleared_caches,
@@ -26,7 +26,7 @@ from kcoral_jupyter.namespace.process_state import (
     registrations,
     triton_cache,
 )
-from kcoral_jupyter.namespace.process_state.sync import ProcessState
+from kcoral_jupyter.namespace.process_state.sync import PeerSettings, ProcessState
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.table import Key, SyncStatus, TrackedObject
 from kcoral_jupyter.namespace.threads import ThreadWatch
@@ -45,10 +45,6 @@ class ShellSync:
     under a `FileNotFoundError`.
     """
 
-    replica: Replica
-    results: results.Results
-    threads: ThreadWatch
-
     def __init__(
         self,
         shell: Any,
@@ -63,7 +59,7 @@ class ShellSync:
         self.context = Context(shell.user_ns, Environment("", {}), Path.cwd(), fixtures)
         self.context.keep_devices = is_worker
         self.context.cell_numbers = ipython_internals.cell_numbers(shell)
-        self.process_state = ProcessState(shell, self.context, before_import, self._after_reload)
+        self.process_state = ProcessState(shell, self.context, before_import)
         self.lost: set[str] = set()
         """Names that were only on a worker that has ended."""
         self.set_up_names: set[str] = set()
@@ -76,7 +72,7 @@ class ShellSync:
         self._running: tuple[list[ast.AST], CodeUsage] | None = None
         self._history_seen = 0
         self._for_cell = contextlib.ExitStack()
-        self._new_replica()
+        self._start_peer()
         self.process_state.find_own_modules()
         tracebacks.install(shell, lambda error: self._explain_name(error) or explain_error(error))
 
@@ -87,39 +83,45 @@ class ShellSync:
         self.process_state.import_hook.close()
         tracebacks.uninstall(self.shell)
 
+    @property
+    def replica(self) -> Replica:
+        """The replica for the shell's own peer. A new peer has a new one."""
+        return self.peer.replica
+
     def attach_peer(self, peer: Environment, same_folder: bool, folder: Path | None = None) -> None:
         """Start afresh with a new peer, which has none of the values that are here."""
         self.detach_peer()
         self.context.peer = peer
-        self.process_state.same_folder = same_folder
+        self.process_state.ledger.same_folder = same_folder
         if folder and self.context.folder != folder:
             self.context.folder = folder
             self.process_state.find_own_modules()
-        self.process_state.restart(leading=not self.is_worker)
+        self.peer.settings.restart(leading=not self.is_worker)
         if not self.is_worker:
-            self.process_state.passes_on_waiting = True
+            self.process_state.ledger.passes_on_waiting = True
             self._watch_history()
 
     @contextlib.contextmanager
-    def keeping_peer(self) -> Iterator[None]:
-        """Around the writing or reading of a save, for which another peer may be attached.
+    def second_peer(
+        self, environment: Environment, *, same_folder: bool, leading: bool
+    ) -> Iterator[Peer]:
+        """Yield a peer for a save or for a cell's ranks, beside the shell's own.
 
-        Afterwards the present one is served as before, and hears of what the block has changed.
+        With `leading`, this side sends and the peer has nothing, not even the values that `--both`
+        cells make. Otherwise this side only receives.
         """
-        context = self.context
-        replica, threads = self.replica, self.threads
-        before = self.results, context.peer, dict(context.set_up_keys), self.take_warnings()
-        unviewable = dict(context.unviewable)
+        context = self.context.for_peer(environment)
+        if leading:
+            context.set_up_keys.clear()
+        ledger = self.process_state.ledger.fork(context)
+        ledger.same_folder = same_folder
+        peer = Peer(PeerSettings(self.process_state, ledger), self._new_replica)
         try:
-            with replica.rolled_back(), self.process_state.keeping_peer():
-                yield
+            peer.take_deferred(self.peer)
+            peer.settings.restart(leading=leading)
+            yield peer
         finally:
-            table = replica.table  # A number in a save must never come to mean another object.
-            table.next_number = max(table.next_number, self.replica.table.next_number)
-            self.replica, self.threads = replica, threads
-            self.results, context.peer, context.set_up_keys, context.warnings = before
-            context.unviewable.update(unviewable)
-            gc.collect()  # The other replica is a cycle, and holds every value.
+            peer.close()
 
     def _watch_history(self) -> None:
         """Find the assignments of the cells that ran while there was no peer."""
@@ -144,36 +146,26 @@ class ShellSync:
         self.context.mounts = path_map.ours
 
     def detach_peer(self) -> None:
-        """Forget the peer. What only it had is lost."""
-        deferred = [each for each in self.replica.table.bindings.values() if each.deferred]
-        self.replica.names.refresh()
-        deferred = [each for each in deferred if self.replica.table.bindings.get(each.key) is each]
+        """Forget the peer. The values that only the peer had are lost."""
+        earlier = self.peer
         self.context.forget_stand_ins()
-        self._new_replica()
-        for old in deferred:
-            self.replica.table.add_name(old.key, old.type_name).deferred = old.deferred
+        self._start_peer()
+        self.peer.take_deferred(earlier)
 
-    def _new_replica(self) -> None:
-        travels = functools.partial(results.travels, self.shell)
-        free_memory = None if self.is_worker else _free_memory
-        self.replica = Replica(
-            self.context,
-            self.is_worker,
-            travels,
-            self.process_state,
-            self._drop_results,
-            free_memory,
-        )
+    def _start_peer(self) -> None:
+        settings = PeerSettings(self.process_state, self.process_state.ledger)
+        self.peer = Peer(settings, self._new_replica)
         self.results = results.Results(self.shell, self.replica)
         self.threads = ThreadWatch(self.replica)
 
+    def _new_replica(self, settings: PeerSettings) -> Replica:
+        travels = functools.partial(results.travels, self.shell)
+        free_memory = None if self.is_worker else _free_memory
+        context = settings.ledger.context
+        return Replica(context, self.is_worker, travels, settings, self._drop_results, free_memory)
+
     def _drop_results(self, objects: set[TrackedObject]) -> None:
         self.results.forget_holding(objects)
-
-    def _after_reload(self) -> None:
-        """Forget all digests, since objects of a reloaded class pickle otherwise than they did."""
-        for item in self.replica.table.all_items():
-            item.digest = None
 
     def before_cell(self, cell: CellUsage, ask: Callable[[Delta], object]) -> CodeUsage:
         """Fetch what a cell can reach, and return all that it may use. May raise `CannotMove`."""
@@ -279,15 +271,18 @@ class ShellSync:
         self.replica.names.refresh()
         names = [n for n, b in table.bindings.items() if results.is_users(n) and not b.deferred]
         absent = [name for name in names if name not in self.shell.user_ns]
-        copies = (*table.objects.values(), *(b for b in table.bindings.values() if b.unchecked))
-        if all(item.status is not SyncStatus.STALE for item in copies):
+        # Any other stale name has been unbound, and so is absent.
+        bound = (binding for binding in table.bindings.values() if binding.possibly_changed)
+        if all(item.status is not SyncStatus.STALE for item in (*table.objects.values(), *bound)):
             return absent, []
         return absent, list(self.replica.find_unavailable(set(names) - set(absent)))
 
     def only_unchecked(self, names: Iterable[str]) -> set[str]:
         """Those of these outdated names whose copies here may yet be the same as the peer's."""
-        get_all = self.replica.table.get_all
-        return {name for name in names if all(i.unchecked for i in get_all(self.stale_in(name)))}
+        return {name for name in names if not self._has_certain_change(self.stale_in(name))}
+
+    def _has_certain_change(self, stale: Iterable[Key]) -> bool:
+        return not all(item.possibly_changed for item in self.replica.table.get_all(stale))
 
     def stale_in(self, name: str) -> set[Key]:
         """The outdated items among a name and all that it holds."""
@@ -316,15 +311,13 @@ class ShellSync:
                 walk = Walk(self.context, replica.table, frozenset(SyncStatus), limit=1_000_000)
                 walk.from_names([name])
                 type_name = type_name_of(self.shell.user_ns[name])
-                is_stale = not all(item.unchecked for item in replica.table.get_all(walk.stale))
+                is_stale = self._has_certain_change(walk.stale)
                 found.append(VariableInfo(name, type_name, walk.size, walk.device, is_stale))
         self.context.scratch.clear()
         return found
 
     def take_warnings(self) -> list[str]:
-        """Return the warnings so far, each once, and clear them."""
-        warnings, self.context.warnings = list(dict.fromkeys(self.context.warnings)), []
-        return warnings
+        return self.context.take_warnings()
 
     def _explain_name(self, error: BaseException) -> str:
         name = str(error.name) if isinstance(error, NameError) else ""

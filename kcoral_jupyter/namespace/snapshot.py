@@ -44,14 +44,15 @@ class Snapshot:
         self.pickles = []
         self.memory = None
 
-    def commit(self) -> None:
+    def commit(self, table: Table) -> None:
         """Mark the item as shared, with this as the baseline that later changes are told from."""
         item = self.item
-        item.status = SyncStatus.SHARED
+        table.mark_shared(item)
         item.digest = self.digest
         item.refs = self.refs
         item.problem = ""
-        item.conflict = item.unchecked = item.has_unshared_parts = False
+        item.conflict = False
+        item.has_unshared_parts = False
         item.cost = ITEM_COST + self.size + (self.nbytes or 0) // HASHED_PER_COST
         if isinstance(item, TrackedObject):
             item.make_digest = self.make_digest

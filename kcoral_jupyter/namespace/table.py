@@ -1,16 +1,34 @@
 """What one side knows about each name, and about each object that has identity.
 
-    PRIVATE ── sent ──▶ SHARED ── changed here ──▶ AHEAD ── sent ──▶ SHARED
-                           └──── changed there ──▶ STALE ─ fetched ─▶ SHARED
+Each entry has a `SyncStatus`, which says how this side's copy relates to the peer's:
 
-The worker does not compare a large value after a cell that reached it. It says that the value may
-have changed, and both sides mark it `unchecked` besides. A fetch makes the comparison.
+    PRIVATE   the peer has no copy            AHEAD   this side's copy is the newer
+    SHARED    the two copies agree            STALE   the peer's copy is the newer
 
-A new name starts AHEAD. An object goes back to PRIVATE when the other side's copy dies. The table
-keeps an object alive only while the other side may still need its changes.
+Only the methods under "Transitions" in `Table` change a status, and a test holds us to that.
+
+    Event                                     Method                    New status
+    ----------------------------------------  ------------------------  ---------------
+    a cell binds a name                       add_name                  AHEAD
+    a cell deletes a name                     mark_deleted              PRIVATE
+    a comparison finds a change               mark_changed(_in_place)   AHEAD
+    the peer acknowledges a record            mark_shared               SHARED
+    a record from the peer is applied         mark_shared               SHARED
+    the peer could not apply a record         mark_undelivered          AHEAD
+    the peer announces a change               mark_changed_by_peer      STALE
+    the peer announces a new value            add_stale_name            STALE
+    a record could not be applied here        mark_outdated             STALE
+    the peer's copy dies                      mark_private              PRIVATE
+    a saved session is resumed                restore_status            the saved one
+
+Comparing a large value after every cell would be slow. So the worker may announce that the value
+is *possibly changed*: AHEAD there and STALE in the notebook, both with `possibly_changed` set, and
+both keeping their baselines. A fetch makes the comparison. If the value is the same, both sides
+`mark_shared` and no bytes move. If not, the worker calls `confirm_change` and sends a record.
+
+The table keeps an object alive only while the peer may still need the object's changes.
 """
 
-import contextlib
 import copy
 import enum
 import functools
@@ -18,7 +36,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from kcoral_jupyter.namespace.cycles import ALONE, refcounts, unreachable
@@ -28,7 +46,7 @@ Key: TypeAlias = str | int
 
 
 class SyncStatus(enum.Enum):
-    """How this side's copy relates to the other's. The transitions are drawn above."""
+    """How this side's copy relates to the peer's. The members' names are stored in saves."""
 
     PRIVATE = enum.auto()
     SHARED = enum.auto()
@@ -53,12 +71,21 @@ class TrackedItem:
     """Why it could not be sent or rebuilt, as text that follows the name."""
     conflict: bool = False
     """Whether both sides have changed it."""
-    unchecked: bool = False
-    """Whether it is AHEAD or STALE only on suspicion, so that both copies may still be the same."""
+    possibly_changed: bool = False
+    """Whether the item is AHEAD or STALE only on suspicion, so that the copies may still agree."""
     has_unshared_parts: bool = False
     """Whether its baseline gives identity to a part that the other side's copy holds without."""
     cost: int = 0
     """Roughly the time that a comparison with the baseline takes, in the unit of `budgets`."""
+
+    @property
+    def may_be_same(self) -> bool:
+        """Whether neither side knows of a difference between the two copies."""
+        return self.status is SyncStatus.SHARED or self.possibly_changed
+
+    @property
+    def unchecked(self) -> bool:
+        return self.possibly_changed
 
 
 @dataclass(slots=True, eq=False)
@@ -141,14 +168,42 @@ class Table:
         """The object that an entry stands for."""
         return tracked.ref() if tracked.ref else self.pinned.get(tracked.key)
 
+    def skip_numbers_of(self, saved: "Table") -> None:
+        """Never give out a number that a save has used, which a later recovery would mistake."""
+        self.next_number = max(self.next_number, saved.next_number)
+
+    def copy(self) -> "Table":
+        """Return a table with copies of the entries, on which to try what a save must record.
+
+        The copy keeps all of its objects alive, since only this table hears of their deaths.
+        """
+        other = Table(self.next_number)
+        other.bindings = {name: copy.copy(binding) for name, binding in self.bindings.items()}
+        for number, tracked in self.objects.copy().items():
+            if (obj := self.target(tracked)) is not None:
+                other.objects[number] = other.by_address[id(obj)] = replace(tracked, ref=None)
+                other.pinned[number] = obj
+        for key, item in self.unannounced.items():
+            other.unannounced[key] = other.get(key) or copy.copy(item)
+        other.held = dict(self.held)
+        other.kept_for_peer = dict(self.kept_for_peer)
+        other.refused = set(self.refused)
+        other.dropped = set(self.dropped)
+        other.weakly_known = set(self.weakly_known)
+        return other
+
+    # Transitions
+
     def add(self, obj: object, status: SyncStatus, number: int | None = None) -> TrackedObject:
-        """Start tracking an object, under a new number unless the other side has given it one."""
+        """Start tracking an object, under a new number unless the peer has given it one."""
         if number is None:
             number = self.next_number
             self.next_number += 2
         tracked = TrackedObject(number, status, address=id(obj))
         self.objects[number] = self.by_address[id(obj)] = tracked
         self.dropped.discard(number)
+        # An address is reused as soon as its object dies. So the entry either hears of the death,
+        # or keeps the object alive until `sweep` finds that nothing else does.
         if type(obj).__weakrefoffset__:
             tracked.ref = weakref.ref(obj, functools.partial(self._remove, tracked))
         else:
@@ -161,6 +216,77 @@ class Table:
         self.mark_changed(binding)
         return binding
 
+    def add_stale_name(self, name: str, type_name: str, size: int, conflict: bool) -> Binding:
+        """Enter a name whose value only the peer has."""
+        binding = Binding(name, SyncStatus.STALE, size=size, conflict=conflict, type_name=type_name)
+        self.bindings[name] = binding
+        return binding
+
+    def mark_deleted(self, name: str) -> None:
+        """Have the next delta say that a name is gone. Its entry must have left `bindings`."""
+        self.unannounced[name] = Binding(name, SyncStatus.PRIVATE)
+
+    def mark_changed(self, item: TrackedItem) -> None:
+        """Record a change here, and keep the object alive until the peer has the change."""
+        self._set_status(item, SyncStatus.AHEAD)
+        self.unannounced[item.key] = item
+        if isinstance(item, TrackedObject):
+            self.held[item.key] = self.target(item)
+
+    def mark_changed_in_place(self, item: TrackedItem, possibly: bool = False) -> None:
+        """Record a change that is no assignment to a name, or with `possibly` only a suspicion."""
+        self.mark_changed(item)
+        item.possibly_changed = possibly
+        if isinstance(item, Binding):
+            item.in_place = True
+
+    def confirm_change(self, item: TrackedItem) -> None:
+        """Record that a possibly changed item has been compared, and has changed."""
+        item.possibly_changed = False
+
+    def mark_shared(self, item: TrackedItem) -> None:
+        """Record that the two copies agree."""
+        self._set_status(item, SyncStatus.SHARED)
+
+    def mark_undelivered(self, item: TrackedItem) -> None:
+        """Record that the peer lacks an item after all, so that all of it must be sent again."""
+        self._set_status(item, SyncStatus.AHEAD)
+        if isinstance(item, TrackedObject):
+            item.hashes = item.make_digest = None  # The peer has nothing to patch or to fill.
+            self.held[item.key] = self.target(item)
+
+    def mark_changed_by_peer(self, item: TrackedItem, possibly: bool) -> None:
+        """Record a change that the peer has announced, or with `possibly` only a suspicion.
+
+        A suspicion does not replace a certain change, of either side's, that is still unfetched.
+        """
+        self._set_status(item, SyncStatus.STALE, possibly and item.may_be_same)
+        if isinstance(item, TrackedObject):
+            item.conflict |= self.unannounced.pop(item.key, None) is not None
+            self.held.pop(item.key, None)
+
+    def mark_outdated(self, item: TrackedItem) -> None:
+        """Record that this side's copy is of no use, so that the peer sends all of it."""
+        self._set_status(item, SyncStatus.STALE)
+        item.digest = None
+        self.refused.add(item.key)
+
+    def mark_private(self, number: int) -> None:
+        """Record that the peer's copy of an object has died.
+
+        The entry stays, so that the pickles that mention its number stay the same. A stale copy
+        stays stale: the newer state has died unfetched, and no cell may read the older one.
+        """
+        if (tracked := self.objects.get(number)) and tracked.status is not SyncStatus.STALE:
+            self._set_status(tracked, SyncStatus.PRIVATE)
+            tracked.hashes = None
+        for table in (self.held, self.kept_for_peer, self.unannounced):
+            table.pop(number, None)
+
+    def restore_status(self, item: TrackedItem, status: SyncStatus, possibly: bool = False) -> None:
+        """Give a restored item the status that it had in the saved worker."""
+        self._set_status(item, status, possibly and status is SyncStatus.AHEAD)
+
     def replace(self, tracked: TrackedObject, successor: object, problem: str) -> None:
         """Put `successor` in an object's place in lists and dicts. Other ways to it are refused."""
         obj = self.target(tracked)
@@ -170,67 +296,30 @@ class Table:
                 places = holder.items() if isinstance(holder, dict) else enumerate(holder)
                 for place in [place for place, each in places if each is obj]:
                     holder[place] = successor
+        # The peer knows no negative number, so the old object stays stale for good.
         self.next_number += 2
         self.add(obj, SyncStatus.STALE, -self.next_number).problem = problem
 
-    def mark_changed(self, item: TrackedItem) -> None:
-        """Record a change here, and keep the object alive until the other side has it."""
-        item.status = SyncStatus.AHEAD
-        item.unchecked = False
-        self.unannounced[item.key] = item
-        if isinstance(item, TrackedObject):
-            self.held[item.key] = self.target(item)
+    def _set_status(self, item: TrackedItem, status: SyncStatus, possibly: bool = False) -> None:
+        item.status = status
+        item.possibly_changed = possibly
 
-    def mark_changed_in_place(self, item: TrackedItem, unchecked: bool = False) -> None:
-        """As `mark_changed`, for a change that is no assignment to a name, or only a suspicion."""
-        self.mark_changed(item)
-        item.unchecked = unchecked
-        if isinstance(item, Binding):
-            item.in_place = True
+    # Lifetimes
+
+    def forget_digests(self) -> None:
+        """Have every item count as changed when it is next compared."""
+        for item in self.all_items():
+            item.digest = None
 
     def note_unshared_parts(self, items: Iterable[TrackedItem]) -> None:
-        """Find the baselines that were taken here with identities which the other side lacks.
+        """Find the baselines that were taken here with identities which the peer lacks.
 
         A restored worker has those. Once such a part has been sent under another name, its owner's
-        pickle is still the baseline, although the other side's owner holds a copy of the part.
+        pickle is still the baseline, although the peer's owner holds a copy of the part.
         """
         for item in items:
             statuses = (part.status for part in self.get_all(item.refs))
             item.has_unshared_parts = SyncStatus.PRIVATE in statuses
-
-    def mark_outdated(self, item: TrackedItem) -> None:
-        """Record that this side's copy is of no use, so that the other side sends all of it."""
-        item.status = SyncStatus.STALE
-        item.digest = None
-        item.unchecked = False
-        self.refused.add(item.key)
-
-    def mark_private(self, number: int) -> None:
-        """Record that the other side's copy of an object has died.
-
-        The entry stays, so that the pickles that mention its number stay the same.
-        """
-        if (tracked := self.objects.get(number)) and tracked.status is not SyncStatus.STALE:
-            tracked.status = SyncStatus.PRIVATE
-            tracked.hashes = None
-            tracked.unchecked = False
-        for table in (self.held, self.kept_for_peer, self.unannounced):
-            table.pop(number, None)
-
-    @contextlib.contextmanager
-    def rolled_back(self) -> Iterator[None]:
-        """Around a trial. Afterwards, each entry is as it was, and so is what is left to tell."""
-        entries = [(item, copy.copy(item)) for item in self.all_items()]
-        before = dict(self.unannounced), dict(self.held), set(self.refused)
-        dropped = set(self.dropped)
-        try:
-            yield
-        finally:
-            self.unannounced, self.held, self.refused = before
-            self.dropped |= dropped
-            for item, old in entries:
-                for field in fields(item):
-                    setattr(item, field.name, getattr(old, field.name))
 
     def targets(self, numbers: Iterable[int]) -> dict[int, Any]:
         """The objects that are still alive, of those with these numbers."""

@@ -1,5 +1,6 @@
 """What pickling and unpickling need to know about the two sides."""
 
+import copy
 import os
 import sys
 import weakref
@@ -75,6 +76,31 @@ class Context:
     @property
     def peer_has_torch(self) -> bool:
         return "torch" in self.peer.packages
+
+    def apart(self) -> "Context":
+        """Return a context for the same peer, whose look-ups and warnings are its own."""
+        other = copy.copy(self)
+        other.scratch = {}
+        other.warnings = []
+        other.arrived = None
+        return other
+
+    def for_peer(self, peer: Environment) -> "Context":
+        """Return a context for a second peer, which has the same paths as this side."""
+        other = self.apart()
+        other.peer = peer
+        other.path_map = PathMap()
+        other.set_up_keys = dict(self.set_up_keys)
+        other.unviewable = self.unviewable.copy()
+        other.stand_ins = self.stand_ins.copy()
+        other.forget_stand_ins()
+        return other
+
+    def take_warnings(self) -> list[str]:
+        """Return the warnings so far, each once, and clear them."""
+        warnings = list(dict.fromkeys(self.warnings))
+        self.warnings = []
+        return warnings
 
     def secret_in(self, pieces: Iterable[Any]) -> str:
         """The name of an `unsavable` secret that one of these pickles holds, or else ""."""

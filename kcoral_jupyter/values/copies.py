@@ -3,7 +3,6 @@
 It can be made on any thread, and uses nothing that a running cell does.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -26,7 +25,7 @@ class Copy(Payload):
     def __init__(self, value: Any, context: Context, shared: Mapping[int, Any]) -> None:
         self.has_containers = any(type(each) in CONTAINERS for each in shared.values())
         self._numbers = {id(obj): number for number, obj in shared.items()}
-        self.data = self._pickle(value, apart(context))
+        self.data = self._pickle(value, context.apart())
         self.size = len(self.data)
 
     def number(self, obj: object, *, insist: bool = False) -> int | None:
@@ -46,13 +45,4 @@ class Copy(Payload):
 
 def load(data: Buffer, context: Context, shared: Mapping[int, Any]) -> Any:
     """The value in the `data` of a `Copy`."""
-    return Unpickler(data, (), apart(context), shared.__getitem__).load()
-
-
-def apart(context: Context) -> Context:
-    """A context for another thread, whose look-ups and warnings are its own."""
-    other = copy.copy(context)
-    other.scratch = {}
-    other.warnings = []
-    other.arrived = None
-    return other
+    return Unpickler(data, (), context.apart(), shared.__getitem__).load()

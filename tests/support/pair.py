@@ -83,12 +83,8 @@ class Pair:
         """Replace the worker, as after an idle timeout."""
         context = self.worker.context
         serving = self.worker  # It outlives a save, and its references count.
-
-        def start_afresh():
-            self.worker = self._new_worker(context)
-            return self.worker
-
-        saved = checkpoint.suspend(serving, start_afresh)
+        self.worker = self._new_worker(context)
+        saved = checkpoint.suspend(serving, context, self.worker.table)
         self.worker.names.refresh()
         old, names = self.worker, cells.CellUsage(names=set(self.worker.table.bindings))
         delta = old.hand_over(names)

@@ -19,7 +19,7 @@ def add_part(
     item = table.get(asked.wanted[0]) if asked.steps else None
     if not item or not (end := chains.follow_newer(context, table, item, asked.steps)):
         return False
-    if item.unchecked and type(end.obj) not in ATOMS and id(end.obj) not in table.by_address:
+    if item.possibly_changed and type(end.obj) not in ATOMS and id(end.obj) not in table.by_address:
         # Sent alone, it would not be part of the notebook's copy, which may well be current.
         del end  # Or it would look shared.
         return bool(delta.confirm([item])) or add_part(delta, context, table, names, asked)

@@ -22,8 +22,8 @@ class Change(Struct, array_like=True, omit_defaults=True):
     size: int = 0
     in_place: bool = False
     problem: str = ""
-    unchecked: bool = False
-    """Whether it only may have changed."""
+    possibly_changed: bool = False
+    """Whether the sender has not compared the item, and only suspects a change."""
     unremarkable: int = 0
     """The bytes of `size` that a notice leaves out, as when another name holds them too."""
 
@@ -58,7 +58,7 @@ class Manifest(Struct, omit_defaults=True):
     unasked: bool = False
     """Whether the records were sent only because they are small. They must cause no import."""
     unchanged: list[str | int] = []
-    """Unchecked items that have now been compared, and need no record."""
+    """Possibly changed items that a comparison has found unchanged. They need no record."""
     wanted: list[str | int] = []
     steps: list[Step] = []
     """If any, only the part of the one `wanted` item that these lead to is asked for."""

@@ -8,7 +8,7 @@ from kcoral_jupyter.namespace.delta.format import Change, Manifest
 from kcoral_jupyter.namespace.delta.writer import chunk_bytes
 from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.snapshot import has_drifted
-from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem, TrackedObject
+from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem
 from kcoral_jupyter.values.context import Context
 
 Winner = Callable[[str], Literal["mine", "theirs", None]]
@@ -32,11 +32,10 @@ def apply(
 ) -> None:
     """Mark as stale what the other side has changed, and unbind what it rebound or deleted."""
     for item in table.get_all(manifest.refused):
-        is_suspected = item.status is SyncStatus.AHEAD and item.unchecked
+        is_suspected = item.status is SyncStatus.AHEAD and item.possibly_changed
         if item.status is SyncStatus.SHARED or is_suspected:  # The other side lacks it after all.
+            table.mark_undelivered(item)
             table.mark_changed(item)
-            if isinstance(item, TrackedObject):
-                item.hashes = item.make_digest = None
     for name in manifest.deleted:
         if name not in table.unannounced or winner(name) == "theirs":
             names.end(name)
@@ -45,11 +44,11 @@ def apply(
         if isinstance(change.key, str):
             _name_changed(change, context, table, names, winner)
         elif tracked := table.objects.get(change.key):
-            _object_changed(tracked, change, table)
+            table.mark_changed_by_peer(tracked, change.possibly_changed)
+            tracked.size = change.size or tracked.size
     for item in table.get_all(manifest.unchanged):
-        if item.status is SyncStatus.STALE and item.unchecked and not item.conflict:
-            item.status = SyncStatus.SHARED
-            item.unchecked = False
+        if item.status is SyncStatus.STALE and item.possibly_changed and not item.conflict:
+            table.mark_shared(item)
             item.problem = ""
         elif item.status is SyncStatus.STALE:
             table.refused.add(item.key)
@@ -72,18 +71,6 @@ def summarize(manifest: Manifest, table: Table, done: list[TrackedItem]) -> Delt
     )
 
 
-def _may_be_same(item: TrackedItem) -> bool:
-    return item.status is SyncStatus.SHARED or item.unchecked
-
-
-def _object_changed(tracked: TrackedObject, change: Change, table: Table) -> None:
-    tracked.unchecked = change.unchecked and _may_be_same(tracked)
-    tracked.status = SyncStatus.STALE
-    tracked.size = change.size or tracked.size
-    tracked.conflict |= table.unannounced.pop(tracked.key, None) is not None
-    table.held.pop(tracked.key, None)
-
-
 def _name_changed(
     change: Change, context: Context, table: Table, names: NameTracker, winner: Winner
 ) -> None:
@@ -95,15 +82,13 @@ def _name_changed(
             return
         is_conflict = winner(name) is None
         del table.unannounced[name]
-    elif change.unchecked and old and _may_be_same(old):
-        old.status = SyncStatus.STALE  # It stays bound, as this copy is likely to be confirmed.
-        old.unchecked = True
+    elif change.possibly_changed and old and old.may_be_same:
+        # The name stays bound, as a comparison is likely to find this copy current.
+        table.mark_changed_by_peer(old, possibly=True)
         return
-    elif change.in_place and old and _may_be_same(old):
+    elif change.in_place and old and old.may_be_same:
         is_conflict = has_drifted(context, table, old)
     names.end(name)
-    table.bindings[name] = Binding(
-        name, SyncStatus.STALE, size=change.size, conflict=is_conflict, type_name=change.type_name
-    )
+    table.add_stale_name(name, change.type_name, change.size, is_conflict)
     if not is_conflict:
         names.unbind(name)

@@ -124,8 +124,6 @@ class DeltaReader:
         for key in too_early:
             self._try(key, bind, may_wait=False)
         done = [item for item in self._applied.values() if item.status is SyncStatus.SHARED]
-        for item in done:
-            item.unchecked = False
         self._received.clear()
         if self._replaced:
             self._refetch_referrers(set(done))
@@ -139,7 +137,7 @@ class DeltaReader:
                 raise Unusable(self._failed[key])
             if isinstance(key, str):
                 self._applied[key] = self._apply_name(self._table.bindings[key], bind)
-                self._applied[key].status = SyncStatus.SHARED
+                self._table.mark_shared(self._applied[key])
             else:
                 self._complete(key)
         except (Exception, NotImported) as error:
@@ -161,7 +159,7 @@ class DeltaReader:
         self._filling.add(number)
         try:
             self._applied[number] = self._apply_object(number)
-            self._applied[number].status = SyncStatus.SHARED
+            self._table.mark_shared(self._applied[number])
         finally:
             self._filling.remove(number)
 
@@ -170,7 +168,7 @@ class DeltaReader:
         for item in self._table.all_items():
             if item not in done and not self._replaced.isdisjoint(item.refs):
                 item.digest = None
-                is_in_doubt = item.status is SyncStatus.STALE and item.unchecked
+                is_in_doubt = item.status is SyncStatus.STALE and item.possibly_changed
                 if item.status is SyncStatus.SHARED or is_in_doubt:
                     self._table.mark_outdated(item)
 
@@ -375,7 +373,7 @@ def take_baselines(context: Context, table: Table, items: Sequence[TrackedItem])
         except Unsendable:
             item.digest = None
             continue
-        snapshot.commit()
+        snapshot.commit(table)
         if snapshot.memory and isinstance(item, TrackedObject) and item.hashes is None:
             # It came as a copy, so there it is laid out otherwise, and cannot take a patch.
             item.hashes = list(snapshot.memory.hashes())

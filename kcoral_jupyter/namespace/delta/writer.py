@@ -1,6 +1,7 @@
 """Choose what goes into a delta, and write it."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from kcoral_jupyter.namespace.delta.format import Change, Manifest, Record
@@ -67,9 +68,9 @@ class Delta(Payload):
     def confirm(self, items: list[TrackedItem]) -> list[TrackedItem]:
         """Compare unchecked items, but not their parts. Returns those that go as unchanged."""
         self.snapshotter.scan(items)
-        for item in items:
-            item.unchecked = not self.snapshotter.is_changed(item)
-        unchanged = [item for item in items if item.unchecked]
+        for item in filter(self.snapshotter.is_changed, items):
+            self._table.confirm_change(item)
+        unchanged = [item for item in items if item.possibly_changed]
         for item in unchanged:
             self._add_unchanged(self.snapshotter.take(item))
         return unchanged
@@ -83,7 +84,7 @@ class Delta(Payload):
         walked = 0
         for item in self._table.unannounced.values():
             is_repeat = item in met and walked > _WALK_LIMIT  # As for each link of a long chain.
-            if item.status is SyncStatus.AHEAD and not (item.unchecked or is_repeat):
+            if item.status is SyncStatus.AHEAD and not (item.possibly_changed or is_repeat):
                 walk = Walk(self._context, self._table, UNSENT, limit=_WALK_LIMIT)
                 item.size = walk.from_items([item]).size
                 met.update(walk.known)
@@ -121,11 +122,13 @@ class Delta(Payload):
             if isinstance(item, Binding) and item.status is SyncStatus.PRIVATE:
                 manifest.deleted.append(item.key)
             elif isinstance(item, Binding):
-                change = Change(key, item.type_name, item.size, item.in_place, "", item.unchecked)
+                change = Change(key, item.type_name, item.size, item.in_place)
+                change.possibly_changed = item.possibly_changed
                 change.unremarkable = self._unremarkable.get(key, 0)
                 manifest.changed.append(change)
             else:
-                manifest.changed.append(Change(key, size=item.size, unchecked=item.unchecked))
+                change = Change(key, size=item.size, possibly_changed=item.possibly_changed)
+                manifest.changed.append(change)
         manifest.refused = list(self._table.refused)
         manifest.dropped = list(self._table.dropped)
         self._table.frees_peer = False
@@ -173,23 +176,36 @@ class Delta(Payload):
         self._is_hashed = True
 
     def delivered(self, refused: set[Key]) -> None:
-        """Update the table, now that the other side has applied all but `refused`."""
+        """Update the table, now that the peer has applied all but `refused`."""
         table = self._table
+        self._drop_announced(table)
+        for key, snapshot in self._snapshots.items():
+            if key not in refused:
+                snapshot.commit(table)
+                table.held.pop(key, None)  # type: ignore[arg-type]
+            elif isinstance(key, str):
+                table.confirm_change(snapshot.item)
+            elif table.get(key) is snapshot.item:
+                table.mark_undelivered(snapshot.item)
+
+    def rehearse_delivery(self, trial: Table) -> None:
+        """Update a copy of the table as `delivered` would update the table, which stays as is."""
+        self._drop_announced(trial)
+        for key, snapshot in self._snapshots.items():
+            # A name that has been bound again since has another entry, of which this says nothing.
+            if self._table.get(key) is snapshot.item and (item := trial.get(key)):
+                twin = copy.copy(snapshot)
+                twin.item = item
+                twin.commit(trial)
+            trial.held.pop(key, None)  # type: ignore[arg-type]
+
+    def _drop_announced(self, table: Table) -> None:
+        """Take what this delta has told the peer off the lists of what the peer has yet to hear."""
         for key, item in self._announced.items():
-            if table.unannounced.get(key) is item:
+            if self._table.unannounced.get(key) is item:
                 del table.unannounced[key]
         table.refused.difference_update(self.manifest.refused)
         table.dropped.difference_update(self.manifest.dropped)
-        for key, snapshot in self._snapshots.items():
-            item = snapshot.item
-            item.unchecked = False
-            if key not in refused:
-                snapshot.commit()
-                table.held.pop(key, None)  # type: ignore[arg-type]
-            elif isinstance(item, TrackedObject) and table.objects.get(item.key) is item:
-                item.status = SyncStatus.AHEAD
-                item.hashes = item.make_digest = None
-                table.held[item.key] = table.target(item)
 
     def _gather(self, root: TrackedItem, budget: float = float("inf")) -> dict[Key, Snapshot]:
         """Snapshots of `root`, and of all that it needs and the other side lacks."""
@@ -219,7 +235,7 @@ class Delta(Payload):
     def _add(self, root: TrackedItem, snapshots: dict[Key, Snapshot]) -> None:
         before = self.size
         for key, snapshot in snapshots.items():
-            if snapshot.item.unchecked and not self.snapshotter.is_changed(snapshot.item):
+            if snapshot.item.possibly_changed and not self.snapshotter.is_changed(snapshot.item):
                 self._add_unchanged(snapshot)
                 continue
             self._snapshots[key] = snapshot
@@ -260,7 +276,7 @@ def _unremarkable(walk: Walk, counted: set[int]) -> int:
     """The bytes of a new value that another name has, or the notebook. Adds to `counted`."""
     if any(codec.is_seen_when_made for codec in walk.codecs.values()):
         return walk.size
-    counted.update(tracked.address for tracked in walk.known if tracked.unchecked)
+    counted.update(tracked.address for tracked in walk.known if tracked.possibly_changed)
     repeated = sum(size for address, size in walk.bulk.items() if address in counted)
     counted.update(walk.bulk)
     return repeated

@@ -15,7 +15,7 @@ from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.namespace import checkpoint, results
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.checkpoint import TableCheckpoint
-from kcoral_jupyter.namespace.replica import Replica
+from kcoral_jupyter.namespace.peer import Peer
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.values.codec import ATOMS
@@ -80,35 +80,13 @@ class Restored:
 class Checkpoint(Payload):
     """All values that can be pickled, for any Python that may come to read them."""
 
-    def __init__(
-        self, sync: ShellSync, header: Header, secrets: dict[str, str], room: int = 0
-    ) -> None:
-        def start_afresh() -> Replica:
-            sync.attach_peer(replace(Environment.here(), python=""), same_folder=False)
-            return sync.replica
-
+    def __init__(self, peer: Peer, header: Header, room: int) -> None:
         self.header = header
-        header.outdated = sync.absent_and_outdated()[1]
-        header.ack = sync.replica.ack
-        header.folder = str(sync.context.folder)
-        if header.epoch:
-            with _leaving_out(secrets, sync.context):
-                header.settings_owed = sync.process_state.changes()
-                header.settings_waiting = {
-                    module: [each for each in changes if not sync.context.secret_in([each])]
-                    for module, changes in sync.process_state.waiting.items()
-                }
-            header.suspension = checkpoint.suspend(sync.replica, start_afresh)
-        else:
-            start_afresh()
-        sync.process_state.restart(leading=True)
-        sync.context.set_up_keys.clear()  # The next worker has not made its own yet.
-        everything = CellUsage(names=_names(sync, with_results=bool(header.epoch)))
-        with _leaving_out(secrets, sync.context):
-            self._delta = sync.replica.hand_over(everything, room)
-        header.warnings = header.warnings + sync.take_warnings()
+        everything = CellUsage(names=_names(peer, with_results=bool(header.epoch)))
+        self._delta = peer.replica.hand_over(everything, room)
+        header.warnings = list(dict.fromkeys(header.warnings + peer.context.take_warnings()))
         header.unsaved = {str(n.key): n.problem for n in self._delta.manifest.unsendable}
-        header.next_number = sync.replica.table.next_number
+        header.next_number = peer.replica.table.next_number
         self.names = set(self._delta.sent)
         self.size = self._delta.size
 
@@ -127,20 +105,34 @@ def taken(
     that holds one of the `secrets` is left out, and so is what does not fit in `room` bytes, if
     that is not 0. The rest of `header` is filled in.
     """
-    with sync.keeping_peer():
+    header.outdated = sync.absent_and_outdated()[1]
+    header.ack = sync.replica.ack
+    header.folder = str(sync.context.folder)
+    if header.epoch:
+        _add_unsent_settings(sync, header, secrets)
+    any_python = replace(Environment.here(), python="")
+    with sync.second_peer(any_python, same_folder=False, leading=True) as peer:
+        peer.context.unsavable = secrets
         try:
-            yield Checkpoint(sync, header, secrets, room)
+            if header.epoch:
+                context = sync.context.apart()
+                header.suspension = checkpoint.suspend(sync.replica, context, peer.replica.table)
+            yield Checkpoint(peer, header, room)
         finally:
             checkpoint.delete_kept(sync.context.namespace)
+            sync.replica.table.skip_numbers_of(peer.replica.table)
 
 
-@contextlib.contextmanager
-def _leaving_out(secrets: dict[str, str], context: Context) -> Iterator[None]:
+def _add_unsent_settings(sync: ShellSync, header: Header, secrets: dict[str, str]) -> None:
+    """Put in the header the settings that the notebook lacks, and those that wait for an import."""
+    context = sync.context.apart()
     context.unsavable = secrets
-    try:
-        yield
-    finally:
-        context.unsavable = {}
+    header.settings_owed = sync.process_state.ledger.fork(context).changes()
+    header.settings_waiting = {
+        module: [each for each in changes if not context.secret_in([each])]
+        for module, changes in sync.process_state.modules.waiting.items()
+    }
+    header.warnings = header.warnings + context.take_warnings()
 
 
 def read_header(reader: Reader) -> Header:
@@ -152,13 +144,14 @@ def read_header(reader: Reader) -> Header:
 
 def restore(sync: ShellSync, header: Header, reader: Reader, join: Join) -> Restored:
     """Fill an empty worker, and resume with the notebook if it is the one that was there."""
-    found = _load(sync, header, reader, with_settings=True)
+    sync.attach_peer(Environment.here(), same_folder=False)
+    found = _load(sync, sync.peer, header, reader, with_settings=True)
     if header.suspension and header.epoch == join.resumes:
         sync.context.peer = join.environment
         checkpoint.resume(sync.replica, header.suspension, join.ack, join.refused)
-        sync.process_state.restart(leading=False)
+        sync.peer.settings.restart(leading=False)
         is_delivered = join.ack == header.suspension.serial
-        sync.process_state.owed = {} if is_delivered else header.settings_owed
+        sync.process_state.ledger.owed = {} if is_delivered else header.settings_owed
         found.is_resumed = True
         return found
     checkpoint.release_kept(sync.replica)
@@ -185,15 +178,16 @@ def merge(
     """
     namespace = sync.context.namespace
     before = dict(namespace)
-    with sync.keeping_peer():
+    with sync.second_peer(Environment.here(), same_folder=False, leading=False) as peer:
         try:
-            found = _load(sync, header, reader, with_settings, known)
+            found = _load(sync, peer, header, reader, with_settings, known)
             found.passed_over = {
                 name
                 for name in found.names.intersection(keep)
                 if name not in before or _differs(namespace[name], before[name])
             }
         finally:
+            sync.replica.table.skip_numbers_of(peer.replica.table)
             for name in namespace.keys() | before.keys():
                 if name not in keep and name in namespace and _is_shown(name):
                     continue
@@ -201,23 +195,22 @@ def merge(
                     namespace[name] = before[name]
                 else:
                     del namespace[name]
-        arrival_warnings = sync.take_warnings()
-    found.warnings += arrival_warnings
+    found.warnings += peer.context.take_warnings()
     return found
 
 
 def _load(
     sync: ShellSync,
+    peer: Peer,
     header: Header,
     reader: Reader,
     with_settings: bool,
     known: Collection[tuple[int, Any, SyncStatus]] = (),
 ) -> Restored:
-    """Read the delta into a new replica. Its names replace any that are bound."""
+    """Read the delta through a peer that is new. The delta's names replace any that are bound."""
     if header.failure:
         return Restored([header.failure], header, is_whole=True)
-    sync.attach_peer(Environment.here(), same_folder=False)
-    replica = sync.replica
+    replica = peer.replica
     replica.table.next_number = header.next_number
     entries = [replica.table.add(obj, status, number) for number, obj, status in known]
     if with_settings:
@@ -226,22 +219,22 @@ def _load(
             os.environb.update({} if value is None else {variable: value})
     else:
         replica.ignore_settings()
-    with _as_when_saved(sync.context, header.folder):
+    with _as_when_saved(peer.context, header.folder), peer.settings.receiving():
         summary = replica.receive(reader, lambda name: "theirs")
         if with_settings:
             for module, changes in header.settings_waiting.items():
                 for change in changes:
                     sync.process_state.apply({module: change})
             gpu_state.set_generators(header.generators)
-        sync.arrivals.check_parts(_names(sync))
+        sync.arrivals.check_parts(_names(peer))
     for tracked in entries:
         if not tracked.problem:  # It may be newer than the checkpoint.
-            tracked.status = SyncStatus.SHARED
+            replica.table.mark_shared(tracked)
     failed = replica.find_unavailable({*summary.arrived, *summary.stayed})
     warnings = header.warnings + header.unsaved_warnings()
     for name, unavailable in failed.items():
         replica.names.unbind(name)
-        replica.table.bindings[name].status = SyncStatus.STALE
+        replica.table.mark_outdated(replica.table.bindings[name])
         if _is_shown(name) and name not in header.unsaved:
             warnings.append(_lacks("restored", name, unavailable.problem))
     names = set(filter(is_variable, summary.arrived))
@@ -265,10 +258,10 @@ def _as_when_saved(context: Context, folder: str) -> Iterator[None]:
         context.is_restoring = False
 
 
-def _names(sync: ShellSync, with_results: bool = False) -> set[str]:
-    sync.replica.names.refresh()
+def _names(peer: Peer, with_results: bool = False) -> set[str]:
+    peer.replica.names.refresh()
     return {
-        name for name in sync.replica.table.bindings if with_results or not results.is_result(name)
+        name for name in peer.replica.table.bindings if with_results or not results.is_result(name)
     }
 
 

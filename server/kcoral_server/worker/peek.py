@@ -43,7 +43,7 @@ def evaluate(sync: ShellSync, expression: str, given: dict[str, Any]) -> Any:
     table = sync.replica.table
     usage = sync.read(expression)
     usage.names -= given.keys()
-    reached = reach.walk_all(copies.apart(sync.context), table, usage).names
+    reached = reach.walk_all(sync.context.apart(), table, usage).names
     bindings = table.get_all(reached - sync.shell.user_ns.keys())
     if lacking := [b.key for b in bindings if b.status is SyncStatus.STALE]:
         raise KCoralError(f"The worker lacks {formatting.names(map(str, lacking))}.")

@@ -1,7 +1,7 @@
 """Give a cell's ranks the worker's values, and take rank 0's changes back in place.
 
-A second replica does both, with the ranks as its peer. To the replica that serves the notebook,
-the changes are then those of any cell.
+The ranks are a second `Peer`, which does both. To the replica that serves the notebook, rank 0's
+changes are then those of any cell.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,9 @@ from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, UsageError, imitation
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.namespace import results
-from kcoral_jupyter.namespace.replica import Replica
+from kcoral_jupyter.namespace.peer import Peer
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.values import copies
-from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire.chunks import Reader, of_file
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_server.worker import peek
@@ -33,7 +32,7 @@ _NO_RESULT = object()
 
 
 class Ranks:
-    """Runs cells in ranks. No call is answered within `alone`, where the replica is replaced."""
+    """Runs cells in ranks. No call is answered within `alone`, where values are read or written."""
 
     def __init__(
         self,
@@ -44,7 +43,7 @@ class Ranks:
         self._sync = sync
         self._set_up = set_up
         self._alone = alone
-        self._running: tuple[Processes, Replica] | None = None
+        self._running: tuple[Processes, Peer] | None = None
 
     @property
     def are_running(self) -> bool:
@@ -53,45 +52,52 @@ class Ranks:
     def run(self, code: str, asked: int, count: int) -> Any:
         """Run cell number `count`, and return its result. `asked` is 0 for all of the GPUs."""
         ranks, has_gpu = _count_ranks(asked)
-        context = self._sync.context
-        with tempfile.TemporaryDirectory(prefix="kcoral-ranks-") as temporary:
-            folder = Path(temporary)
-            hidden = list(self._sync.replica.unavailable)
-            replica = self._write_inputs(code, folder / "inputs")
+        sync = self._sync
+        context = sync.context
+        with contextlib.ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kcoral-ranks-")))
+            hidden = list(sync.replica.unavailable)
+            with self._alone(), access_hook.suspended():
+                second = sync.second_peer(Environment.here(), same_folder=True, leading=True)
+                peer = stack.enter_context(second)
+                self._write_inputs(peer, code, folder / "inputs")
             set_up = list(self._set_up.has_run)
             shared = context.folder, context.mounts, os.getcwd(), sys.path
-            assignments = (
+            assignments = [
                 Assignment(code, count, rank, ranks, has_gpu, folder, *shared, set_up, hidden)
                 for rank in range(ranks)
-            )
-            processes = Processes(self._display)
-            with interrupts.handled_by(processes.interrupt), contextlib.closing(processes):
-                try:
-                    with socket.create_server(("127.0.0.1", 0)) as probe:
-                        port = probe.getsockname()[1]
-                    for assignment in assignments:
-                        processes.start(assignment, port)
-                    self._running = processes, replica
-                    processes.wait()
-                finally:
-                    with self._alone():
-                        self._running = None
+            ]
+            processes = self._run_processes(peer, assignments)
             first = processes.outcomes.get(0)
             with interrupts.held_back():
-                result = self._read_results(replica, folder / "results", first) if first else None
+                result = self._read_results(peer, folder / "results", first) if first else None
         if processes.failure:
             raise imitation(_explained(processes))
         if result is _NO_RESULT and first and first.shown:
             self._sync.shell.display_pub.publish(*first.shown)
         return None if result is _NO_RESULT else result
 
+    def _run_processes(self, peer: Peer, assignments: list[Assignment]) -> Processes:
+        processes = Processes(self._display)
+        with interrupts.handled_by(processes.interrupt), contextlib.closing(processes):
+            try:
+                with socket.create_server(("127.0.0.1", 0)) as probe:
+                    port = probe.getsockname()[1]
+                for assignment in assignments:
+                    processes.start(assignment, port)
+                self._running = processes, peer
+                processes.wait()
+            finally:
+                with self._alone():
+                    self._running = None
+        return processes
+
     def evaluate(self, expression: str, given: dict[str, Any]) -> Any:
-        """A copy of an expression's value in rank 0. Before that has its inputs, they are here."""
+        """Return a copy of an expression's value in rank 0, or here until rank 0 has its inputs."""
         assert self._running
-        processes, replica = self._running
-        table, context = replica.table, copies.apart(self._sync.context)
-        context.peer = Environment.here()
-        context.path_map = PathMap()
+        processes, peer = self._running
+        table = peer.replica.table
+        context = peer.context
         connection = processes.connections[0]
         shared = table.targets(table.objects) if given else {}
         try:
@@ -105,39 +111,22 @@ class Ranks:
             return peek.evaluate(self._sync, expression, given)
         return copies.load(answer, context, table.shared_classes())
 
-    @contextlib.contextmanager
-    def _with_ranks_as_peer(self) -> Iterator[None]:
-        sync = self._sync
-        path_map = sync.context.path_map
-        with self._alone(), access_hook.suspended(), sync.keeping_peer():
-            sync.context.path_map = PathMap()
-            try:
-                yield
-            finally:
-                sync.context.path_map = path_map
+    def _write_inputs(self, peer: Peer, code: str, path: Path) -> None:
+        wanted = self._sync.read(code)
+        wanted.names |= self._sync.settings() | self._sync.set_up_names
+        with open(path, "wb") as file:
+            file.writelines(peer.replica.hand_over(wanted).pieces())
+        peer.replica.assume_delivered()
 
-    def _write_inputs(self, code: str, path: Path) -> Replica:
-        sync = self._sync
-        wanted = sync.read(code)
-        wanted.names |= sync.settings() | sync.set_up_names
-        with self._with_ranks_as_peer(), open(path, "wb") as file:
-            sync.attach_peer(Environment.here(), same_folder=True)
-            sync.process_state.restart(leading=True)
-            sync.context.set_up_keys.clear()
-            file.writelines(sync.replica.hand_over(wanted).pieces())
-            sync.replica.assume_delivered()
-            return sync.replica
-
-    def _read_results(self, replica: Replica, path: Path, outcome: Outcome) -> Any:
+    def _read_results(self, peer: Peer, path: Path, outcome: Outcome) -> Any:
         """Apply rank 0's changes, and return its result. What cannot come back stays as it was."""
         sync = self._sync
+        replica = peer.replica
         namespace = sync.shell.user_ns
         before = dict(namespace)
         if not path.exists():
             return _NO_RESULT
-        with self._with_ranks_as_peer(), open(path, "rb") as file:
-            sync.context.peer = Environment.here()
-            sync.replica = replica
+        with self._alone(), access_hook.suspended(), open(path, "rb") as file:
             replica.receive(Reader(of_file(file)), lambda name: "theirs")
             lacking = replica.find_unavailable(replica.table.bindings)
         for name in lacking:

@@ -130,7 +130,7 @@ class Rank:
                 set_up.restoring_names(self._shell, False),
             ):
                 set_up.execute(self._shell, code)
-        sync.process_state.restart(leading=False)
+        sync.peer.settings.restart(leading=False)
         with access_hook.suspended(), open(assignment.folder / "inputs", "rb") as file:
             sync.replica.receive(Reader(of_file(file)), lambda name: "theirs")
         for name in assignment.hidden:
