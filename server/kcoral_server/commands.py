@@ -29,7 +29,9 @@ async def serve(
     logs.start(settings.log_dir or home.folder("logs"), console=True)
     http_process = HttpProcess(str(address), http) if http else None
     endpoint = f"tcp://{literal}:{port or '*'}"
-    server = Server(endpoint, settings, _make_backend, on_activation=metrics.observe_wait)
+    server = Server(
+        endpoint, settings, await _make_backend(settings), on_activation=metrics.observe_wait
+    )
     port = int(server.listener.endpoint.rpartition(":")[2])
     lines = [f"kcoral-jupyter {__version__} is listening on {literal}:{port}"]
     lines += [f"  {line}" for line in server.backend.summary()]
@@ -83,7 +85,7 @@ def list_tokens() -> None:
     print(notices.columns(rows, indent=""))
 
 
-def _make_backend(settings: Settings) -> Backend:
+async def _make_backend(settings: Settings) -> Backend:
     """The backend that the settings ask for. Ray is imported only if it is needed."""
     if settings.ray is None:
         return LocalBackend(settings)
@@ -91,7 +93,9 @@ def _make_backend(settings: Settings) -> Backend:
         from kcoral_server.ray.backend import RayBackend
     except ModuleNotFoundError as error:
         raise UsageError(f"--ray needs Ray ({error}): pip install 'kcoral-jupyter[ray]'") from None
-    return RayBackend(settings)
+    backend = RayBackend(settings)
+    await backend.start()
+    return backend
 
 
 def _allow_many_files() -> None:

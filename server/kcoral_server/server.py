@@ -43,7 +43,7 @@ class Server:
         self,
         endpoint: str,
         settings: Settings,
-        make_backend: Callable[[Settings], Backend] = LocalBackend,
+        backend: Backend | None = None,
         *,
         should_stop: Callable[["Server"], bool] = lambda server: False,
         on_activation: Callable[[SlotRequest], None] = lambda request: None,
@@ -56,7 +56,7 @@ class Server:
         self._usage = UsageLedger(time.monotonic())
         self._starts: tuple[object, dict[SlotRequest, float]] = None, {}
         self._stopped = asyncio.Event()
-        self.backend = make_backend(settings)
+        self.backend = backend or LocalBackend(settings)
         self.scheduler = Scheduler(
             self.backend.capacity,
             time.monotonic,

@@ -8,7 +8,7 @@ import asyncio
 import functools
 import signal
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec
 
 import zmq
@@ -16,6 +16,7 @@ import zmq
 from kcoral_server import logs
 
 _P = ParamSpec("_P")
+_MOST_THREADS = 4096
 _running: set[asyncio.Task[None]] = set()  # The loop itself holds tasks only weakly.
 
 
@@ -23,7 +24,10 @@ def entry_point(main: Callable[_P, Coroutine[Any, Any, None]]) -> Callable[_P, N
     """Make a blocking function of `main`, which then runs on an event loop of its own."""
 
     async def guarded(*args: _P.args, **kwargs: _P.kwargs) -> None:
-        asyncio.get_running_loop().set_exception_handler(_log_fault)
+        loop = asyncio.get_running_loop()
+        loop.set_exception_handler(_log_fault)
+        # A folder's copying keeps its thread, so a small pool would let one session stall others.
+        loop.set_default_executor(ThreadPoolExecutor(_MOST_THREADS))
         # asyncio would put off a Ctrl+C until the first `await`, and joining Ray blocks for long.
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -72,12 +76,6 @@ def repeat(seconds: float, action: Callable[[], object]) -> None:
 
     spawn(go_on())
     action()
-
-
-def when_done(future: Future[Any], then: Callable[[Future[Any]], None]) -> None:
-    """Call `then` on the loop's thread, once another thread has finished `future`."""
-    loop = asyncio.get_running_loop()
-    future.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(then, future))
 
 
 def _log_fault(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

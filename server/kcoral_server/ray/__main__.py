@@ -54,7 +54,7 @@ async def _run_agent(config: AgentConfig, address: str) -> None:
     def on_actor_end() -> None:
         loop.remove_reader(sys.stdin.fileno())
         if not agent.connection.has_met_peer:
-            agent.stop()
+            agent.connection.close()
 
     loop.add_reader(sys.stdin.fileno(), on_actor_end)
     endpoint = agent.connection.listen(address, secret_key, config.server_key)
@@ -62,7 +62,7 @@ async def _run_agent(config: AgentConfig, address: str) -> None:
         _answer(AgentEndpoint(endpoint, public_key))
     except BrokenPipeError:
         on_actor_end()
-    await agent.stopped.wait()
+    await agent.run()
 
 
 def _answer(answer: NodeInfo | AgentEndpoint) -> None:
@@ -72,7 +72,7 @@ def _answer(answer: NodeInfo | AgentEndpoint) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["survey"]:  # Any release's server runs this, and reads `version` in the answer.
+        case ["survey"]:  # A server of any release reads `version` in the answer.
             probe(AgentConfig.decode(sys.stdin.buffer.readline()))
         case ["serve", address]:
             serve(AgentConfig.decode(sys.stdin.buffer.readline()), address)

@@ -1,6 +1,6 @@
 """All that runs inside Ray's own processes.
 
-It is sent by value and imports nothing of ours, so a node that lacks kcoral-jupyter can say so.
+This module is sent by value and imports nothing of ours, so a node that lacks kcoral-jupyter can say so.
 """
 
 import contextlib
@@ -11,8 +11,8 @@ import tempfile
 
 import ray
 
-Answer = tuple[bytes, str]
-"""The line that was printed, or else why there was none."""
+Answer = tuple[bytes, str, bool]
+"""The line that was printed, or else why there was none, and whether our code can be imported."""
 
 
 class SlotActor:
@@ -51,7 +51,10 @@ def _run(config: bytes, *arguments: str) -> tuple["subprocess.Popen[bytes]", Ans
         line = process.stdout.readline()
         status = process.wait()
         stderr = os.pread(errors.fileno(), 1 << 20, 0).decode(errors="replace")
-    return process, (line, stderr.strip().rpartition("\n")[2] or f"exit status {status}")
+    check = [sys.executable, "-c", "import kcoral_server.ray.agent"]
+    is_installed = bool(line) or not subprocess.run(check, cwd="/", capture_output=True).returncode
+    last_error = stderr.strip().rpartition("\n")[2] or f"exit status {status}"
+    return process, (line, last_error, is_installed)
 
 
 def _environment() -> dict[str, str]:

@@ -13,151 +13,130 @@ from pathlib import Path
 import msgspec
 
 from kcoral_jupyter import home
-from kcoral_jupyter.errors import ProtocolError, describe
+from kcoral_jupyter.errors import describe
 from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.packets import Body, Frames
-from kcoral_server import save_files, tasks
+from kcoral_jupyter.wire.packets import Body, Chunk, Credit, Frames
+from kcoral_jupyter.wire.project import Project
+from kcoral_jupyter.wire.streams import Stream
+from kcoral_server import tasks
 from kcoral_server.devices import Gpu
 from kcoral_server.project_store import ProjectDir
-from kcoral_server.ray import messages
+from kcoral_server.ray import folders, messages
 from kcoral_server.ray.connection import AgentConnection
-from kcoral_server.ray.folder_transfer import FolderTransfer
 from kcoral_server.runner.launcher import WorkerSpawner
 from kcoral_server.runner.process import WorkerProcess
 from kcoral_server.session_store import SessionDir
 
 _TIMEOUT = 120
-_WINDOW = 2 << 20
 _MIN_AGE_TO_SWEEP = 60
 
 
 class Agent:
-    """Starts and kills workers as the server says, and forwards their messages both ways."""
+    """Carries out each of the server's requests in a task of its own, until the connection closes.
+
+    The agent is also the `WorkerEvents` of its one worker, and sends those up the worker's stream.
+    """
 
     def __init__(self, spawner: WorkerSpawner) -> None:
-        self.connection = AgentConnection(_TIMEOUT, self._on_message, lambda reason: self.stop())
-        self.stopped = asyncio.Event()
+        self.connection = AgentConnection(_TIMEOUT, self._on_packet, lambda reason: None)
         self._spawner = spawner
         self._session_dir = SessionDir(_claim_folder(), owner="", name="", server_pid=os.getpid())
-        self._transfer = FolderTransfer(
-            self._session_dir.worker_dir, self.connection, self._fail, messages.SESSION
-        )
-        self._project_path = self._session_dir.path / "project"
-        self._project_transfer = FolderTransfer(
-            self._project_path, self.connection, self._fail, messages.PROJECT
-        )
-        self._backups: FolderTransfer | None = None
-        self._project_dir: ProjectDir | None = None
+        self._folders = {
+            "session": self._session_dir.worker_dir,
+            "project": self._session_dir.path / "project",
+        }
+        self._requests: set[asyncio.Task[None]] = set()
         self._gpus: list[Gpu] = []
-        self._worker: WorkerProcess | None = None
-        self._is_paused = self._is_stopping = False
+        self._running: tuple[WorkerProcess, Stream] | None = None
 
-    def stop(self) -> None:
-        """Hang up, kill any worker, delete the session's folder, and stop the loop."""
-        if self._is_stopping:
-            return
-        self._is_stopping = True
-        self.connection.close()
-        if self._worker:
-            self._worker.kill("")
-        else:
-            self._close_transfers()
-
-    def _close_transfers(self) -> None:
-        self._transfer.close(lambda: self._project_transfer.close(self._finish))
-
-    def _finish(self) -> None:
+    async def run(self) -> None:
+        """Serve until the connection closes. Then wait for any worker's end, and delete all."""
+        await self.connection.until(lambda: self.connection.is_closed)
+        await asyncio.gather(*self._requests)
         self._session_dir.discard()
-        self.stopped.set()
-
-    def _fail(self, reason: str) -> None:
-        self.connection.send(messages.AgentFailed(reason))
 
     # From the server
 
-    def _on_message(self, message: messages.Message, payload: Frames) -> None:
-        match message:
+    def _on_packet(self, packet: object) -> None:
+        match packet:
             case messages.Open(owner, gpus):
                 self._session_dir.owner = owner
                 self._gpus = gpus
-                self._transfer.pull(lambda: self.connection.send(messages.Opened()))
-                self._tick()
-            case messages.OpenProject(project):
-                self._project_dir = ProjectDir(self._project_path, project)
-                self._project_transfer.pull(lambda: self.connection.send(messages.Opened()))
-            case messages.GetBatch() | messages.Batch():
-                self._transfer_named(message.transfer).on_message(message)
-            case messages.StartWorker():
-                self._start()
-            case _ if not self._worker:
-                pass
-            case messages.Forward(body):
-                try:
-                    self._worker.send(body, payload)
-                except ProtocolError as error:
-                    self._fail(str(error))
-            case messages.InterruptWorker():
-                self._worker.interrupt()
-            case messages.KillWorker(reason):
-                self._worker.kill(reason)
-            case messages.PauseOutput(paused):
-                self._is_paused = paused
-        self._throttle()
+                tasks.repeat(1, self._send_readings)
+            case Chunk() if packet.opens:
+                task = tasks.spawn(self._serve(self.connection.streams.by_number[packet.stream]))
+                self._requests.add(task)
+                task.add_done_callback(self._requests.remove)
+            case Credit():
+                self._throttle()
 
-    def _transfer_named(self, name: str) -> FolderTransfer:
-        """The transfer that a message is for. An unknown name begins a copying of the backups."""
-        for transfer in (self._transfer, self._project_transfer, self._backups):
-            if transfer and transfer.name == name:
-                return transfer
-        if self._backups:
-            self._backups.close(lambda: None)
-        folder = self._session_dir.worker_dir
-        self._backups = FolderTransfer(
-            folder, self.connection, self._fail, name, save_files.BACKUPS
-        )
-        return self._backups
-
-    def _start(self) -> None:
-        self._is_paused = False
+    async def _serve(self, stream: Stream) -> None:
         try:
-            home.make_private(self._session_dir.files)
-            self._worker = WorkerProcess(
-                self._spawner.spec(self._session_dir, self._project_dir), self
-            )
+            request, _ = await self.connection.read(stream)
+            match request:
+                case messages.PutFolder(name):
+                    await folders.receive(self.connection, stream, self._folders[name])
+                case messages.GetFolder(name, pattern):
+                    await folders.send(self.connection, stream, self._folders[name], pattern)
+                case messages.StartWorker(project):
+                    await self._run_worker(stream, project)
         except Exception as error:
-            self._fail(f"a worker could not start ({describe(error)})")
+            stream.close(describe(error))
 
-    def _tick(self) -> None:
-        tasks.later(1, self._tick)
-        self._send_readings()
+    async def _run_worker(self, stream: Stream, project: Project | None) -> None:
+        """Run a worker for as long as the server keeps its stream open."""
+        home.make_private(self._session_dir.files)
+        project_dir = ProjectDir(self._folders["project"], project) if project else None
+        worker = WorkerProcess(self._spawner.spec(self._session_dir, project_dir), self)
+        self._running = worker, stream
+        try:
+            while True:
+                message, payload = await self.connection.read(stream)
+                match message:
+                    case _ if worker.is_ending:
+                        pass
+                    case messages.Forward(body):
+                        worker.send(body, payload)
+                    case messages.InterruptWorker():
+                        worker.interrupt()
+                    case messages.KillWorker():
+                        worker.kill("")
+        except Exception as error:
+            stream.close(describe(error))  # Before the kill, whose report would hide the cause.
+            worker.kill("")
+            await worker.exited
 
     def _send_readings(self) -> None:
-        memory = self._worker.memory() if self._worker else 0
+        memory = self._running[0].memory() if self._running else 0
         self.connection.send(messages.Readings([gpu.gauge() for gpu in self._gpus], memory))
 
     def _throttle(self) -> None:
-        """Pause the worker's output while the server asks for that, or is behind in reading."""
-        if self._worker:
-            self._worker.pause_output(self._is_paused or self.connection.unacked > _WINDOW)
+        """Have the worker's prints block while the server is not reading its stream."""
+        if self._running:
+            worker, stream = self._running
+            worker.pause_output(not stream.has_room)
 
     # From the worker
 
     def on_text(self, name: str, parent: bytes | None, text: str) -> None:
-        self.connection.send(messages.WorkerText(name, parent, text))
-        self._throttle()
+        self._report(messages.WorkerText(name, parent, text))
 
     def on_message(self, body: Body, payload: Frames) -> None:
         if isinstance(body, packets.Ready):
             body = msgspec.structs.replace(body, rings="")
             self._send_readings()  # The notebook asks for them at once, for its banner.
-        self.connection.send(messages.Forward(body), payload)
-        self._throttle()
+        self._report(messages.Forward(body), payload)
 
     def on_exit(self, reason: str, stack: str) -> None:
-        self._worker = None
-        self.connection.send(messages.WorkerExited(reason, stack))
-        if self._is_stopping:
-            self._close_transfers()
+        self._report(messages.WorkerExited(reason, stack), is_last=True)
+        self._running = None
+
+    def _report(
+        self, message: messages.Message, payload: Frames = (), is_last: bool = False
+    ) -> None:
+        assert self._running
+        self.connection.write(self._running[1], message, payload, is_last)
+        self._throttle()
 
 
 def _claim_folder() -> Path:

@@ -1,11 +1,13 @@
-"""Every call to Ray. After the first, they are made on one thread, so the loop never waits."""
+"""Every call to Ray. After the first, they are made in order on one thread, as each may block."""
 
+import asyncio
 import contextlib
 import logging
 import socket
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -20,16 +22,16 @@ from kcoral_jupyter.errors import KCoralError, UsageError
 from kcoral_jupyter.version import __version__
 from kcoral_server.ray import actor as ray_actor
 from kcoral_server.ray.handshake import AgentConfig, AgentEndpoint, NodeInfo
-from kcoral_server.ray.nodes import ActorPlace, ActorSpec, Node, Placement
+from kcoral_server.ray.nodes import ActorPlace, ActorSpec, Node
 
-_T = TypeVar("_T")
+_SLOW = 5
 _NODE = "ray.io/node-id"
 _ACCELERATOR = "ray.io/accelerator-type"
 _ACCELERATOR_RESOURCE = "accelerator_type:"
 
 
 class RayApi:
-    """A connection to a Ray cluster, whose methods return futures."""
+    """A connection to a Ray cluster."""
 
     def __init__(self, address: str, config: AgentConfig) -> None:
         _connect(address)
@@ -39,81 +41,76 @@ class RayApi:
         self._config = config.encode()
         self._thread = ThreadPoolExecutor(1)
 
-    def nodes(self) -> Future[list[Node]]:
+    async def nodes(self) -> list[Node]:
         """List the nodes that are alive."""
-        return self._thread.submit(lambda: [_node(each) for each in ray.nodes() if each["Alive"]])
+        return [_node(each) for each in await self._call(ray.nodes) if each["Alive"]]
 
-    def probe(self, node: str) -> Future[NodeInfo]:
-        """Ask a node what it has. This fails with `KCoralError` if it cannot run workers."""
+    async def probe(self, node: str) -> NodeInfo:
+        """Ask a node what it has. Raises `KCoralError` if it cannot run workers."""
+        options = {"num_cpus": 0, "max_retries": 0, "scheduling_strategy": _on(node)}
+        answer = await self._get(lambda: self._probe.options(**options).remote(self._config))
+        line = _answer_line(answer)
+        version = msgspec.json.decode(line)["version"]  # The rest may differ by release.
+        if version != __version__:
+            raise KCoralError(f"it has kcoral-jupyter {version}. Install {__version__} there")
+        return msgspec.json.decode(line, type=NodeInfo)
 
-        def submit() -> Any:
-            task = self._probe.options(num_cpus=0, max_retries=0, scheduling_strategy=_on(node))
-            return task.remote(self._config)
-
-        return self._call(submit, _read_node_info)
-
-    def start(self, spec: ActorSpec) -> Placement:
-        """Reserve what `spec` needs as a placement group, and start an actor in it.
+    async def place(self, placement: "Placement") -> ActorPlace:
+        """Reserve what a placement needs as a placement group, and start an actor in the group.
 
         The group holds the slot, since Ray kills actors when their node is short of memory,
         whichever process has used it.
         """
-        group = self._thread.submit(_make_group, spec) if spec.cpus or spec.gpus else None
-        node = self._call(lambda: group.result().ready(), _read_group_node) if group else Future()
-        actors: list[Any] = []
+        spec = placement.spec
+        group = None
+
+        def make_group() -> Any:
+            made = _make_group(spec)
+            placement.undo.callback(ray.util.remove_placement_group, made)
+            return made
 
         def open_actor() -> Any:
-            options = _options(spec, group and group.result())
-            actors.append(self._actor_class.options(**options).remote())
-            return actors[0].open.remote(self._config)
+            actor = self._actor_class.options(**_options(spec, group)).remote()
+            placement.undo.callback(ray.kill, actor)
+            return actor.open.remote(self._config)
 
-        def end() -> None:
-            for actor in actors:
-                ray.kill(actor)
-            if group:
-                ray.util.remove_placement_group(group.result())
+        if spec.cpus or spec.gpus:
+            group = await self._call(make_group)
+            # The autoscaler would report the actor of a pending group as one that can never run.
+            await self._get(group.ready)
+            table = await self._call(ray.util.placement_group_table, group)
+            placement.node = table["bundles_to_node_id"][0]
+        node, gpus, answer = await self._get(open_actor)
+        return ActorPlace(node, gpus, msgspec.json.decode(_answer_line(answer), type=AgentEndpoint))
 
-        # The autoscaler would report the actor of a pending group as one that can never run.
-        place = self._call(open_actor, _read_place, after=node if group else None)
-        return Placement(node, place, lambda: self._thread.submit(end))
+    def end(self, placement: "Placement") -> None:
+        """End an actor and free its resources, whether they are pending or granted."""
+        placement.place.cancel()
+        self._thread.submit(placement.undo.close)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
         ray.shutdown()
 
-    def _call(
-        self, submit: Callable[[], Any], read: Callable[[Any], _T], after: Future[Any] | None = None
-    ) -> Future[_T]:
-        """Run `submit`, and then `read` on its remote call's result, on the thread for Ray.
+    async def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._thread.submit(function, *arguments))
 
-        It begins once `after` has succeeded.
-        """
-        outcome: Future[_T] = Future()
+    async def _get(self, submit: Callable[[], Any]) -> Any:
+        """Make a remote call, and wait for its result without occupying the thread."""
+        return await asyncio.wrap_future(await self._call(lambda: submit().future()))
 
-        def finish(answer: Future[Any]) -> None:
-            try:
-                outcome.set_result(read(answer.result()))
-            except Exception as error:
-                outcome.set_exception(error)
 
-        def begin() -> None:
-            try:
-                if after:
-                    after.result()
-                submit().future().add_done_callback(lambda answer: self._run(finish, answer))
-            except Exception as error:
-                outcome.set_exception(error)
+class Placement:
+    """An actor that Ray has been asked for, with the resources that are reserved for it."""
 
-        if after:
-            after.add_done_callback(lambda _: self._run(begin))
-        else:
-            self._run(begin)
-        return outcome
-
-    def _run(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Call a function on the thread for Ray, unless the connection has been closed."""
-        with contextlib.suppress(RuntimeError):
-            self._thread.submit(function, *arguments)
+    def __init__(self, api: RayApi, spec: ActorSpec) -> None:
+        self.spec = spec
+        self.node = ""
+        """Where Ray has reserved the resources, if it has. An actor may need none."""
+        self.slow_from = time.monotonic() + _SLOW
+        self.undo = contextlib.ExitStack()
+        """Only Ray's thread touches this, so an `end` comes after whatever it must undo."""
+        self.place = asyncio.create_task(api.place(self))
 
 
 def _connect(address: str) -> None:
@@ -191,27 +188,10 @@ def _options(spec: ActorSpec, group: Any) -> dict[str, Any]:
     return options | {"scheduling_strategy": strategy, "label_selector": _selector(spec)}
 
 
-def _read_group_node(group: Any) -> str:
-    return str(ray.util.placement_group_table(group)["bundles_to_node_id"][0])
-
-
 def _answer_line(answer: ray_actor.Answer) -> bytes:
-    """The line that a node printed. Raises its error if there was none."""
-    line, error = answer
+    """The line that a node printed. Raises the node's error if there was none."""
+    line, error, is_installed = answer
     if not line:
-        advice = "Install kcoral-jupyter in the Python that runs Ray there"
-        raise KCoralError(f"{error}. {advice}" if "No module named" in error else error)
+        advice = f"Install kcoral-jupyter {__version__} in the Python that runs Ray there"
+        raise KCoralError(error if is_installed else f"{error}. {advice}")
     return line
-
-
-def _read_node_info(answer: ray_actor.Answer) -> NodeInfo:
-    """Decode a probe's answer. The version is read first, as the rest may differ by release."""
-    version = msgspec.json.decode(line := _answer_line(answer))["version"]
-    if version != __version__:
-        raise KCoralError(f"it has kcoral-jupyter {version}. Install {__version__} there")
-    return msgspec.json.decode(line, type=NodeInfo)
-
-
-def _read_place(opened: tuple[str, list[str], ray_actor.Answer]) -> ActorPlace:
-    node, gpus, answer = opened
-    return ActorPlace(node, gpus, msgspec.json.decode(_answer_line(answer), type=AgentEndpoint))

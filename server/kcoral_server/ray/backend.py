@@ -43,7 +43,11 @@ class RayBackend:
         self._membership = Membership(self._api, planned, self._on_node_left)
         self.capacity = RayCapacity(self._api, self._membership, settings)
         self._allocations: dict[str, tuple[Node, RemoteAllocation]] = {}
-        if settings.device == "gpu" and self.warning:
+
+    async def start(self) -> None:
+        """Find out what the cluster has. Call this before any other method."""
+        await self._membership.start()
+        if self._settings.device == "gpu" and self.warning:
             raise UsageError(
                 f"{self.warning}. If its autoscaler can add some, name them with --scale-to. To "
                 "serve its CPUs, use --device cpu."
@@ -102,7 +106,9 @@ class RayBackend:
             on_lost(reason)
 
         allocation = RemoteAllocation(reservation.node.host, reservation.gpus, session_dir, lose)
-        allocation.open(reservation.agent, self._secret_key)
+        agent = reservation.agent
+        allocation.connection.connect(agent.endpoint, self._secret_key, agent.key)
+        allocation.open()
         self._allocations[session_dir.id] = reservation.node, allocation
         return allocation
 

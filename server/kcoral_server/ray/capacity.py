@@ -3,19 +3,20 @@
 Ray has no priorities, so of the requests that want the same nodes only the first is sent to Ray.
 """
 
+import functools
 import math
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kcoral_jupyter.errors import KCoralError, describe
 from kcoral_server import logs
 from kcoral_server.devices import Gpu
-from kcoral_server.ray.api import RayApi
+from kcoral_server.ray.api import Placement, RayApi
 from kcoral_server.ray.handshake import AgentEndpoint
 from kcoral_server.ray.membership import Membership
-from kcoral_server.ray.nodes import ActorSpec, Node, Placement
+from kcoral_server.ray.nodes import ActorSpec, Node
 from kcoral_server.runner.launcher import NoSandbox
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU, JOB, Slots, describe_gpus, is_enough
@@ -23,25 +24,6 @@ from kcoral_server.settings import Settings
 from kcoral_server.tokens import OPERATOR
 
 _ATTEMPTS = 3
-_SLOW = 5
-
-
-@dataclass
-class _PendingActor:
-    """An actor that Ray has been asked for, and that is not yet a `Reservation`."""
-
-    spec: ActorSpec
-    placement: Placement
-    slow_from: float = field(default_factory=lambda: time.monotonic() + _SLOW)
-
-    @property
-    def node(self) -> str:
-        """The node on which Ray has reserved its resources, if it has."""
-        granted = self.placement.node
-        return granted.result() if granted.done() and not granted.exception() else ""
-
-    def cancel(self) -> None:
-        self.placement.end()
 
 
 @dataclass(eq=False)
@@ -77,7 +59,7 @@ class RayCapacity:
         self._api = api
         self._membership = membership
         self._settings = settings
-        self._pending: dict[SlotRequest, _PendingActor] = {}
+        self._pending: dict[SlotRequest, Placement] = {}
         self._failures: dict[SlotRequest, list[str]] = {}
 
     def choices(self, request: SlotRequest) -> set[Hashable]:
@@ -132,25 +114,25 @@ class RayCapacity:
             return True
         spec = self._spec_for(request, among) if among else None
         pending = self._pending.get(request)
-        if spec and pending and pending.placement.place.done():
+        if spec and pending and pending.place.done():
             try:
                 return self._reserve(request, pending, spec)
             except KCoralError as error:
                 self._on_failure(request, str(error))
                 return False
         if pending and not self._still_fits(pending, spec):
-            self._pending.pop(request).cancel()
+            self._api.end(self._pending.pop(request))
         elif pending and time.monotonic() > pending.slow_from:
             pending.slow_from = float("inf")
             self._check_idle_nodes(request)
         if spec and request not in self._pending:
-            self._pending[request] = _PendingActor(spec, self._api.start(spec))
+            self._pending[request] = Placement(self._api, spec)
         return False
 
     def release(self, request: SlotRequest) -> None:
         self._failures.pop(request, None)
         if pending := self._pending.pop(request, None):
-            pending.cancel()
+            self._api.end(pending)
         if reservation := self.reservations.pop(request, None):
             reservation.release()
 
@@ -168,8 +150,8 @@ class RayCapacity:
         for request, reservation in self.reservations.items():
             if not request.gpus:
                 taken[JOB if request.job else CPU] += 1
-            for gpu in [] if reservation.lender else reservation.gpus:
-                taken[gpu] += reservation.slots
+            elif not reservation.lender:
+                taken.update(dict.fromkeys(reservation.gpus, reservation.slots))
         return taken
 
     def model(self, copies: Mapping[SlotRequest, SlotRequest]) -> Slots:
@@ -199,8 +181,10 @@ class RayCapacity:
     def _slots_each(self, request: SlotRequest) -> int:
         """The slots that it takes on each GPU. Memory is asked of Ray as a share of those."""
         per_gpu = self._settings.workers_per_gpu
-        if request.gpus > 1 or not request.memory:
-            return per_gpu if request.gpus > 1 else 1
+        if request.gpus > 1:
+            return per_gpu
+        if not request.memory:
+            return 1
         sizes = (gpu.memory for node in self._fitting(request) for gpu in node.gpus)
         return math.ceil(per_gpu * request.memory / min(sizes, default=request.memory))
 
@@ -230,7 +214,7 @@ class RayCapacity:
             if (slots := node.slots_to_free(request.gpus, may_stay, taken))
         }
 
-    def _still_fits(self, pending: _PendingActor, spec: ActorSpec | None) -> bool:
+    def _still_fits(self, pending: Placement, spec: ActorSpec | None) -> bool:
         """Whether an actor is still what `spec` asks for, or is starting on a node that will do."""
         if spec is None or spec.on or pending.node not in self._membership.nodes:
             return spec == pending.spec
@@ -259,26 +243,25 @@ class RayCapacity:
             return ActorSpec(cpus=int(needs_cpu), not_on=not_on) if is_free else None
         # By type, and not by node, so that the autoscaler can tell what to add.
         types = frozenset(node.accelerator for node in among if isinstance(node, Node))
+        share = self._slots_each(request) / settings.workers_per_gpu
         is_particular = request.shape or request.memory or request.capability
         return ActorSpec(
-            gpus=request.gpus
-            if request.gpus > 1
-            else self._slots_each(request) / settings.workers_per_gpu,
+            gpus=request.gpus if request.gpus > 1 else share,
             accelerators=types if is_particular and all(types) else frozenset(),
             not_on=not_on,
         )
 
-    def _reserve(self, request: SlotRequest, pending: _PendingActor, spec: ActorSpec) -> bool:
+    def _reserve(self, request: SlotRequest, pending: Placement, spec: ActorSpec) -> bool:
         """Make a reservation of an actor that has come up. Returns whether that was done.
 
         An actor on the wrong node is cancelled, and one on a node that is not yet probed waits.
         """
-        if error := pending.placement.place.exception():
+        if error := pending.place.exception():
             raise KCoralError(describe(error).partition("\n")[0].rstrip("."))
-        place = pending.placement.place.result()
+        place = pending.place.result()
         node = self._membership.nodes.get(place.node)
         if node is None or node.id in spec.not_on or spec.on != pending.spec.on:
-            self._pending.pop(request).cancel()
+            self._api.end(self._pending.pop(request))
             return False
         if not node.is_probed:
             return False
@@ -286,8 +269,8 @@ class RayCapacity:
             lender.users += 1
         gpus = lender.gpus[: request.gpus] if lender else list(map(node.gpu, place.gpus))
         slots = round(min(pending.spec.gpus, 1) * self._settings.workers_per_gpu)
-        about = node, gpus, place.agent, pending.cancel, lender
-        self.reservations[request] = Reservation(*about, slots)
+        end = functools.partial(self._api.end, pending)
+        self.reservations[request] = Reservation(node, gpus, place.agent, end, lender, slots)
         del self._pending[request]
         return True
 
@@ -296,7 +279,7 @@ class RayCapacity:
         logs.event("Ray could not start a session", session=request.id, reason=reason)
         self._failures.setdefault(request, []).append(reason)
         pending = self._pending.pop(request)
-        pending.cancel()
+        self._api.end(pending)
         if node := self._membership.nodes.get(pending.node):
             self._membership.check(node, timeout=0)
         self._check_idle_nodes(request)

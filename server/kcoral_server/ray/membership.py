@@ -5,17 +5,13 @@ is in doubt is probed again, and avoided until it answers.
 """
 
 import asyncio
-import concurrent.futures
-import functools
 import math
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 
 from kcoral_jupyter.errors import KCoralError, describe
 from kcoral_server import logs, tasks
 from kcoral_server.ray.api import RayApi
-from kcoral_server.ray.handshake import NodeInfo
 from kcoral_server.ray.nodes import Node
 
 _TIMEOUT = 10
@@ -32,14 +28,15 @@ class Membership:
         self.nodes = {node.id: node for node in planned}
         self._on_left = on_left
         self._api = api
-        self._probes: dict[Node, Future[NodeInfo]] = {}
+        self._probes: dict[Node, asyncio.Task[None]] = {}
         self._fitting: dict[tuple[int, str], set[Node]] = {}
-        self._update(api.nodes())
+
+    async def start(self) -> None:
+        """List and probe the nodes that there are, and from then on follow the changes."""
+        await self._update()
+        if self._probes:
+            await asyncio.wait(self._probes.values(), timeout=_FIRST_TIMEOUT)
         tasks.spawn(self._follow())
-        concurrent.futures.wait(self._probes.values(), _FIRST_TIMEOUT)
-        for node, probe in list(self._probes.items()):
-            if probe.done():
-                self._on_probed(node, probe)
 
     @property
     def alive(self) -> list[Node]:
@@ -69,23 +66,24 @@ class Membership:
             return
         node.answer_due = min(node.answer_due, time.monotonic() + timeout)
         if node not in self._probes:
-            probe = self._probes[node] = self._api.probe(node.id)
-            tasks.when_done(probe, functools.partial(self._on_probed, node))
+            self._probes[node] = tasks.spawn(self._probe(node))
 
     async def _follow(self) -> None:
         while True:
             await asyncio.sleep(1)
-            listing = self._api.nodes()
-            await asyncio.gather(asyncio.wrap_future(listing), return_exceptions=True)
-            self._update(listing)
+            try:
+                await self._update()
+            except Exception:
+                logs.internal_error()
 
-    def _update(self, listing: Future[list[Node]]) -> None:
+    async def _update(self) -> None:
         """Take in Ray's list of nodes."""
-        if error := listing.exception():
+        try:
+            listed = {node.id: node for node in await self._api.nodes()}
+        except Exception as error:
             logs.event("could not list Ray's nodes", error=describe(error))
             return
         self._fitting.clear()
-        listed = {node.id: node for node in listing.result()}
         for node in self.alive:
             if node.id not in listed:
                 del self.nodes[node.id]
@@ -101,23 +99,21 @@ class Membership:
         self.nodes[node.id] = node
         self.check(node, _FIRST_TIMEOUT)
 
-    def _on_probed(self, node: Node, probe: Future[NodeInfo]) -> None:
-        """Record a probe's answer, or plan another probe if it failed."""
-        if self._probes.get(node) is not probe:
-            return
-        del self._probes[node]
-        self._fitting.clear()
-        error = probe.exception()
-        is_new = not node.is_probed
-        if error is None:
-            node.update(probe.result())
-            node.answer_due = math.inf
-            if is_new:
-                logs.event("node joined", host=node.host, gpus=node.gpu_count, sandbox=node.sandbox)
-        elif isinstance(error, KCoralError):
+    async def _probe(self, node: Node) -> None:
+        """Record a node's answer to a probe, or plan another probe if there was none."""
+        try:
+            info = await self._api.probe(node.id)
+        except KCoralError as error:
             if node.problem != str(error):
                 logs.event("node cannot be used", host=node.host, reason=str(error))
             node.problem = str(error)
-            tasks.later(_RETRY, lambda: self.check(node))
-        else:  # Ray could not run the probe, as happens on a node that is dying.
-            tasks.later(2, lambda: self.check(node))
+            tasks.later(_RETRY, self.check, node)
+        except Exception:  # Ray could not run the probe, as happens on a node that is dying.
+            tasks.later(2, self.check, node)
+        else:
+            if not node.is_probed:
+                logs.event("node joined", host=node.host, gpus=node.gpu_count, sandbox=info.sandbox)
+            node.update(info)
+            node.answer_due = math.inf
+        del self._probes[node]
+        self._fitting.clear()

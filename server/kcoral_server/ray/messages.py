@@ -1,4 +1,13 @@
-"""What a server and an agent say to each other."""
+"""What a server and an agent say to each other.
+
+The server opens every stream, with a request as its first message:
+
+    PutFolder    ──▶ Entries… ──▶ Done ──▶ ◀── Done
+    GetFolder    ──▶ ◀── Entries… ◀── Done  Done ──▶
+    StartWorker  ──▶ then `Forward` both ways, and the rest as it happens ◀── WorkerExited
+
+Either end fails a request by aborting its stream, with the reason.
+"""
 
 from typing import Literal, TypeAlias
 
@@ -8,28 +17,48 @@ from kcoral_jupyter.wire.packets import Body, Gauge
 from kcoral_jupyter.wire.project import Project
 from kcoral_server.devices import Gpu
 
-SESSION = "session"
-PROJECT = "project"
-"""The names of the transfers of these two folders. Any other is a copying of the backups."""
+FolderName: TypeAlias = Literal["session", "project"]
 
 
-class _Message(Struct, tag=True, frozen=True, array_like=True):
+class _Message(Struct, tag=True, frozen=True):
     """The base of all messages. Both ends have the same version, so any of them may change."""
 
 
-# Either way.
+# In no stream.
 
 
 class Heartbeat(_Message, frozen=True):
-    """A sign of life, with the bytes that have arrived so far."""
-
-    received: int
+    """A sign of life, from either end."""
 
 
-class Forward(_Message, frozen=True):
-    """A packet to or from the worker, with its payload."""
+class Open(_Message, frozen=True):
+    """The server's first message."""
 
-    body: Body
+    owner: str
+    gpus: list[Gpu]
+
+
+class Readings(_Message, frozen=True):
+    """The use of the GPUs and of memory, which the agent sends every second."""
+
+    gauges: list[Gauge]
+    worker_memory: int
+
+
+# In a folder's stream.
+
+
+class PutFolder(_Message, frozen=True):
+    """Replace one of the agent's folders with the entries that follow."""
+
+    name: FolderName
+
+
+class GetFolder(_Message, frozen=True):
+    """Send those top-level entries of a folder that match `pattern`, with all that is in them."""
+
+    name: FolderName
+    pattern: str = "*"
 
 
 class FolderEntry(Struct, frozen=True, array_like=True):
@@ -42,61 +71,35 @@ class FolderEntry(Struct, frozen=True, array_like=True):
     modified_ns: int = 0
 
 
-class GetBatch(_Message, frozen=True):
-    """Asks for the next `Batch` of the folder that is being copied under this name."""
-
-    transfer: str
-
-
-class Batch(_Message, frozen=True):
-    """The next part of a folder."""
-
+class Entries(_Message, frozen=True):
     entries: list[FolderEntry]
-    is_last: bool
-    transfer: str = ""
 
 
-# From server to agent.
+class Done(_Message, frozen=True):
+    """From the sender: that was the whole folder. From the receiver: the folder is in place."""
 
 
-class Open(_Message, frozen=True):
-    """The first message. The agent pulls the session's folder, and says `Opened`."""
-
-    owner: str
-    gpus: list[Gpu]
-
-
-class OpenProject(_Message, frozen=True):
-    """The agent pulls the copy of the session's project, and says `Opened`."""
-
-    project: Project
+# In a worker's stream.
 
 
 class StartWorker(_Message, frozen=True):
-    """Starts a worker. Its `WorkerExited` comes before the next is started."""
+    """Start a worker. With a `project`, it uses the copy that was put as "project"."""
+
+    project: Project | None = None
+
+
+class Forward(_Message, frozen=True):
+    """A packet to or from the worker, with its payload."""
+
+    body: Body
 
 
 class InterruptWorker(_Message, frozen=True):
-    """Sends the worker SIGINT."""
+    """Send the worker SIGINT."""
 
 
 class KillWorker(_Message, frozen=True):
-    """Ends the worker. `WorkerExited` follows, with this reason."""
-
-    reason: str
-
-
-class PauseOutput(_Message, frozen=True):
-    """Stops or resumes the reading of the worker's output."""
-
-    paused: bool
-
-
-# From agent to server.
-
-
-class Opened(_Message, frozen=True):
-    """A folder has arrived."""
+    """End the worker. `WorkerExited` follows."""
 
 
 class WorkerText(_Message, frozen=True):
@@ -111,24 +114,11 @@ class WorkerExited(_Message, frozen=True):
     """The worker has ended, as in `WorkerEvents.on_exit`."""
 
     reason: str
-    stack: str
-
-
-class Readings(_Message, frozen=True):
-    """The use of the GPUs and of memory, which is sent every second."""
-
-    gauges: list[Gauge]
-    worker_memory: int
-
-
-class AgentFailed(_Message, frozen=True):
-    """The agent cannot go on with the session."""
-
-    reason: str
+    stack: str = ""
 
 
 Message: TypeAlias = (
-    Heartbeat | Forward | GetBatch | Batch
-    | Open | OpenProject | StartWorker | InterruptWorker | KillWorker | PauseOutput
-    | Opened | WorkerText | WorkerExited | Readings | AgentFailed
+    Heartbeat | Open | Readings
+    | PutFolder | GetFolder | Entries | Done
+    | StartWorker | Forward | InterruptWorker | KillWorker | WorkerText | WorkerExited
 )  # fmt: skip

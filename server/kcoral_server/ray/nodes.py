@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from kcoral_jupyter.errors import KCoralError
@@ -116,14 +115,3 @@ class ActorPlace:
     node: str
     gpus: list[str]
     agent: AgentEndpoint
-
-
-@dataclass(frozen=True)
-class Placement:
-    """An actor that Ray has been asked for, with the resources that are reserved for it."""
-
-    node: Future[str]
-    """Where Ray has reserved them. This never comes for an actor that needs none."""
-    place: Future[ActorPlace]
-    end: Callable[[], object]
-    """Ends the actor and frees its resources, whether they are pending or granted."""

@@ -1,69 +1,67 @@
 """Send a project's copy to a node for one session, and take it back."""
 
+import asyncio
 import os
 import shutil
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
-from kcoral_server import project_store, tasks
+from kcoral_server import project_store
 from kcoral_server.ipc import run_marks
 from kcoral_server.project_store import ProjectDir
-from kcoral_server.ray import messages
+from kcoral_server.ray import folders
 from kcoral_server.ray.connection import AgentConnection
-from kcoral_server.ray.folder_transfer import FolderTransfer
+from kcoral_server.ray.messages import GetFolder
 
 _returning: "set[ProjectCheckout]" = set()
+"""Those whose sessions have ended, and whose results are not in the server's copy yet."""
 _lock = threading.Lock()
+"""Keeps a snapshot from seeing half of a merge. Both run on threads."""
 
 
 class ProjectCheckout:
     """One session's use of a project's copy on a node. What travels is a snapshot, in `scratch`."""
 
-    def __init__(
-        self,
-        project_dir: ProjectDir,
-        scratch: Path,
-        connection: AgentConnection,
-        on_failure: Callable[[str], None],
-    ) -> None:
-        self.transfer = FolderTransfer(scratch, connection, on_failure, messages.PROJECT)
-        self._project_dir = project_dir
-        self._scratch = scratch
+    def __init__(self, project_dir: ProjectDir, scratch: Path, connection: AgentConnection) -> None:
+        self.project_dir = project_dir
+        self.scratch = scratch
         self._connection = connection
-        self._sent: project_store.Listing = {}
+        self._sent: project_store.Listing | None = None
 
-    def send(self) -> None:
-        """Have the agent fetch the copy, once an earlier session's is back."""
-        if any(each._project_dir.path == self._project_dir.path for each in _returning):
-            tasks.later(0.1, self.send)
-        else:
-            opening = messages.OpenProject(self._project_dir.project)
-            self.transfer.do(self._snapshot, lambda: self._connection.send(opening))
+    async def send(self) -> None:
+        """Put the copy on the node, once it has the results of the sessions that have ended."""
+        path = self.project_dir.path
+        while any(each.project_dir.path == path for each in _returning):
+            await asyncio.sleep(0.1)
+        listing = await asyncio.to_thread(self._snapshot)
+        await folders.put(self._connection, "project", self.scratch)
+        self._sent = listing
 
     def expect_back(self) -> None:
-        _returning.add(self)
+        """Have later sessions wait until `close`. A copy that never arrived has no results."""
+        if self._sent is not None:
+            _returning.add(self)
 
-    def take_back(self, then: Callable[[], None]) -> None:
-        self.transfer.pull(lambda: self.transfer.do(self._merge, then))
+    async def take_back(self) -> None:
+        if self in _returning:
+            await folders.get(self._connection, GetFolder("project"), self.scratch)
+            await asyncio.to_thread(self._merge)
 
-    def close(self, then: Callable[[], None]) -> None:
+    def close(self) -> None:
         _returning.discard(self)
-        self.transfer.do(lambda: shutil.rmtree(self._scratch, ignore_errors=True))
-        self.transfer.close(then)
 
-    def _snapshot(self) -> None:
-        shutil.rmtree(self._scratch, ignore_errors=True)
+    def _snapshot(self) -> project_store.Listing:
+        shutil.rmtree(self.scratch, ignore_errors=True)
         with _lock:
-            self._project_dir.open()
-            path = self._project_dir.path
-            shutil.copytree(path, self._scratch, symlinks=True, copy_function=os.link)
-        self._sent = project_store.listing(self._scratch)
+            self.project_dir.open()
+            path = self.project_dir.path
+            shutil.copytree(path, self.scratch, symlinks=True, copy_function=os.link)
+        return project_store.listing(self.scratch)
 
     def _merge(self) -> None:
-        project_dir = self._project_dir
+        project_dir = self.project_dir
         with _lock:
-            has_kept = project_store.merge(self._scratch, project_dir.path, self._sent)
+            has_kept = project_store.merge(self.scratch, project_dir.path, self._sent or {})
             # The record knows nothing of other sessions' files. And the times by which a dead
             # worker's last writes are told from damage do not survive the journey.
             if has_kept or run_marks.running_in(project_dir.record):

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_server.ray import folder_format
-from kcoral_server.ray.messages import Batch, FolderEntry
+from kcoral_server.ray import folders
+from kcoral_server.ray.messages import FolderEntry
 
 
 def test_a_folder_replaces_another_only_when_it_is_whole(tmp_path):
@@ -18,10 +18,12 @@ def test_a_folder_replaces_another_only_when_it_is_whole(tmp_path):
     os.mkfifo(source / "pipe")
     (target / "old").mkdir(parents=True)
 
-    unpacker = folder_format.Unpacker(target)
-    for batch in folder_format.pack(source):
-        assert os.listdir(target) == ["old"] and sum(len(i.data) for i in batch.entries) <= 2 << 20
-        unpacker.add(batch)
+    def entries():
+        for batch in folders.pack(source):
+            assert os.listdir(target) == ["old"] and sum(len(i.data) for i in batch) <= 2 << 20
+            yield from batch
+
+    folders.unpack(entries(), target)
     assert sorted(os.listdir(os.fsencode(target))) == [b"a", b"link", b"\xff"]
     assert (target / "a/large").read_bytes() == content and (target / "a/empty").is_dir()
     status = (target / "a/large").stat()
@@ -49,5 +51,5 @@ def test_nothing_is_written_outside(tmp_path, kind, path):
     ]
     item = FolderEntry(kind, path.format(outside).encode(), b"x")
     with pytest.raises((ProtocolError, FileExistsError)):
-        folder_format.Unpacker(tmp_path / "target").add(Batch([*links, item], is_last=True))
+        folders.unpack([*links, item], tmp_path / "target")
     assert not os.listdir(outside) and not (tmp_path / "target").exists()
