@@ -13,13 +13,15 @@ from kcoral_jupyter import formatting
 from kcoral_server import logs, pruning, tasks
 from kcoral_server.backends.base import Backend
 from kcoral_server.backends.local import LocalBackend
-from kcoral_server.gateway.admission import Admission
+from kcoral_server.gateway.admission import Admission, DetachedJobs
 from kcoral_server.gateway.listener import Listener
 from kcoral_server.kept_sessions import KeptSessions
 from kcoral_server.message_socket import MessageSocket
 from kcoral_server.scheduling.scheduler import Scheduler, SlotRequest
 from kcoral_server.session_store import SessionDir
+from kcoral_server.sessions import job_files
 from kcoral_server.sessions.connections import Connections
+from kcoral_server.sessions.detached_job import QUEUED, DetachedJob
 from kcoral_server.sessions.gpu_lease import LeaseManager
 from kcoral_server.sessions.session import Services, Session
 from kcoral_server.sessions.usage import UsageLedger
@@ -71,7 +73,8 @@ class Server:
             settings, self.backend, self.scheduler, self._lease_manager, self.connections,
             self._kept, self._usage, on_end=self._forget,
         )  # fmt: skip
-        self.admission = Admission(services, self._advance)
+        jobs = DetachedJobs(DetachedJob, QUEUED, job_files.read_log, job_files.read_result)
+        self.admission = Admission(services, self._advance, jobs)
         self.sessions = self.admission.sessions
         self.listener: Listener = Listener(endpoint, services, self.admission)
 

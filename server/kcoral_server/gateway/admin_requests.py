@@ -12,7 +12,6 @@ from kcoral_jupyter.wire.environment import Environment
 from kcoral_server.gateway.admission import Admission, find
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir
-from kcoral_server.sessions import job_files
 from kcoral_server.sessions.session import Services, Session, State
 from kcoral_server.tokens import User, owner_name
 
@@ -61,9 +60,9 @@ class AdminRequests:
                 requests, kept = [request], {folder.id: folder}
                 is_live = request in self._admission.sessions
                 if admin_request.part == "log":
-                    data = job_files.read_log(folder, admin_request.offset)
+                    data = self._admission.jobs.read_log(folder, admin_request.offset)
                 elif not is_live:
-                    data = job_files.read_result(folder, admin_request.offset)
+                    data = self._admission.jobs.read_result(folder, admin_request.offset)
                 if data or is_live:
                     self.followed_at = time.monotonic()
             case admin.ListSessions():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,11 +11,20 @@ from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, Resources
 from kcoral_jupyter.wire.packets import Ended, Hello
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir, other_home_hint
-from kcoral_server.sessions.detached_job import QUEUED, DetachedJob
 from kcoral_server.sessions.session import WAS_AWAY, Services, Session, State
 from kcoral_server.tokens import User
 
 _TAKEN = Ended("Another notebook has attached to this session.")
+
+
+class DetachedJobs(NamedTuple):
+    """What the gateway needs for detached jobs. They are an optional part, which it is handed."""
+
+    session_type: type[Session]
+    queued: Ended
+    """What a client is told once the server has all of a job's inputs."""
+    read_log: Callable[[SessionDir, int], bytes]
+    read_result: Callable[[SessionDir, int], bytes]
 
 
 class Admission:
@@ -23,7 +33,8 @@ class Admission:
     `advance` is called to move the queue along once a request has joined it.
     """
 
-    def __init__(self, services: Services, advance: Callable[[], None]) -> None:
+    def __init__(self, services: Services, advance: Callable[[], None], jobs: DetachedJobs) -> None:
+        self.jobs = jobs
         self.sessions: dict[SlotRequest, Session] = {}
         self.is_open = True
         self._services = services
@@ -40,7 +51,7 @@ class Admission:
         if hello.attach:
             session = self._find_or_restore(hello.attach, hello.terms, user)
         else:
-            kind = DetachedJob if hello.detached else Session
+            kind = self.jobs.session_type if hello.detached else Session
             session = self._open(hello.terms, user, name=hello.name, job=hello.job, kind=kind)
         if user.owner == session.request.owner:  # The operator may have restored it.
             session.user = user
@@ -183,7 +194,7 @@ class Admission:
             return _TAKEN
         ready = [each.session_dir for each in self.sessions.values() if each.request.is_ready]
         job = find([each for each in ready + self.kept() if each.job], session_id, user)
-        return QUEUED if job else explain_end(find(self.kept(), session_id, user))
+        return self.jobs.queued if job else explain_end(find(self.kept(), session_id, user))
 
 
 def explain_end(session_dir: SessionDir | None) -> Ended:
