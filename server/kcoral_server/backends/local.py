@@ -12,8 +12,8 @@ from kcoral_server import devices
 from kcoral_server.backends.base import Allocation, Worker
 from kcoral_server.devices import Gpu
 from kcoral_server.runner.events import WorkerEvents
-from kcoral_server.runner.launcher import WorkerSpawner
 from kcoral_server.runner.pool import WorkerPool
+from kcoral_server.runner.spec_factory import SpecFactory
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU, Slots
 from kcoral_server.session_store import SessionDir
@@ -58,8 +58,8 @@ class LocalBackend:
         hides_devices = bool(gpus) or settings.device == "cpu" or not settings.is_private
         if not hides_devices and os.environ.get("CUDA_VISIBLE_DEVICES") != "":
             self.warning += f". {_OTHER_DEVICES}"
-        self._spawner = WorkerSpawner(settings, hides_devices=hides_devices)
-        self._pool = WorkerPool(self._spawner, settings.spare_workers)
+        self._specs = SpecFactory(settings, hides_devices=hides_devices)
+        self._pool = WorkerPool(self._specs, settings.spare_workers)
 
     def summary(self) -> list[str]:
         slots = self.capacity
@@ -70,7 +70,7 @@ class LocalBackend:
             lines.append(f"{self.warning}, so cells will run on the CPU.")
         if not slots.gpus:
             lines.append(f"CPU ({formatting.counted(slots.on_cpu, 'slot')})")
-        return [*lines, self._spawner.summary]
+        return [*lines, self._specs.summary]
 
     def devices(self) -> list[Device]:
         slots = self.capacity
@@ -78,7 +78,7 @@ class LocalBackend:
         return found or [Device(self._host, None, CPU, slots.on_cpu, slots.taken[CPU])]
 
     def check_sandbox(self, request: SlotRequest) -> None:
-        self._spawner.check_sandbox(request.owner)
+        self._specs.check_sandbox(request.owner)
 
     def new_session_dir(self, owner: str, is_job: bool) -> SessionDir:
         return self._pool.new_session_dir(owner, is_job)

@@ -12,7 +12,7 @@ from kcoral_jupyter.version import __version__
 from kcoral_server import devices, tasks
 from kcoral_server.ray.agent import Agent
 from kcoral_server.ray.handshake import AgentConfig, AgentEndpoint, NodeInfo
-from kcoral_server.runner.launcher import WorkerSpawner
+from kcoral_server.runner.spec_factory import SpecFactory
 
 
 def probe(config: AgentConfig) -> None:
@@ -23,13 +23,11 @@ def probe(config: AgentConfig) -> None:
     found = devices.discover()
     names = found.names()
     gpus = [next(iter(found.named(name)), None) for name in names]
-    spawner = WorkerSpawner(config.settings)
+    specs = SpecFactory(config.settings)
     listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     aliases = dict(zip(listed, names, strict=True)) if len(listed) == len(names) else {}
     warnings = found.problems(names)
-    _answer(
-        NodeInfo(__version__, gpus, spawner.summary, warnings, aliases, spawner.sandbox_problem)
-    )
+    _answer(NodeInfo(__version__, gpus, specs.summary, warnings, aliases, specs.sandbox_problem))
 
 
 def serve(config: AgentConfig, address: str) -> None:
@@ -49,7 +47,7 @@ def serve(config: AgentConfig, address: str) -> None:
 async def _run_agent(config: AgentConfig, address: str) -> None:
     loop = asyncio.get_running_loop()
     public_key, secret_key = zmq.curve_keypair()
-    agent = Agent(WorkerSpawner(config.settings))
+    agent = Agent(SpecFactory(config.settings))
 
     def on_actor_end() -> None:
         loop.remove_reader(sys.stdin.fileno())

@@ -1,6 +1,6 @@
 """All that runs inside Ray's own processes.
 
-This module is sent by value and imports nothing of ours, so a node that lacks kcoral-jupyter can say so.
+The module is sent by value and imports nothing of ours, so a node that lacks us can say so.
 """
 
 import contextlib

@@ -23,8 +23,8 @@ from kcoral_server.devices import Gpu
 from kcoral_server.project_store import ProjectDir
 from kcoral_server.ray import folders, messages
 from kcoral_server.ray.connection import AgentConnection
-from kcoral_server.runner.launcher import WorkerSpawner
 from kcoral_server.runner.process import WorkerProcess
+from kcoral_server.runner.spec_factory import SpecFactory
 from kcoral_server.session_store import SessionDir
 
 _TIMEOUT = 120
@@ -37,9 +37,9 @@ class Agent:
     The agent is also the `WorkerEvents` of its one worker, and sends those up the worker's stream.
     """
 
-    def __init__(self, spawner: WorkerSpawner) -> None:
+    def __init__(self, specs: SpecFactory) -> None:
         self.connection = AgentConnection(_TIMEOUT, self._on_packet, lambda reason: None)
-        self._spawner = spawner
+        self._specs = specs
         self._session_dir = SessionDir(_claim_folder(), owner="", name="", server_pid=os.getpid())
         self._folders = {
             "session": self._session_dir.worker_dir,
@@ -87,7 +87,7 @@ class Agent:
         """Run a worker for as long as the server keeps its stream open."""
         home.make_private(self._session_dir.files)
         project_dir = ProjectDir(self._folders["project"], project) if project else None
-        worker = WorkerProcess(self._spawner.spec(self._session_dir, project_dir), self)
+        worker = WorkerProcess(self._specs.spec(self._session_dir, project_dir), self)
         self._running = worker, stream
         try:
             while True:

@@ -17,7 +17,7 @@ from kcoral_server.ray.handshake import AgentConfig
 from kcoral_server.ray.membership import Membership
 from kcoral_server.ray.nodes import Node
 from kcoral_server.ray.remote import RemoteAllocation
-from kcoral_server.runner.launcher import NoSandbox
+from kcoral_server.runner.spec_factory import NoSandbox
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU
 from kcoral_server.session_store import SessionDir

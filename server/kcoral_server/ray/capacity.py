@@ -17,7 +17,7 @@ from kcoral_server.ray.api import Placement, RayApi
 from kcoral_server.ray.handshake import AgentEndpoint
 from kcoral_server.ray.membership import Membership
 from kcoral_server.ray.nodes import ActorSpec, Node
-from kcoral_server.runner.launcher import NoSandbox
+from kcoral_server.runner.spec_factory import NoSandbox
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.scheduling.slots import CPU, JOB, Slots, describe_gpus, is_enough
 from kcoral_server.settings import Settings

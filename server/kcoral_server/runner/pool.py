@@ -8,9 +8,9 @@ from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.wire.project import Project
 from kcoral_server import logs, session_store, tasks
 from kcoral_server.runner.events import WorkerEvents
-from kcoral_server.runner.launcher import WorkerSpawner
 from kcoral_server.runner.process import WorkerProcess
 from kcoral_server.runner.spares import ForkServer, Spare, WarmWorker
+from kcoral_server.runner.spec_factory import SpecFactory
 from kcoral_server.session_store import SessionDir
 
 _S = TypeVar("_S", bound=Spare)
@@ -24,8 +24,8 @@ class WorkerPool:
     The `limit` owners who connected last each have a warm worker. As many may have a fork server.
     """
 
-    def __init__(self, spawner: WorkerSpawner, limit: int) -> None:
-        self._spawner = spawner
+    def __init__(self, specs: SpecFactory, limit: int) -> None:
+        self._specs = specs
         self._limit = limit
         # These two are by owner, oldest first.
         self._warm: dict[str, WarmWorker] = {}
@@ -48,14 +48,14 @@ class WorkerPool:
         if not is_job:
             self._last_projects[owner] = session_dir.project
         elif session_dir.id not in self._promised and self._can_fork(owner):
-            worker = self._fork_servers[owner].take(self._spawner.spec(session_dir, None))
+            worker = self._fork_servers[owner].take(self._specs.spec(session_dir, None))
             if not worker:
                 self._fork_servers.pop(owner).close()
         if not worker:
             tasks.later(_HEAD_START, self._replenish, owner, is_job)
             worker = self._take_promised(session_dir, is_job)
         if not worker:
-            return WorkerProcess(self._spawner.spec(session_dir, session_dir.project_dir), events)
+            return WorkerProcess(self._specs.spec(session_dir, session_dir.project_dir), events)
         worker.events = events
         return worker
 
@@ -82,12 +82,12 @@ class WorkerPool:
 
     def _replenish(self, owner: str, is_job: bool) -> None:
         """Start the spares for `owner`'s next session."""
-        spawner = self._spawner
+        specs = self._specs
         project = self._last_projects.get(owner)
         if is_job and sys.platform == "linux":  # macOS cannot fork after torch is imported.
-            _add(self._fork_servers, self._limit, owner, lambda: ForkServer(spawner, owner))
+            _add(self._fork_servers, self._limit, owner, lambda: ForkServer(specs, owner))
         room = self._limit - len(self._promised)
-        _add(self._warm, room, owner, lambda: WarmWorker(spawner, owner, project))
+        _add(self._warm, room, owner, lambda: WarmWorker(specs, owner, project))
 
 
 def _add(spares: dict[str, _S], room: int, owner: str, start: Callable[[], _S]) -> None:

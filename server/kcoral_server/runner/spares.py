@@ -26,9 +26,9 @@ from kcoral_jupyter.wire.packets import Body, Frames
 from kcoral_jupyter.wire.project import Project
 from kcoral_server import session_store
 from kcoral_server.ipc.launch import ForkRequest, WorkerArgs
-from kcoral_server.runner.launcher import WorkerSpawner, packages_stamp
 from kcoral_server.runner.process import WorkerProcess
 from kcoral_server.runner.spec import Keeper, WorkerSpec, reap
+from kcoral_server.runner.spec_factory import SpecFactory, packages_stamp
 
 _SCRATCH = ("tmp", "dev/shm")
 
@@ -70,10 +70,10 @@ class Spare:
 class WarmWorker(Spare):
     """One worker, for the session that takes over its `session_dir`."""
 
-    def __init__(self, spawner: WorkerSpawner, owner: str, project: Project | None) -> None:
+    def __init__(self, specs: SpecFactory, owner: str, project: Project | None) -> None:
         super().__init__(owner, project)
         self.project = project
-        spec = spawner.spec(self.session_dir, self.session_dir.project_dir)
+        spec = specs.spec(self.session_dir, self.session_dir.project_dir)
         self.worker = WorkerProcess(dataclasses.replace(spec, warm=True), self)
         self.session_dir.project = None  # The session adopts its own notebook's.
         self._packages = packages_stamp(owner)
@@ -82,9 +82,9 @@ class WarmWorker(Spare):
 class ForkServer(Spare):
     """The server's end of `worker/fork_server.py`. `worker` is the fork for the next job."""
 
-    def __init__(self, spawner: WorkerSpawner, owner: str) -> None:
+    def __init__(self, specs: SpecFactory, owner: str) -> None:
         super().__init__(owner, None)
-        spec = spawner.spec(self.session_dir, None)
+        spec = specs.spec(self.session_dir, None)
         # A job may write in this folder, but cannot put a link for the server in its place.
         self._spec = dataclasses.replace(spec, state_dir=self.session_dir.files)
         prefix, python, env = self._spec.command()

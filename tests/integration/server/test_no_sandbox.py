@@ -3,7 +3,7 @@
 import pytest
 
 from kcoral_server import session_store
-from kcoral_server.runner.launcher import NoSandbox, WorkerSpawner
+from kcoral_server.runner.spec_factory import NoSandbox, SpecFactory
 from kcoral_server.settings import Settings
 from tests.support.http import Http, calling, problem
 from tests.support.server import broken_bubblewrap, command
@@ -50,6 +50,6 @@ def test_a_node_refuses_by_itself(tmp_path, monkeypatch):
     """Its sandbox may have worked when the server asked."""
     monkeypatch.setenv("KCORAL_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("PATH", broken_bubblewrap(tmp_path))
-    spawner = WorkerSpawner(Settings(sandbox=True))
+    specs = SpecFactory(Settings(sandbox=True))
     with pytest.raises(NoSandbox):
-        spawner.spec(session_store.new("alice"), None)
+        specs.spec(session_store.new("alice"), None)

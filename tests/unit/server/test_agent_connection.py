@@ -10,7 +10,7 @@ from kcoral_server.ray import folders, messages
 from kcoral_server.ray.agent import Agent
 from kcoral_server.ray.connection import AgentConnection
 from kcoral_server.ray.messages import GetFolder
-from kcoral_server.runner.launcher import WorkerSpawner
+from kcoral_server.runner.spec_factory import SpecFactory
 from kcoral_server.settings import Settings
 
 
@@ -67,7 +67,7 @@ def test_the_agent_notices_when_the_server_hangs_up():
 @contextlib.asynccontextmanager
 async def connected_to_an_agent():
     server_keys, agent_keys = (zmq.curve_keypair() for _ in range(2))
-    agent = Agent(WorkerSpawner(Settings()))
+    agent = Agent(SpecFactory(Settings()))
     endpoint = agent.connection.listen("127.0.0.1", agent_keys[1], server_keys[0])
     serving = asyncio.create_task(agent.run())
     with contextlib.closing(AgentConnection(60, lambda _: None, print)) as connection:

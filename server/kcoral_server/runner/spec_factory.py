@@ -30,7 +30,7 @@ class NoSandbox(ConnectError):
         )
 
 
-class WorkerSpawner:
+class SpecFactory:
     """Makes workers' specs, with the folders and the sandbox that the settings call for.
 
     Without `hides_devices`, a worker inherits `CUDA_VISIBLE_DEVICES`, unless it has --gpus 0.
