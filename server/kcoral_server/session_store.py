@@ -18,11 +18,11 @@ import secrets
 import shutil
 import socket
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 import psutil
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from kcoral_jupyter import atomic, home
@@ -34,53 +34,40 @@ from kcoral_jupyter.wire.project import Project
 from kcoral_server import project_store, save_files
 from kcoral_server.project_store import ProjectDir
 
-# The keys of `session.json`, and the fields of `SessionDir` that they hold.
-_RECORD = {
-    "owner": "owner",
-    "name": "name",
-    "server": "server_pid",
-    "ended": "ended",
-    "terms": "resources",
-    "workspace": "workspace",
-    "reserved": "is_reserved",
-    "project": "project",
-    "status": "status",
-    "problem": "problem",
-    "job": "job",
-    "gpus": "gpus",
-}
-
 _PRESENCE_EVERY = 20
 _PRESENCE_LASTS = 120
 
 
-@dataclass
-class SessionDir:
-    """One session's folder, and what `session.json` records about it."""
+class SessionDir(Struct):
+    """One session's folder, and its `session.json`.
+
+    That file has every field but `path` and `shown_at`, so the fields' encoded names are a format.
+    """
 
     path: Path
     owner: str
     name: str
-    server_pid: int = 0
-    """The process that uses it, or 0 once the session has ended."""
+    server_pid: int = field(default=0, name="server")
+    """The process that uses the folder, or 0 once the session has ended."""
     ended: float = 0
     """When the session ended, or while it is in use, when it was opened."""
-    resources: Resources = field(default_factory=Resources)
-    """What it asked for, which it asks for again when it is restored."""
+    resources: Resources = field(default_factory=Resources, name="terms")
+    """What the session asked for, which it asks for again when it is restored."""
     workspace: str = ""
-    is_reserved: bool = False
-    """Whether it was requested ahead of time, and so holds its slot with no client."""
+    is_reserved: bool = field(default=False, name="reserved")
+    """Whether the session was requested ahead of time, and so holds its slot with no client."""
     project: Project | None = None
-    """The notebook's folders, which its workers have copies of."""
+    """The notebook's folders, which the workers have copies of."""
     status: Status = "released"
-    """How it ended. While it is in use, how it will have ended if the server is killed."""
+    """How the session ended. While it is in use, how it will have ended if the server is killed."""
     problem: str = ""
     """As in `Ended`, for a notebook that was away."""
     job: JobOutcome | None = None
     """For a detached job, how it has gone."""
     gpus: int = 0
-    """How many it was to have, once the defaults were filled in."""
-    _shown_at: float = field(default=0, init=False, compare=False)
+    """How many GPUs the session was to have, once the defaults were filled in."""
+    shown_at: float = 0
+    """When `show_presence` last wrote."""
 
     @property
     def id(self) -> str:
@@ -97,19 +84,19 @@ class SessionDir:
 
     @property
     def has_values(self) -> bool:
-        """Whether it has a final save."""
+        """Whether the folder has a final save."""
         return os.path.lexists(self.worker_dir / save_files.FINAL)
 
     @property
     def backup_age(self) -> float | None:
-        """The age in seconds of its newest backup, if it has one."""
+        """The age in seconds of the newest backup, if there is one."""
         with contextlib.suppress(OSError, IndexError):
             return save_files.age(save_files.backups(self.worker_dir)[0])
         return None
 
     @property
     def has_content(self) -> bool:
-        """Whether it has a save of any kind, or files of its own."""
+        """Whether the session has a save of any kind, or files of its own."""
         return self.has_values or self.backup_age is not None or _has_content(self.files)
 
     @property
@@ -118,9 +105,9 @@ class SessionDir:
 
     @property
     def is_in_use(self) -> bool:
-        """Whether the server that opened it is still running.
+        """Whether the server that opened the folder is still running.
 
-        A container's server has the same process id at every start, so its age counts too.
+        A container's server has the same process id at every start, so its start time counts too.
         """
         with contextlib.suppress(OSError):
             if (host := self.path / "host").read_text() not in ("", socket.gethostname()):
@@ -133,14 +120,17 @@ class SessionDir:
             return False
 
     def show_presence(self) -> None:
-        """Say, every so often, that it is in use here. A process id means nothing elsewhere."""
-        if self.server_pid == os.getpid() and time.time() - self._shown_at > _PRESENCE_EVERY:
-            self._shown_at = time.time()
+        """Write this machine's name in the folder, every so often, while the session is open.
+
+        Machines may share a home, and a process id means nothing on another machine.
+        """
+        if self.server_pid == os.getpid() and time.time() - self.shown_at > _PRESENCE_EVERY:
+            self.shown_at = time.time()
             with contextlib.suppress(OSError), atomic.replacing(self.path / "host") as file:
                 file.write(socket.gethostname().encode())
 
     def forget_presence(self) -> None:
-        """Take note that the server that had it, on whichever machine, is known to have ended."""
+        """Record that the session's server, on whichever machine, is known to have ended."""
         with contextlib.suppress(OSError):
             os.utime(self.path / "host", (0, 0))
 
@@ -157,25 +147,25 @@ class SessionDir:
             self.project = project_store.with_existing_copy(self.owner, project)
 
     def matches(self, owner: str, word: str) -> bool:
-        """Whether it is `owner`'s, and `word` is its id or its name."""
+        """Whether the session is `owner`'s, and `word` is its id or its name."""
         return owner == self.owner and word.casefold() in (self.id, self.name.casefold())
 
     def open(self) -> None:
         """Create the folder, and mark it as in use by this process."""
         self.status = "failed"
         self.problem = ""
-        self._shown_at = 0
+        self.shown_at = 0
         (self.path / "host").unlink(missing_ok=True)
         self._record(os.getpid())
         home.make_private(self.files)
 
     def close(self, missed: list[Frames]) -> None:
-        """Mark it as ended, and store the `missed` output. With nothing to keep, delete it."""
+        """Record the end, and store the `missed` output. Delete a folder with nothing to keep."""
         if (project_dir := self.project_dir) and project_dir.path.exists():
             project_dir.path.touch()
         atomic.remove_drafts(self.worker_dir)
         if self.job:
-            with contextlib.suppress(OSError):  # It may hold secrets.
+            with contextlib.suppress(OSError):  # The request may hold secrets.
                 (self.worker_dir / detached.REQUEST).unlink()
         if not (missed or self.was_saved or self.has_content or self.job):
             self.discard()
@@ -198,8 +188,9 @@ class SessionDir:
         """Write `session.json`."""
         self.server_pid = server_pid
         self.ended = time.time()
-        fields = {key: getattr(self, name) for key, name in _RECORD.items()}
-        home.store(self.path / "session.json", msgspec.to_builtins(fields))
+        record = msgspec.to_builtins(self, enc_hook=str)
+        del record["path"], record["shown_at"]
+        home.store(self.path / "session.json", record)
 
 
 def new(owner: str) -> SessionDir:
@@ -217,13 +208,10 @@ def every(session_id: str = "*") -> list[SessionDir]:
     """The sessions that have a folder, whether or not they have ended."""
     session_dirs = []
     for path in home.folder("sessions").glob(f"{session_id}/session.json"):
-        with contextlib.suppress(KCoralError):
+        # A record that cannot be read is passed over, so that the others can still be found.
+        with contextlib.suppress(KCoralError, msgspec.ValidationError):
             if record := home.load(path, "owner", "name", "server", "ended"):
-                record["terms"] = msgspec.convert(record.get("terms", {}), Resources)
-                record["project"] = msgspec.convert(record.get("project"), Project | None)
-                record["job"] = msgspec.convert(record.get("job"), JobOutcome | None)
-                fields = {name: record[key] for key, name in _RECORD.items() if key in record}
-                session_dirs.append(SessionDir(path.parent, **fields))
+                session_dirs.append(msgspec.convert(record | {"path": path.parent}, SessionDir))
     return session_dirs
 
 
