@@ -24,7 +24,7 @@ class Resources(Struct, frozen=True, omit_defaults=True):
     priority: Priority | None = None
     duration: Seconds | None = None
     memory: Count = 0
-    """The bytes that it needs on each GPU."""
+    """The bytes that the session needs on each GPU."""
     capability: Count = 0
     """The lowest compute capability, as 80 for 8.0."""
 
@@ -45,49 +45,49 @@ class Resources(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class _AdminRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    pass
+class _AdminRequest(Struct, frozen=True, omit_defaults=True, tag=True):
+    """A request that opens no session. `ServerInfo` answers each."""
 
 
-class Describe(_AdminRequest, frozen=True, tag="Describe"):
+class Describe(_AdminRequest, frozen=True):
     """Ask for the server's devices and load."""
 
 
-class ListSessions(_AdminRequest, frozen=True, tag="Enumerate"):
+class ListSessions(_AdminRequest, frozen=True):
     """Ask for the sessions that the user may see."""
 
 
-class Reserve(_AdminRequest, frozen=True, tag="Reserve"):
+class Reserve(_AdminRequest, frozen=True):
     """Queue a named session, for a notebook to attach to later."""
 
     name: Word
     terms: Resources
 
 
-class Validate(_AdminRequest, frozen=True, tag="Vet"):
+class Validate(_AdminRequest, frozen=True):
     """Refuse these terms now if they would be refused, before a session is given up for them."""
 
     terms: Resources
 
 
-class Release(_AdminRequest, frozen=True, tag="Release"):
+class Release(_AdminRequest, frozen=True):
     """End a session, or take it out of the queue."""
 
     session: Word
 
 
-class Prioritise(_AdminRequest, frozen=True, tag="Prioritise"):
+class Prioritise(_AdminRequest, frozen=True):
     """Change a session's priority, and so its place if it is queued."""
 
     session: Word
     priority: Priority
 
 
-class ListUsage(_AdminRequest, frozen=True, tag="ListUsage"):
+class ListUsage(_AdminRequest, frozen=True):
     """Ask for the GPU hours that the user may see."""
 
 
-class ReadJob(_AdminRequest, frozen=True, tag="ReadJob"):
+class ReadJob(_AdminRequest, frozen=True):
     """Ask about a detached job, and for some of its log or its result from `offset` on.
 
     Those bytes come as `Chunk`s, ahead of the answer.
@@ -104,12 +104,12 @@ AdminRequest: TypeAlias = (
 
 
 class JobOutcome(Struct, frozen=True):
-    """How a detached job has gone so far. It is also stored, so its names are a format."""
+    """How a detached job has gone so far. The outcome is also stored, so its names are a format."""
 
     exit_code: int | None = None
     """As a shell reports it. None if the tool has not exited."""
     bundles: int = 0
-    """How many payloads of files it is known to have stored."""
+    """How many payloads of files the job is known to have stored."""
     problems: list[str] = []
 
 

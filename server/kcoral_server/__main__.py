@@ -7,7 +7,7 @@ from kcoral_jupyter.errors import KCoralError
 from kcoral_server import single_user
 from kcoral_server.slurm import compute_node, login_node
 
-# Other releases run these, so none may be renamed.
+# A notebook of another release starts these too, and must get far enough to hear of the mismatch.
 _VERBS: dict[str, Callable[..., None]] = {
     "embedded": single_user.embedded,
     "for_ssh": single_user.for_ssh,

@@ -15,7 +15,7 @@ MAX_WIDGET_STATE = 8 << 20
 class Settings:
     """The server's options. Most are flags of `kcoral-jupyter server`, whose help explains them.
 
-    They are sent to a cluster's nodes as JSON, where another release may read them.
+    They are sent to a cluster's nodes as JSON.
     """
 
     device: str = "auto"

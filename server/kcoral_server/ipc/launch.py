@@ -1,6 +1,6 @@
 """What the server tells a worker on its command line. The numbers are file descriptors."""
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from kcoral_jupyter.wire.project import Project
 
@@ -8,7 +8,7 @@ CHANNELS = ("shell", "control", "stdin", "post")
 
 
 class WorkerArgs(Struct, frozen=True):
-    """A worker's JSON argument. A server of an earlier release may write it, so the names stay."""
+    """A worker's one argument, in JSON."""
 
     listeners: dict[str, int]
     """The server makes these, as it must never connect to a path that a worker could replace."""
@@ -22,7 +22,7 @@ class WorkerArgs(Struct, frozen=True):
     """Where to write the stack of a crash."""
     folder: str
     """The working folder."""
-    saves_folder: str = field(name="shelf")
+    saves_folder: str
     """The folder for what outlives a worker, such as saved values. Empty if nothing is saved."""
     cache: str
     """The folder of the owner's upload cache. Empty if there is none."""
