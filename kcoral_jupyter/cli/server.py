@@ -89,25 +89,11 @@ def _add_token(commands: Any) -> None:
     actions = token.add_subparsers(dest="action", required=True)
     add = actions.add_parser("create", help="print a new token, once").add_argument
     add("name")
-    add(
-        "--workspace",
-        default="default",
-        metavar="W",
-        help="whose sessions it sees, and whose quota it uses (%(default)s)",
-    )
-    add(
-        "--max-priority",
-        type=priority,
-        default=TOP_PRIORITY,
-        metavar="P",
-        help="the highest that it may ask for (%(default)s)",
-    )
-    add(
-        "--expires",
-        type=_life,
-        metavar="TIME",
-        help="how long it works, such as 30d (for ever)",
-    )
+    whose = "whose sessions it sees, and whose quota it uses (%(default)s)"
+    add("--workspace", default="default", metavar="W", help=whose)
+    highest = "the highest that it may ask for (%(default)s)"
+    add("--max-priority", type=priority, default=TOP_PRIORITY, metavar="P", help=highest)
+    add("--expires", type=_life, metavar="TIME", help="how long it works, such as 30d (for ever)")
     add("--http", action="store_true", help="make a key for stock KCoral's clients instead")
     actions.add_parser("list", help="show who has one")
     actions.add_parser("revoke", help="refuse a token, and end its sessions").add_argument("name")
@@ -131,9 +117,10 @@ def _serve(args: argparse.Namespace) -> None:
         raise UsageError("--http-cert needs --http-port: the other port has its own encryption.")
     if args.http_plaintext and (args.http_cert or args.http_port is None):
         raise UsageError("--http-plaintext is for an --http-port that has no --http-cert.")
-    cert, key = (path and str(path) for path in (args.http_cert, args.http_key))
     http = None
     if args.http_port is not None:
+        cert = str(args.http_cert) if args.http_cert else None
+        key = str(args.http_key) if args.http_key else None
         http = HttpOptions(args.http_port, cert, key, args.http_plaintext)
     chosen = {each.name: getattr(args, each.name) for each in fields(Settings)}
     chosen["sandbox"] = args.sandbox != "none"

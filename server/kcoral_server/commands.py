@@ -78,7 +78,8 @@ def list_tokens() -> None:
     for user in Keyring().users():
         kind = "http" if user.is_http else "token"
         expires = local_time(user.expires) if user.expires else "never"
-        expires += " (expired)" if user.is_expired else ""
+        if user.is_expired:
+            expires += " (expired)"
         rows.append(
             (user.name, user.workspace, str(user.max_priority), kind, user.created, expires)
         )

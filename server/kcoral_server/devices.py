@@ -28,7 +28,7 @@ class Gpu:
     arch: str | None = None
     driver: str | None = None
     node: str = ""
-    """On a cluster, which machine it is in."""
+    """On a cluster, the machine that has the device."""
     parent: "Gpu | None" = None
     """The card of a MIG slice."""
     needs_uuid: bool = False
@@ -40,7 +40,7 @@ class Gpu:
 
     @property
     def cuda_name(self) -> str:
-        """Its entry in `CUDA_VISIBLE_DEVICES`. Some libraries read only numbers there."""
+        """The device's entry in `CUDA_VISIBLE_DEVICES`. Some libraries read only numbers there."""
         return self.uuid if self.needs_uuid else str(self.index)
 
     def __str__(self) -> str:
@@ -53,7 +53,7 @@ class Gpu:
         return name.startswith(_UUID_PREFIXES) and self.uuid.startswith(name)
 
     def gauge(self) -> Gauge:
-        """Read its memory use and utilisation now."""
+        """Read the device's memory use and utilisation now."""
         used = 0
         utilisation = None
         try:
@@ -65,14 +65,16 @@ class Gpu:
         return Gauge(self.label, used, self.memory, utilisation)
 
     def device(self, host: str, slots: int, taken: int, gauge: Gauge | None = None) -> Device:
-        """Describe it for a client.
+        """Describe the device for a client.
 
         A card on another machine has no readings but those in `gauge`.
         """
-        if not self.uuid:  # Ray was told of it, and no driver has described it.
+        if not self.uuid:  # Ray was told of the card, and no driver has described it.
             return Device(host, self.index, self.name, slots, taken)
-        gauge = gauge if self.node else self.gauge()
-        used, utilisation = (gauge.used, gauge.utilisation) if gauge else (None, None)
+        if not self.node:
+            gauge = self.gauge()
+        used = gauge.used if gauge else None
+        utilisation = gauge.utilisation if gauge else None
         readings = self.memory, used, utilisation, self.driver
         return Device(host, self.index, self.name, slots, taken, self.uuid, self.arch, *readings)
 
@@ -101,7 +103,7 @@ class DeviceList:
         return [_canonical(w) for w in words if w.isdecimal() or w.startswith(_UUID_PREFIXES)]
 
     def unlisted(self, names: list[str]) -> list[str]:
-        """Those of `names` that are neither usable nor known to be left out."""
+        """The `names` that are neither usable nor known to be left out."""
         known = set[str]().union(*self.left_out.values())
         return [name for name in names if name not in known and not self.named(name)]
 

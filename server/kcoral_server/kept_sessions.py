@@ -11,7 +11,8 @@ from kcoral_server.session_store import SessionDir
 class KeptSessions:
     """Stores the folders of sessions that end, and finds them again.
 
-    An end that a full disk does not let it record stays in memory, until there is room.
+    If a full disk keeps a session's end from being recorded, the end stays in memory until there is
+    room.
     """
 
     def __init__(self) -> None:
@@ -46,7 +47,7 @@ class KeptSessions:
         return sorted(in_memory + on_disk, key=lambda each: -each.ended)
 
     def size(self, session_dir: SessionDir) -> int:
-        """The bytes that one takes. This is remembered, as a large folder takes long to measure."""
+        """A session's bytes on disk. They are remembered, as a large folder is slow to measure."""
         key = session_dir.id, session_dir.ended
         if key not in self._sizes:
             self._sizes[key] = project_store.size(session_dir.path)

@@ -93,16 +93,18 @@ def listing(folder: Path) -> Listing:
 
 
 def merge(returned: Path, into: Path, sent: Listing) -> bool:
-    """Take back a copy that a session has had on another machine since it was as in `sent`.
+    """Take back a copy that a session has had on another machine. `sent` lists it as it left.
 
-    It replaces ours, record and all, but keeps what other sessions have changed meanwhile. Of two
-    changes to one file, the newer is kept. Returns whether any of ours was.
+    The `returned` copy replaces the one in `into`, record and all. But a file that another session
+    has changed in `into` meanwhile is carried over, unless the returned file has a newer change.
+    Returns whether any file was carried over.
     """
     theirs = listing(returned)
     has_kept = False
     for path, ours in listing(into).items():
         is_newer = theirs.get(path) == sent.get(path) or ours[1] > theirs.get(path, (0, 0))[1]
         target = returned / path
+        # The session's code could have made a link of a folder, to have us write outside the copy.
         has_no_link = os.path.realpath(target.parent) == str(returned.resolve() / path.parent)
         if ours != sent.get(path) and is_newer and has_no_link:
             with contextlib.suppress(OSError):

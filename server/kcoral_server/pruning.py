@@ -15,7 +15,7 @@ from kcoral_server.session_store import SessionDir
 
 
 class Folder(NamedTuple):
-    """An ended session's folder, or a project's. `is_wanted` says whether it is in use by now."""
+    """An ended session's folder, or a project's. `is_wanted` says if it is in use by now."""
 
     name: str
     owner: str
@@ -27,7 +27,10 @@ class Folder(NamedTuple):
 
 
 def prune(keep_for: float, keep_bytes: int, is_wanted: Callable[[SessionDir], bool]) -> None:
-    """Delete what is past the limits, except what a request of this server `is_wanted` by."""
+    """Delete what is past the limits, except a session that `is_wanted` by a live request.
+
+    This runs on a thread of its own, while the server goes on opening and ending sessions.
+    """
     folders = [*_sessions(is_wanted), *_projects(is_wanted)]
     oldest = time.time() - keep_for
     recent = [each for each in folders if each.used >= oldest]
@@ -49,7 +52,8 @@ def surplus(folders: Iterable[Folder], room: int) -> list[Folder]:
     found = []
     smallest_first = sorted(by_owner.values(), key=lambda own: sum(each.size for each in own))
     for rank, own in enumerate(smallest_first):
-        left = share = room // (len(by_owner) - rank)
+        share = room // (len(by_owner) - rank)
+        left = share
         newest = {each.is_project: each for each in reversed(own)}
         for folder in own:
             if folder.size <= left:
@@ -62,7 +66,7 @@ def surplus(folders: Iterable[Folder], room: int) -> list[Folder]:
 
 def _sessions(is_wanted: Callable[[SessionDir], bool]) -> Iterable[Folder]:
     def is_wanted_by_now(old: SessionDir) -> bool:
-        """Measuring takes long, and meanwhile it may have been used and saved again."""
+        """Measuring takes long, and meanwhile the session may have been used and saved again."""
         return is_wanted(old) or any(each.ended > old.ended for each in session_store.every(old.id))
 
     for each in session_store.ended():

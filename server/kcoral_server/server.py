@@ -1,4 +1,7 @@
-"""Put the server's parts together, move the queue along, and stop when told to."""
+"""Put the server's parts together, move the queue along, and stop when told to.
+
+All of this runs on the event loop's thread (see `tasks`), but for the pruning of old folders.
+"""
 
 import asyncio
 import math
@@ -147,8 +150,9 @@ class Server:
         idle = {request: each.idle_for for request, each in self.sessions.items()}
         candidates = [request for request, seconds in idle.items() if seconds > idle_for]
         candidates.sort(key=idle.__getitem__, reverse=True)
-        for request in self.scheduler.to_evict(candidates) if candidates else ():
-            self.sessions[request].give_way()
+        if candidates:  # Otherwise spare the scheduler its trial runs.
+            for request in self.scheduler.to_evict(candidates):
+                self.sessions[request].give_way()
 
     def _forget(self, session: Session) -> None:
         """Drop a session that has ended, and let any request that waits for its folder start."""
@@ -163,7 +167,7 @@ class Server:
         self._stop_if_done()
 
     def _stop_if_done(self) -> None:
-        """Whoever follows a job is first given the time to hear how it has ended."""
+        """Stop once no session is left. Whoever follows a job first gets to hear how it ended."""
         if not (self.admission.is_open or self.sessions):
             is_followed = time.monotonic() - self.listener.admin_requests.followed_at < _LAST_READS
             tasks.later(_LAST_READS if is_followed else _CLOSE_DELAY, self._stopped.set)
@@ -197,4 +201,4 @@ class Server:
 
         self._kept.record_pending()
         args = settings.keep_for, settings.keep_bytes, is_wanted
-        threading.Thread(target=pruning.prune, args=args, daemon=True).start()  # It may take long.
+        threading.Thread(target=pruning.prune, args=args, daemon=True).start()  # Measuring is slow.

@@ -1,7 +1,7 @@
 """Who may connect. The server keeps only public keys, one file each, and reads them every time.
 
-They are written to `server/tokens/`. They also count in `server/` itself, beside the server's key,
-since a Kubernetes Secret is mounted as one flat folder.
+The files are written to `server/tokens/`. They also count in `server/` itself, beside the server's
+key, since a Kubernetes Secret is mounted as one flat folder.
 
 A key for HTTP stands for a token whose secret is the key's hash. So it is stored as any token is,
 while neither its file nor another token's secret gives a key that works.
@@ -31,6 +31,7 @@ DEFAULT_WORKSPACE = "default"
 _NAME = re.compile(r"\w[\w .@+'-]{0,63}")
 _TOKEN_FILE = "[0-9a-f]" * 64 + ".json"
 _OPTIONAL_FIELDS = "workspace", "max_priority", "suffix", "expires", "is_http"
+_LATEST_DATE = 2e11  # `datetime` ends with the year 9999.
 _LONGEST_LIFE = 36_500 * 86_400
 
 
@@ -55,7 +56,7 @@ class User:
 
     @property
     def owner(self) -> str:
-        """What their sessions and folders are kept under."""
+        """What the user's sessions and folders are kept under."""
         return f"{self.name}#{self.suffix}" if self.suffix else self.name
 
     @property
@@ -67,11 +68,11 @@ class User:
         return self.path is not None and not self.path.exists()
 
     def may_use(self, owner: str) -> bool:
-        """Whether they may attach to or end a session of `owner`."""
+        """Whether the user may attach to or end a session of `owner`."""
         return self.owner in (owner, OPERATOR)
 
     def may_see(self, workspace: str) -> bool:
-        """Whether they may list the sessions of `workspace`."""
+        """Whether the user may list the sessions of `workspace`."""
         return self.name == OPERATOR or workspace == self.workspace
 
 
@@ -212,7 +213,8 @@ def _read(path: Path) -> User | None:
 
 def local_time(stamp: float) -> str:
     """A `time.time` in ISO 8601, to the second and with this machine's offset."""
-    return datetime.datetime.fromtimestamp(stamp).astimezone().isoformat(timespec="seconds")
+    local = datetime.datetime.fromtimestamp(min(stamp, _LATEST_DATE)).astimezone()
+    return local.isoformat(timespec="seconds")
 
 
 def owner_name(owner: str) -> str:

@@ -1,1 +1,1 @@
-"""Where workers run: on this machine, or on a Ray cluster."""
+"""What sessions need from the place where workers run, and this machine as such a place."""

@@ -1,4 +1,4 @@
-"""The interface of a backend. `local` runs workers on this machine, and `ray` on a cluster."""
+"""The interface of a backend. `local` runs workers here, and `kcoral_server.ray` on a cluster."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -12,7 +12,7 @@ from kcoral_server.session_store import SessionDir
 
 
 class Worker(Protocol):
-    """A worker process, wherever it runs. It starts up, and then waits to be sent an `Assign`."""
+    """A worker process, wherever it runs. Once started, a worker waits for an `Assign`."""
 
     def send(self, body: Body, payload: Frames) -> None: ...
 
@@ -27,11 +27,11 @@ class Worker(Protocol):
         """Whether the project's copy has been deleted in a way that only a new worker can mend."""
 
     def memory(self) -> int:
-        """Its resident memory, in bytes."""
+        """The worker's resident memory, in bytes."""
 
 
 class Allocation(Protocol):
-    """The machine and GPUs that an active request has. It runs one worker at a time, or none."""
+    """The machine and GPUs that an active request has, where at most one worker runs at a time."""
 
     host: str
     gpus: list[Gpu]
@@ -47,9 +47,9 @@ class Allocation(Protocol):
         """
 
     def release(self, keep: bool, then: Callable[[], None]) -> None:
-        """Give it up, once no worker is left, and call `then`.
+        """Give the allocation up, once no worker is left, and call `then`.
 
-        With `keep`, all that its workers wrote is in the session's folder on the server by then.
+        With `keep`, all that the workers wrote is in the session's folder on the server by then.
         """
 
 
@@ -64,7 +64,7 @@ class Backend(Protocol):
         """Why any GPU that was hoped for is not served."""
 
     def summary(self) -> list[str]:
-        """Lines that describe it to the operator, at start-up."""
+        """Lines that describe the backend to the operator, at start-up."""
 
     def devices(self) -> list[Device]: ...
 

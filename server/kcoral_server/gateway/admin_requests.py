@@ -1,6 +1,5 @@
 """Answer the requests that open no session: what there is, who may see it, and who may end it."""
 
-import datetime
 import math
 import time
 import uuid
@@ -13,9 +12,7 @@ from kcoral_server.gateway.admission import Admission, find
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir
 from kcoral_server.sessions.session import Services, Session, State
-from kcoral_server.tokens import User, owner_name
-
-_LATEST_DATE = 2e11
+from kcoral_server.tokens import User, local_time, owner_name
 
 
 class AdminRequests:
@@ -33,7 +30,7 @@ class AdminRequests:
     def answer(
         self, admin_request: admin.AdminRequest, user: User
     ) -> tuple[admin.ServerInfo, bytes]:
-        """The answer, and the bytes that go ahead of it."""
+        """Carry out a request. Returns the answer, and any bytes of a job's log or result."""
         scheduler = self._services.scheduler
         requests = []
         kept = {}
@@ -57,7 +54,8 @@ class AdminRequests:
                 ]
             case admin.ReadJob(id_or_name):
                 folder, request = self._job(id_or_name, user)
-                requests, kept = [request], {folder.id: folder}
+                requests = [request]
+                kept = {folder.id: folder}
                 is_live = request in self._admission.sessions
                 if admin_request.part == "log":
                     data = self._admission.jobs.read_log(folder, admin_request.offset)
@@ -139,7 +137,7 @@ class AdminRequests:
     ) -> admin.SessionInfo:
         session = self._admission.sessions.get(request)
         allocation = session.relay.allocation if session and session.relay else None
-        since = _date(time.time() - time.monotonic() + request.submitted)
+        since = local_time(time.time() - time.monotonic() + request.submitted)
         folder = session.session_dir if session else kept
         kept = None if session else kept
         left = self._services.scheduler.time_left(request) if request.status == "active" else None
@@ -149,7 +147,7 @@ class AdminRequests:
             place, left, allocation.host if allocation else None,
             [gpu.index for gpu in allocation.gpus] if allocation else [],
             self._services.kept.size(kept) if kept else None,
-            _date(kept.ended + self._services.settings.keep_for) if kept else None,
+            local_time(kept.ended + self._services.settings.keep_for) if kept else None,
             None if start is None else max(start - time.monotonic(), 0),
             folder.job if folder else None,
         )  # fmt: skip
@@ -163,8 +161,3 @@ def _as_request(kept: SessionDir) -> SlotRequest:
         terms.priority or DEFAULT_PRIORITY, id=kept.id, name=kept.name, status=kept.status,
         submitted=time.monotonic() - time.time() + kept.ended,
     )  # fmt: skip
-
-
-def _date(stamp: float) -> str:
-    local = datetime.datetime.fromtimestamp(min(stamp, _LATEST_DATE)).astimezone()
-    return local.isoformat(timespec="seconds")

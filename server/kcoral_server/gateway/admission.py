@@ -42,7 +42,7 @@ class Admission:
 
     def admit(self, hello: Hello, user: User) -> Session | Ended:
         """The session that `hello` is to join, or else the one packet that answers it."""
-        for session in self.sessions.values():
+        for session in self.sessions.values():  # A client that reconnects still has its session.
             is_theirs = session.hello and session.hello.client == hello.client
             if is_theirs and user.may_use(session.request.owner):
                 return session
@@ -83,11 +83,8 @@ class Admission:
         """Queue a session: a new one, or the one that is saved in `session_dir`."""
         if not self.is_open:
             raise ConnectError("The server is stopping, and takes no new sessions.")
-        if (
-            name
-            and kind is Session
-            and any(each.matches(user.owner, name) for each in self._live())
-        ):
+        is_taken = name and any(each.matches(user.owner, name) for each in self._live())
+        if is_taken and kind is Session:  # Jobs may share a name.
             raise ConnectError(
                 f"You already have a session named {name!r}. Rejoin it with --attach, or choose "
                 "another --name."
@@ -101,10 +98,11 @@ class Admission:
         session_dir.resources = resources
         session_dir.workspace = request.workspace
         session_dir.gpus = request.gpus
+        # The last session in this folder may still be saving. `Server._forget` ends the wait.
         request.is_ready = all(each.id != session_dir.id for each in self.sessions)
         self._services.scheduler.submit(request)
-        session = self.sessions[request] = kind(self._services, user, session_dir, request)
-        return session
+        self.sessions[request] = kind(self._services, user, session_dir, request)
+        return self.sessions[request]
 
     def make_request(
         self, resources: Resources, user: User, session_dir: SessionDir | None = None, job: str = ""
@@ -146,12 +144,12 @@ class Admission:
         return request
 
     def _find_or_restore(self, id_or_name: str, resources: Resources, user: User) -> Session:
-        """The session that `--attach` names. One that has ended is queued again.
+        """The session that `--attach` names. A session that has ended is queued again.
 
-        It then asks for what it had before, except where `resources` says otherwise.
+        The request is then for what it had before, except where `resources` says otherwise.
         """
         if session_dir := find(self._live(), id_or_name, user):
-            session = self.session_in(session_dir)
+            session = self._session_in(session_dir)
             session.log("attached")
             if resources.priority:
                 self.make_request(Resources(priority=resources.priority), user)
@@ -184,8 +182,8 @@ class Admission:
         """The ended sessions, or only the one with this id."""
         return [] if self._services.settings.folder else self._services.kept.newest_first(id)
 
-    def session_in(self, session_dir: SessionDir) -> Session:
-        """The newest session with this folder. The one before it may still be being saved."""
+    def _session_in(self, session_dir: SessionDir) -> Session:
+        """The newest session with this folder. The session before may still be being saved."""
         return [each for each in self.sessions.values() if each.session_dir is session_dir][-1]
 
     def _explain_loss(self, session_id: str, user: User) -> Ended:

@@ -139,7 +139,7 @@ class _Executor:
     def _gather(
         self, program: StockProgram, body: BodyReader, caller: Caller, folder: Path
     ) -> list[str]:
-        """Check the program's blobs, and put them in `folder`. Returns those that it lacks."""
+        """Check the program's blobs, and put them in `folder`. Returns the missing digests."""
         needed = program.blobs
         if unused := body.blobs - needed.keys():
             refuse(f"The blob {min(unused)} is unreferenced: no instruction uploads it.")
@@ -154,7 +154,7 @@ class _Executor:
     async def _run(
         self, request: Request, caller: Caller, execution: Execution, gpus: int | None
     ) -> ProgramResult:
-        """Wait for a job. It is given up if the client hangs up, or if it is queued too long."""
+        """Wait for a job, and give it up if the client hangs up, or if the queue takes too long."""
         loop = asyncio.get_running_loop()
         job = loop.run_in_executor(self._threads, _run_job, caller, execution, gpus)
         hang_up = asyncio.ensure_future(request.receive())  # After the body, nothing else comes.
@@ -194,11 +194,14 @@ def _error_response(error: Exception, id: str) -> Response:
         case RequestError(status_code=int(status), kind=str(kind)):
             pass
         case TokenError():
-            status, kind = 401, "unauthorized"
+            status = 401
+            kind = "unauthorized"
         case ConnectError() | SessionEnded():
-            status, kind = 503, "busy"
+            status = 503
+            kind = "busy"
         case _:
-            status, kind = 500, "engine"
+            status = 500
+            kind = "engine"
             if not isinstance(error, KCoralError | OSError):
                 traceback.print_exception(error)
     problem = {"kind": kind, "message": describe(error)[:_LONGEST_MESSAGE]}

@@ -38,7 +38,7 @@ class BlobCache(LruFolder):
         return False
 
     def keep(self, files: list[Path]) -> None:
-        """Add those of a request's blobs that fit, and drop others to make room."""
+        """Add each of a request's blobs that fits, and drop others to make room."""
         if not (files and self.capacity):
             return
         if self.prepare() > 0:

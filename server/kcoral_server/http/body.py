@@ -25,7 +25,8 @@ served while the parser has the GIL.
 class BodyReader:
     """Takes a body piece by piece, and raises a 400 or a 413 as soon as it is known to be bad.
 
-    Each blob goes to a file in `folder` that is named by its SHA-256. The caller closes it.
+    Each blob goes to a file in `folder` that is named by its SHA-256. The caller closes
+    the reader.
     """
 
     def __init__(self, content_type: str, declared_size: int, folder: Path) -> None:
@@ -106,7 +107,8 @@ class BodyReader:
             refuse(f"The part {name!r} is unsupported. Send 'program', and 'blob:SHA256' parts.")
         if is_blob and not DIGEST.fullmatch(digest):
             refuse(f"The name {name!r} is malformed: it must end in a SHA-256 in lower-case hex.")
-        if digest in self.blobs if is_blob else self._program is not None:
+        is_repeat = digest in self.blobs if is_blob else self._program is not None
+        if is_repeat:
             refuse(f"The part {name!r} is a duplicate.")
         wanted = "application/octet-stream" if is_blob else "application/json"
         if parse_options_header(headers.get(b"content-type"))[0].strip() != wanted.encode():

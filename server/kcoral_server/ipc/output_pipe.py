@@ -50,7 +50,9 @@ class PipeWriter:
         writer = threading.get_native_id()
         for start in range(0, len(record), _MAX_PIECE):
             piece = record[start : start + _MAX_PIECE]
-            flags = (0 if start else _FIRST) | (_LAST if start + _MAX_PIECE >= len(record) else 0)
+            flags = 0 if start else _FIRST
+            if start + _MAX_PIECE >= len(record):
+                flags |= _LAST
             os.write(self._pipe, _HEAD.pack(writer, len(piece), flags) + piece)
 
 

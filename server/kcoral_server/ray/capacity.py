@@ -1,6 +1,14 @@
 """The cluster's capacity: a request that is next in line waits for it in Ray.
 
 Ray has no priorities, so of the requests that want the same nodes only the first is sent to Ray.
+
+The scheduler calls `take` for each queued request, several times a second, and `take` cannot wait.
+So each call moves a request at most one step along:
+
+    nothing asked ──▶ Placement ──▶ Reservation
+          ▲               │
+          └───────────────┘  the actor failed, came up on the wrong node, or the request is no
+                             longer first in line
 """
 
 import functools
@@ -36,7 +44,7 @@ class Reservation:
     end: Callable[[], object]
     lender: "Reservation | None"
     slots: int
-    """How many it has on each of its GPUs."""
+    """How many slots the reservation has on each of its GPUs."""
     users: int = 1
 
     def release(self) -> None:
@@ -66,7 +74,9 @@ class RayCapacity:
         if lender := self._lender(request):
             return {lender}
         allowed = self._allowed(request)
-        return {JOB if request.job else CPU} if allowed and not request.gpus else {*allowed}
+        if allowed and not request.gpus:  # These are counted for the cluster, not for each node.
+            return {JOB if request.job else CPU}
+        return {*allowed}
 
     def sandbox_problem(self, request: SlotRequest) -> str:
         """Why a request may use none of the live nodes that fit it, or "".
@@ -79,7 +89,7 @@ class RayCapacity:
         node = min(alive, key=lambda each: each.host)
         return f"on the node {node.host}, {node.sandbox_problem}"
 
-    def kept_for(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
+    def withheld_by(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
         """A request for whole cards keeps, of the nodes with no room, only the nearest to it.
 
         That node gets no new session, so the request is not starved, and the others stay in use.
@@ -92,8 +102,9 @@ class RayCapacity:
         return among.difference(nearest_first[1:])
 
     def describe(self, in_detail: bool) -> str:
-        nodes = [] if self._settings.device == "cpu" else self._membership.nodes.values()
-        usable = [node for node in nodes if node.gpus and not node.problem]
+        nodes = self._membership.nodes.values()
+        has_gpus = self._settings.device != "cpu"
+        usable = [node for node in nodes if has_gpus and node.gpus and not node.problem]
         text = describe_gpus((gpu for node in usable for gpu in node.gpus), in_detail)
         if len(usable) > 1:
             text += f", with at most {max(node.gpu_count for node in usable)} on one node"
@@ -105,7 +116,7 @@ class RayCapacity:
     def take(self, request: SlotRequest, among: set[Hashable]) -> bool:
         """Start, replace or collect a request's actor. Returns whether the request can start.
 
-        That is also true of one that has failed for good, so that `reservation` can say why.
+        That is also true of a request that has failed for good, so that `reservation` can say why.
         """
         if request.is_ready and self.sandbox_problem(request):
             return True
@@ -179,7 +190,7 @@ class RayCapacity:
         return {node for node in nodes if all(is_enough(gpu, request) for gpu in node.gpus)}
 
     def _slots_each(self, request: SlotRequest) -> int:
-        """The slots that it takes on each GPU. Memory is asked of Ray as a share of those."""
+        """The slots that a request takes on each GPU. Ray knows no memory, only such shares."""
         per_gpu = self._settings.workers_per_gpu
         if request.gpus > 1:
             return per_gpu

@@ -24,23 +24,23 @@ class Node:
     gpus: list[Gpu] = field(default_factory=list)
     sandbox: str = ""
     sandbox_problem: str = ""
-    """Why it has no sandbox though it should, and so runs only the operator's sessions."""
+    """Why the node has no sandbox though it should, and so runs only the operator's sessions."""
     warnings: list[str] = field(default_factory=list)
-    """Why some of its GPUs cannot be used."""
+    """Why some of the node's GPUs cannot be used."""
     aliases: dict[str, str] = field(default_factory=dict)
     """NVML's name for each device that Ray knows by another."""
     is_probed: bool = False
     problem: str = ""
-    """Why it cannot run a worker."""
+    """Why the node cannot run a worker."""
     answer_due: float = math.inf
-    """It is avoided from this time until it has answered."""
+    """The node is avoided from this time until it has answered."""
 
     def __post_init__(self) -> None:
         self.gpus = [self._declared(index) for index in range(self.gpu_count)]
 
     @classmethod
     def planned(cls, accelerator: str, gpu_count: int) -> "Node":
-        """The kind of node that one `--scale-to` declares. It is taken to have CPUs."""
+        """The kind of node that one `--scale-to` declares. Such a node is taken to have CPUs."""
         name = f"{gpu_count} x {accelerator}" if gpu_count else "no GPU"
         return cls(name, name, 1, gpu_count, accelerator, is_planned=True)
 
@@ -52,12 +52,14 @@ class Node:
         self.sandbox_problem = info.sandbox_problem
         self.warnings = info.warnings
         self.aliases = info.aliases
+        # Ray may have been told of more cards than the driver lists. Those stay as declared, unless
+        # the driver's list is irregular, so that Ray's numbers cannot be trusted.
         if len(info.gpus) >= self.gpu_count or any(not g or g.needs_uuid for g in info.gpus):
             known_to_ray = info.gpus[: self.gpu_count]
             self.gpus = [replace(gpu, node=self.id) for gpu in known_to_ray if gpu]
 
     def fits(self, count: int, shape: str) -> bool:
-        """Whether it could give a session `count` GPUs of this shape.
+        """Whether the node could give a session `count` GPUs of this shape.
 
         Ray chooses among a node's cards, so each of them must do.
         """
@@ -75,7 +77,7 @@ class Node:
     def slots_to_free(self, count: int, may_stay: int, taken: Counter[Hashable]) -> int:
         """How many of the `taken` slots must be given up before a session can have `count` GPUs.
 
-        On each of its cards, `may_stay` of them can remain taken.
+        On each of the session's cards, `may_stay` slots can remain taken.
         """
         return sum(sorted(max(taken[gpu] - may_stay, 0) for gpu in self.gpus)[:count])
 

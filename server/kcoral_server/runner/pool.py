@@ -104,8 +104,9 @@ def _add(spares: dict[str, _S], room: int, owner: str, start: Callable[[], _S]) 
     if len(spares) >= room:
         spares.pop(next(iter(spares))).close()
     try:
-        spare = spares[owner] = start()
+        spare = start()
     except (KCoralError, OSError) as error:
         logs.event("could not start a worker ahead", error=str(error))
     else:
+        spares[owner] = spare
         tasks.later(_LIFETIME, expire)

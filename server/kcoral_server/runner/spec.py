@@ -32,11 +32,10 @@ class Command(NamedTuple):
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """How to start a worker: what it has on disk, and what it may see."""
+    """How to start a worker: its folders, and what it may see."""
 
     folder: Path
     hides_devices: bool
-    warm: bool = False
     state_dir: Path | None = None
     """Where the session keeps what outlives a worker."""
     cache: Path | None = None
@@ -45,16 +44,18 @@ class WorkerSpec:
     """Where the owner's home and packages are, in a sandbox."""
     sandbox: Sandbox | None = None
     project_dir: ProjectDir | None = None
+    warm: bool = False
+    """Whether nobody is waiting for the worker yet, so that it has time to import torch."""
 
     def copies(self) -> dict[Path, str]:
-        """For each copy of a folder, where the worker finds it: if it can, as the notebook does."""
+        """Where the worker finds each folder's copy. A sandbox can show it at the laptop's path."""
         if not (project_dir := self.project_dir):
             return {}
-        pairs = zip(project_dir.copies, project_dir.project.folders, strict=True)
-        sandbox = self.sandbox
-        return {
-            c: theirs if sandbox and sandbox.has_room_for(theirs) else str(c) for c, theirs in pairs
-        }
+        places = {}
+        for copy, on_laptop in zip(project_dir.copies, project_dir.project.folders, strict=True):
+            has_room = self.sandbox and self.sandbox.has_room_for(on_laptop)
+            places[copy] = on_laptop if has_room else str(copy)
+        return places
 
     def mounted_folders(self) -> dict[Path, os.stat_result]:
         """The folders of the project's copy that a sandbox has mounted, as they are now."""

@@ -69,14 +69,14 @@ class SpecFactory:
         # The server has asked already, but a node's sandbox can break after the node was probed.
         self.check_sandbox(session_dir.owner)
         hides_devices = self._hides_devices or session_dir.resources.gpus == 0
-        if self._settings.folder and not session_dir.server_pid:
+        if self._settings.folder and not session_dir.server_pid:  # An embedded server's notebook.
             return WorkerSpec(self._settings.folder, hides_devices)
         if project_dir:
             project_dir.open()
         user = _user_folder(session_dir.owner)
         cache = self._cache / user.name if self._settings.cache_bytes else None
         return WorkerSpec(
-            session_dir.files, hides_devices, False, session_dir.worker_dir,
+            session_dir.files, hides_devices, session_dir.worker_dir,
             cache, self._settings.cache_bytes, user, self._sandbox, project_dir,
         )  # fmt: skip
 

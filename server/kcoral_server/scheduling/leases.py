@@ -15,8 +15,7 @@ HOLD_BACK = 30.0
 class Claim:
     """A request to use `count` of the devices in `choices`, which are in order of preference.
 
-    While it waits, `blocker` is a claim that is in its way, and `what` is how others are told of
-    it.
+    While the claim waits, `blocker` is a claim in its way. `what` describes the claim to others.
     """
 
     what: str
@@ -50,8 +49,9 @@ class Leases:
         for claim in list(self._waiting):
             can_be_held_back = claim.exclusive or now - claim.since < HOLD_BACK
             blocked = {device: self._conflicts(claim, device) for device in claim.choices}
-            for device in blocked.keys() & held_back.keys() if can_be_held_back else ():
-                blocked[device].append(held_back[device])
+            if can_be_held_back:
+                for device in blocked.keys() & held_back.keys():
+                    blocked[device].append(held_back[device])
             best = sorted(claim.choices, key=lambda device: len(blocked[device]))[: claim.count]
             conflicts = [conflict for device in best for conflict in blocked[device]]
             if not conflicts:
@@ -74,7 +74,7 @@ class Leases:
     def _holds_back(self, claim: Claim, conflicts: list[Claim], now: float) -> bool:
         """Whether a waiting exclusive claim still holds newer ones back.
 
-        Its time starts again when all the claims that it was waiting for have ended.
+        The claim's time starts again when all the claims that it was waiting for have ended.
         """
         if not any(each in self._granted or each in self._waiting for each in claim._awaited):
             claim._awaited = conflicts

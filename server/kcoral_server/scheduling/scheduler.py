@@ -41,10 +41,10 @@ class SlotRequest:
     capability: int = 0
     status: Status = "queued"
     is_ready: bool = True
-    """If not, it keeps its place but cannot start."""
+    """A request that is not ready keeps its place, but cannot start."""
     is_over_quota: bool = False
     is_over_cap: bool = False
-    """Whether it waits because its owner holds, or is already waiting for, all that they may."""
+    """Whether the owner holds, or is already waiting for, all the slots that one owner may."""
     can_extend: bool = True
     submitted: float = 0
     started: float | None = None
@@ -55,7 +55,7 @@ class SlotRequest:
 
     @property
     def charged(self) -> int:
-        """The GPUs that count against its quota. A job holds none for longer than it runs."""
+        """The GPUs that count against the quota. A job's do not, as it holds them only briefly."""
         return 0 if self.job else self.gpus
 
     @property
@@ -64,7 +64,7 @@ class SlotRequest:
 
     @property
     def account(self) -> tuple[str, bool]:
-        """What its slots count against. Jobs are apart, as a session may be waiting for one."""
+        """What the slots count against. Jobs are apart, as a session may be waiting for one."""
         return self.owner, bool(self.job)
 
 
@@ -83,14 +83,14 @@ class Capacity(Protocol):
         Asked of each queued request at each step. With nothing to choose from, it must wait.
         """
 
-    def kept_for(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
-        """The part of `among` that those behind a waiting request may not take."""
+    def withheld_by(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
+        """The part of `among` that the requests behind a waiting one may not take."""
 
     def release(self, request: SlotRequest) -> None:
         """Free what a request has. This is also called for one that never got anything."""
 
     def model(self, copies: Mapping[SlotRequest, SlotRequest]) -> "Capacity":
-        """One like it that starts nothing, in which the copy of each request has its slots."""
+        """A like capacity that starts nothing, where each request's copy holds the same slots."""
 
 
 class Scheduler:
@@ -109,7 +109,7 @@ class Scheduler:
     ) -> None:
         self.queued: list[SlotRequest] = []
         self.active: list[SlotRequest] = []
-        """One that has just ended stays here until its session is saved."""
+        """A request that has just ended stays here until its session is saved."""
         self.ended: deque[SlotRequest] = deque(maxlen=_REMEMBERED)
         self._capacity = capacity
         self._clock = clock
@@ -125,7 +125,8 @@ class Scheduler:
         needs = [f"{request.memory / 1e9:.4g} GB"] if request.memory else []
         if request.capability:
             needs.append(f"compute capability {request.capability / 10}")
-        wanted += f" with {formatting.listed(needs)}" if needs else ""
+        if needs:
+            wanted += f" with {formatting.listed(needs)}"
         if not self._capacity.choices(request):
             raise ConnectError(
                 f"{wanted} asked for, but the server has {self._capacity.describe(bool(needs))}."
@@ -162,15 +163,17 @@ class Scheduler:
             used[request.workspace] += request.charged
             held[request.account] += request.slots
         for request in list(self.queued):
-            held[request.account] += request.slots  # Whether it starts or waits.
+            # A request counts whether it starts or waits, so no later one can use up its limits.
+            held[request.account] += request.slots
             request.is_over_cap = held[request.account] > self._max_slots
-            used[request.workspace] += 0 if request.is_over_cap else request.charged
+            if not request.is_over_cap:
+                used[request.workspace] += request.charged
             is_over = used[request.workspace] > self._quota(request)
             request.is_over_quota = is_over and request.charged > 0
             may_start = request.is_ready and not (request.is_over_quota or request.is_over_cap)
             among = self._capacity.choices(request) - blocked if may_start else set()
             if not self._capacity.take(request, among):
-                blocked |= self._capacity.kept_for(request, among)
+                blocked |= self._capacity.withheld_by(request, among)
                 continue
             self.queued.remove(request)
             self.active.append(request)
@@ -191,7 +194,7 @@ class Scheduler:
     def starts(self) -> dict[SlotRequest, float]:
         """When queued requests start, if every session uses all of its duration.
 
-        One that would wait for a session with no duration is left out.
+        A request that would wait for a session with no duration is left out.
         """
         if not any(request.duration for request in self.active):
             return {}
@@ -209,9 +212,9 @@ class Scheduler:
         return found
 
     def to_evict(self, idle: Sequence[SlotRequest]) -> list[SlotRequest]:
-        """The first few of these active requests whose slots would let a waiting one start.
+        """The first few of the `idle` requests whose slots would let a waiting request start.
 
-        None of them is spare, and there are none if a wait is about to end anyway.
+        Each one returned is needed for that. The list is empty if a wait is about to end anyway.
         """
 
         def starting_without(leaving: Sequence[SlotRequest]) -> int:
@@ -225,15 +228,19 @@ class Scheduler:
             return []
         count = next(n for n in range(1, len(idle) + 1) if starting_without(idle[:n]) > anyway)
         chosen = list(idle[:count])
-        for request in reversed(idle[: count - 1]):
-            if starting_without(rest := [each for each in chosen if each is not request]) > anyway:
+        for request in reversed(idle[: count - 1]):  # The last is needed, but others may not be.
+            rest = [each for each in chosen if each is not request]
+            if starting_without(rest) > anyway:
                 chosen = rest
         return chosen
 
     def _model(
         self, clock: Callable[[], float]
     ) -> tuple["Scheduler", dict[SlotRequest, SlotRequest]]:
-        """A copy to try things on, less the sessions that are ending, and its originals."""
+        """A copy of the scheduler to try things on, and the original of each request in it.
+
+        Sessions that are ending are left out, as their slots are as good as free.
+        """
         active = {each: copy.copy(each) for each in self.active if each.status == "active"}
         allowed = [each for each in self.queued if not (each.is_over_quota or each.is_over_cap)]
         foreseen = {*self.queued[:_FORESEEN], *allowed[:_FORESEEN]}
@@ -249,7 +256,7 @@ class Scheduler:
         return None if deadline is None else max(deadline - self._clock(), 0)
 
     def extend(self, request: SlotRequest, seconds: float) -> None:
-        """Have it end this long from now, or from its start if that is still to come."""
+        """Have a request end this long from now, or from its start if that is still to come."""
         elapsed = 0 if request.started is None else self._clock() - request.started
         if request.can_extend:
             request.duration = elapsed + seconds

@@ -30,12 +30,14 @@ def _capability(gpu: Gpu) -> int:
 def describe_gpus(gpus: Iterable[Gpu], in_detail: bool) -> str:
     """Count GPUs by name, as in "2 x NVIDIA H100 and 1 x Tesla P100"."""
 
-    def detail(gpu: Gpu) -> str:
+    def described(gpu: Gpu) -> str:
+        if not in_detail:
+            return gpu.name
         if not gpu.memory:
-            return " (not yet seen)"
-        return f" ({gpu.memory // 10**8 / 10} GB, capability {_capability(gpu) / 10})"
+            return f"{gpu.name} (not yet seen)"
+        return f"{gpu.name} ({gpu.memory // 10**8 / 10} GB, capability {_capability(gpu) / 10})"
 
-    counts = Counter(gpu.name + detail(gpu) * in_detail for gpu in gpus).items()
+    counts = Counter(map(described, gpus)).items()
     return formatting.listed(f"{count} x {name}" for name, count in counts) or "none"
 
 
@@ -67,7 +69,9 @@ class Slots:
         fitting = self._fitting(request)
         if len(fitting) < request.gpus:
             return set()
-        return {JOB} if request.job else {*fitting} or {CPU}
+        if request.job:
+            return {JOB}
+        return {*fitting} or {CPU}
 
     def describe(self, in_detail: bool) -> str:
         has_slices = any(gpu.parent for gpu in self.gpus)
@@ -98,7 +102,7 @@ class Slots:
             model.hold(twin, self._held[original])
         return model
 
-    def kept_for(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
+    def withheld_by(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
         return among
 
     def release(self, request: SlotRequest) -> None:

@@ -32,7 +32,7 @@ class LeaseManager:
 
 
 class SessionLease:
-    """One session's claim on its GPUs, of which it keeps its worker and client informed.
+    """One session's claim on its GPUs. The worker and the client are told what becomes of it.
 
     A job may have more `gpus` than it asked for, until its first lease chooses among them.
     """
@@ -52,7 +52,8 @@ class SessionLease:
         self._send_to_worker = send_to_worker
         self._send_to_client = send_to_client
         self._claim: Claim | None = None
-        self._worker_waits = self._client_waits = False
+        self._worker_waits = False
+        self._client_waits = False
 
     @property
     def visible_devices(self) -> str:
@@ -89,12 +90,12 @@ class SessionLease:
         else:
             self._worker_waits = True
             self._send_to_worker(packets.Lease(False, ""))
-        device = "GPU" if self.gpus else "CPU"
-        other = claim.blocker
-        verb = "is running" if other and other.granted else "is next"
-        self._report_wait(
-            f"Waiting for the {device}: {other.what} of another session {verb}." if other else ""
-        )
+        if other := claim.blocker:
+            device = "GPU" if self.gpus else "CPU"
+            verb = "is running" if other.granted else "is next"
+            self._report_wait(f"Waiting for the {device}: {other.what} of another session {verb}.")
+        else:
+            self._report_wait("")
 
     def _resume_worker(self) -> None:
         if self._worker_waits:

@@ -76,7 +76,7 @@ class _UnstoredResult:
             index = bisect.bisect_right(self._starts, at) - 1
             count = min(end, self._starts[index + 1]) - at
             piece = _read(self._root, self._sources[index], at - self._starts[index], count)
-            if not piece:  # It has been deleted or cut since, and the client will say so.
+            if not piece:  # The file has been deleted or cut since, and the client will say so.
                 break
             data += piece
         return bytes(data)
@@ -89,7 +89,7 @@ def _unstored_result(root: Path, ended: float) -> _UnstoredResult:
 
 
 def _inputs(root: Path) -> detached.Versions:
-    """What the job was sent. With no record of that, all of its files count as written."""
+    """The files that the job was sent. With no record of those, every file counts as written."""
     try:
         record = _read(root, detached.INPUTS, 0, _LARGEST_INPUTS_RECORD)
         return msgspec.msgpack.decode(record, type=detached.Versions)

@@ -20,8 +20,8 @@ _FLUSH_DELAY = 0.015
 class Outbox:
     """Numbers a session's packets, and keeps each until the client has acknowledged it.
 
-    Only a window of them is sent at a time. The rest wait in `buffer`, and `pause_output` slows the
-    worker while that is large.
+    Only a window of packets is sent at a time. The rest wait in `buffer`, and `pause_output` slows
+    the worker while that is large.
     """
 
     def __init__(
@@ -35,7 +35,8 @@ class Outbox:
         self._pause_output = pause_output
         self._is_job = is_job
         self._replay = ReplayBuffer()
-        self._last_received = self._last_sent = time.monotonic()
+        self._last_received = time.monotonic()
+        self._last_sent = self._last_received
         self._unacked = 0
         self._flush_due = False
 
@@ -77,8 +78,9 @@ class Outbox:
         """Note a packet from the client, and what it acknowledges. Returns False for a repeat."""
         self._last_received = time.monotonic()
         is_new = self._replay.accept(packet)
-        self._unacked += packets.weight(payload) if packet.number else 0
-        if self._unacked > _ACK_EVERY:
+        if packet.number:
+            self._unacked += packets.weight(payload)
+        if self._unacked > _ACK_EVERY:  # The client holds each packet until it is acknowledged.
             self.send_now(packets.Ping())
         return is_new
 

@@ -29,7 +29,7 @@ class _Text:
 
 @dataclass
 class _Packet:
-    """Anything but text. It can be cut only if it `is_output`."""
+    """Anything but text. A packet can be cut only if it `is_output`."""
 
     body: Body
     payload: Frames
@@ -47,12 +47,12 @@ class OutputBuffer:
         self.size = 0
         self._limit = limit
         self._items: deque[_Text | _Packet] = deque()
-        self._kept: deque[_Packet] = deque()  # What is not output, from before the cut.
+        self._uncut: deque[_Packet] = deque()  # Older than the cut, but not output.
         self._cut = 0
         self._cut_parent = b"{}"
 
     def __bool__(self) -> bool:
-        return bool(self._items or self._kept or self._cut)
+        return bool(self._items or self._uncut or self._cut)
 
     def add_text(self, name: str, parent: bytes, text: str, missed: bool = False) -> None:
         last = self._items[-1] if self._items else None
@@ -80,7 +80,7 @@ class OutputBuffer:
             mark = f"\n[{size} of output was cut here, as nobody was reading]\n"
             self._cut = 0
             return _Text("stderr", self._cut_parent, pieces=[mark]).message()
-        item = (self._kept or self._items).popleft()
+        item = (self._uncut or self._items).popleft()
         self.size -= item.size
         return item.message() if isinstance(item, _Text) else (item.body, item.payload)
 
@@ -90,7 +90,7 @@ class OutputBuffer:
         while self.size > self._limit and len(self._items) > 1:
             oldest = self._items.popleft()
             if isinstance(oldest, _Packet) and not oldest.is_output:
-                self._kept.append(oldest)
+                self._uncut.append(oldest)
                 continue
             self.size -= oldest.size
             self._cut += oldest.size

@@ -17,15 +17,16 @@ _WRITE_EVERY = 60
 
 
 class UsageLedger:
-    """Adds up the time for which requests hold GPUs. A killed server loses a minute of it."""
+    """Adds up the time for which requests hold GPUs. A killed server loses the last minute."""
 
     def __init__(self, now: float) -> None:
         self._path = home.folder("usage.json")
         self._unwritten = defaultdict[tuple[str, str], float](float)
-        self._counted_at = self._written_at = now
+        self._counted_at = now
+        self._written_at = now
 
     def count(self, active: Iterable[SlotRequest], now: float) -> None:
-        """Charge these for the time since the last call."""
+        """Charge the `active` requests for the time since the last call."""
         for request in (each for each in active if each.gpus):
             seconds = now - max(self._counted_at, request.started or 0)
             self._unwritten[owner_name(request.owner), request.workspace] += request.gpus * seconds
@@ -44,7 +45,7 @@ class UsageLedger:
         return sorted(rows.values(), key=lambda row: -row.gpu_hours)
 
     def write(self) -> None:
-        """If this fails, as on a full disk, the time stays counted for the next try."""
+        """Store the totals. If that fails, as on a full disk, the time stays for the next try."""
         try:
             if self._unwritten:
                 home.store(self._path, {"usage": msgspec.to_builtins(self.totals())})

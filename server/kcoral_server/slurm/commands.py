@@ -38,8 +38,10 @@ class JobState(NamedTuple):
     def seconds_left(self) -> float | None:
         """From `[days-][hours:]minutes:seconds`. None if there is no limit."""
         found = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", self.time_left)
+        if not found:
+            return None
         units = 86400, 3600, 60, 1
-        return found and sum(int(n or 0) * s for n, s in zip(found.groups(), units, strict=True))
+        return sum(int(n or 0) * s for n, s in zip(found.groups(), units, strict=True))
 
 
 def sbatch_options(resources: Resources, extra: str, gpu_types: list[str]) -> list[str]:
@@ -100,7 +102,11 @@ def state_of(job: str) -> JobState:
     try:
         line = query(cluster, "squeue", "-h", "-t", "all", "-j", number, "-o", "%T|%r|%S|%L")
     except _Failed as error:
-        return JobState() if "Invalid job id" in str(error) else JobState(UNKNOWN, str(error))
+        # squeue exits with 1 both for a forgotten job and for a silent controller. Only its text
+        # tells them apart. Any other wording means that we go on waiting, which loses nothing.
+        if "Invalid job id" in str(error):
+            return JobState()
+        return JobState(UNKNOWN, str(error))
     return JobState(*line.split("|"))
 
 

@@ -20,7 +20,7 @@ def time_to_save(limit: float) -> float:
 
 
 def _seconds_left() -> float | None:
-    """Of this job. Without an answer from Slurm, only its SIGTERM will say when to save."""
+    """This job's time left. If Slurm does not answer, only its SIGTERM will say when to save."""
     for _ in range(_TRIES):
         if (found := commands.state_of(os.environ["SLURM_JOB_ID"])).state != commands.UNKNOWN:
             break

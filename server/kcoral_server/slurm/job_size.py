@@ -17,7 +17,7 @@ from kcoral_server.slurm import commands
 _CPUS_PER_GPU = 8
 _MIB_PER_GPU = 32 << 10
 _USABLE_MEMORY = 0.9
-"""Of a node's. Sites keep some for the system."""
+"""The share of a node's memory that a job may ask for. Sites keep some for the system."""
 # The options of sbatch that bear on a job's size, and their short forms.
 _OPTIONS = {
     "partition": ["-p"], "clusters": ["-M"], "gres": [], "gpus": ["-G"], "gpus-per-node": [],
@@ -28,7 +28,7 @@ _OPTIONS = {
 
 
 def given(options: list[str]) -> dict[str, str]:
-    """Those of `_OPTIONS` that sbatch would get, in any spelling or from its variables."""
+    """The `_OPTIONS` that sbatch would get, in any spelling or from its variables."""
     parser = argparse.ArgumentParser(add_help=False)
     for name, short in _OPTIONS.items():
         variable = f"SBATCH_{'mem-per-node' if name == 'mem' else name}".upper().replace("-", "_")
@@ -51,7 +51,7 @@ def with_size(options: list[str]) -> list[str]:
         return options
     size = size_options(asked, settings, partitions, nodes)
     if size:
-        for accepted in (size, size[:-1], size[1:], []):
+        for accepted in (size, size[:-1], size[1:], []):  # Both, the CPUs, the memory, neither.
             if commands.would_accept([*accepted, *options]):
                 return [*accepted, *options]
     return [*size, *options]  # The size is not what is wrong, or the nodes are down for now.

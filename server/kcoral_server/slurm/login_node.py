@@ -120,7 +120,7 @@ def _await_server(folder: JobFolder) -> JobServer | None:
     while (found := commands.state_of(job)).is_alive:
         if found.state == "RUNNING":
             tell("progress", f"Job {job} is starting.")
-            pause = 0.25
+            pause = 2
         else:
             reason = f" ({found.reason})" if found.reason != "None" else ""
             start = f" It may start at {found.start}." if found.start[:1].isdigit() else ""
@@ -128,7 +128,7 @@ def _await_server(folder: JobFolder) -> JobServer | None:
                 "progress", f"Job {job} waits in the queue{reason}.{start} Interrupt to cancel it."
             )
             pause = min(pause * 1.5, _LONGEST_POLL)
-        until = time.monotonic() + max(pause, 2 * (found.state == "RUNNING"))
+        until = time.monotonic() + pause
         while time.monotonic() < until:
             if found.state == "RUNNING" and (server := folder.server()):
                 return server

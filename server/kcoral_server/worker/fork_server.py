@@ -1,7 +1,7 @@
 """A process that has imported torch and not touched CUDA, and forks a worker on each request.
 
-It runs no user code. Its argument is a socket, on which it says when it is ready, and whose closing
-ends it.
+The fork server runs no user code. Its argument is a socket, on which it says when it is ready, and
+whose closing ends it. The server's end is `ForkServer` in `runner/spares.py`.
 """
 
 import contextlib
@@ -68,7 +68,7 @@ def _be_keeper(request: ForkRequest, received: list[int]) -> None:
 
 
 def _be_worker(request: ForkRequest, received: list[int]) -> None:
-    """Become what a worker is that was started afresh, and run it."""
+    """Undo what the fork has inherited, so that it is like a new worker, and run the worker."""
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -80,10 +80,12 @@ def _be_worker(request: ForkRequest, received: list[int]) -> None:
         os.close(descriptor)
     if request.is_confined:
         keeper.confine()
+    # Otherwise every job would draw the same random numbers. `random` reseeds itself at a fork.
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
+    # The request has the server's numbers for the descriptors, which arrived under others.
     here = dict(zip(request.descriptors, received, strict=True))
     args = request.args
     app.run(

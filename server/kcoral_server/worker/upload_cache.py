@@ -1,5 +1,8 @@
 """One user's uploads, kept on disk a segment to a file, so that none need travel twice.
 
+The thread that receives an upload owns the `DiskCache`. Two more threads write the files, each from
+a buffer that is lent to it, and another deletes old ones.
+
 Files bypass the page cache. They are seldom read again, and would push out what the machine does
 use; finding fresh pages for them also takes longer than the disk does.
 """
@@ -34,7 +37,10 @@ class DiskCache:
         self._writing: deque[tuple[Future[None], mmap.mmap]] = deque()
 
     def expect(self, plan: list[Segment]) -> list[bool]:
-        """Say which segments of an upload are cached, and make room for as many others as fit."""
+        """Return, for each segment of an upload, whether the cache holds it.
+
+        Evict old entries to make room for as many of the missing segments as fit.
+        """
         unique = dict.fromkeys(plan)
         cached = {segment for segment in unique if self._read(segment) is not None}
         self._to_store.clear()
@@ -71,7 +77,7 @@ class DiskCache:
             self._writing.popleft()[0].result()
 
     def _write(self, segment: Segment, buffer: mmap.mmap) -> None:
-        """A full disk costs a later upload, and no more."""
+        """Store a segment. If the disk is full, a later upload merely sends the segment again."""
         with (
             contextlib.suppress(OSError),
             open(self._open(self._path(segment), os.O_WRONLY | os.O_CREAT), "wb", 0) as file,
@@ -81,7 +87,7 @@ class DiskCache:
     def _read(self, segment: Segment) -> memoryview | None:
         """A segment's content, valid until the next read or write, or None if it is missing.
 
-        It is checked against its name, so a damaged or half-written file is merely missing.
+        The content is checked against its name, so a damaged or half-written file is just missing.
         """
         try:
             with open(self._open(self._path(segment), os.O_RDONLY), "rb", 0) as file:
