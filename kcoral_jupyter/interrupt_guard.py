@@ -20,7 +20,9 @@ from IPython.core.error import InputRejected
 from IPython.core.events import EventManager
 from IPython.core.interactiveshell import InteractiveShell
 
+from kcoral_jupyter import patches
 from kcoral_jupyter.errors import as_content, imitation
+from kcoral_jupyter.patches import Patch
 
 _RUN_CELL = InteractiveShell.transform_ast.__code__, InteractiveShell.run_ast_nodes.__code__
 _CALLS_HOOKS = EventManager.trigger.__code__
@@ -31,11 +33,7 @@ class InterruptGuard:
 
     def __init__(self, shell: Any) -> None:
         self._is_held = False
-        self._shell = shell
-        shell.ast_transformers.insert(0, self)
-
-    def close(self) -> None:
-        self._shell.ast_transformers.remove(self)
+        patches.of(shell).insert(Patch.INTERRUPTS, shell, "ast_transformers", self, first=True)
 
     def begin_request(self) -> None:
         self._is_held = False

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from importlib import metadata
 from typing import Any
 
+from kcoral_jupyter import patches
+from kcoral_jupyter.patches import Patch
+
 
 def installed_version() -> str:
     return metadata.version("ipykernel")
@@ -74,11 +77,7 @@ def guard_cells(kernel: Any, guard: Any) -> None:
         else:
             install_usual_handler()
 
-    kernel.pre_handler_hook = install_handler
-
-
-def stop_guarding_cells(kernel: Any) -> None:
-    del kernel.pre_handler_hook
+    patches.of(kernel.shell).replace(Patch.INTERRUPTS, kernel, "pre_handler_hook", install_handler)
 
 
 def replace_socket_binding(app: Any, bind: Callable[[Any, int], int]) -> None:

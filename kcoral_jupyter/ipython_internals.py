@@ -6,6 +6,9 @@ A new release of IPython may break these, and nothing else. Importing this does 
 from collections.abc import Callable
 from typing import Any
 
+from kcoral_jupyter import patches
+from kcoral_jupyter.patches import Patch
+
 
 def cell_numbers(shell: Any) -> dict[str, int]:
     """The shell's own table of the prompt number for each cell's file name."""
@@ -23,8 +26,9 @@ def set_traceback_display(shell: Any, show: Callable[..., None]) -> None:
     shell._showtraceback = show
 
 
-def reset_traceback_display(shell: Any) -> None:
-    del shell._showtraceback
+def patch_traceback_display(shell: Any, show: Callable[..., None]) -> None:
+    """As `set_traceback_display`, until the shell's patches are undone."""
+    patches.of(shell).replace(Patch.TRACEBACKS, shell, "_showtraceback", show)
 
 
 def autoreloader(shell: Any) -> Any:

@@ -15,6 +15,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from kcoral_jupyter import patches
+from kcoral_jupyter.patches import Patch
+
 LISTING = "?*"
 """The end of a pattern that asks for the names in a folder, and for nothing below them."""
 _USES = {
@@ -75,7 +78,10 @@ listeners: list[AccessListener] = []
 
 
 def add(listener: AccessListener) -> None:
-    _install()
+    _add_audit_hook()
+    if Patch.STAT not in patches.of_process:
+        for name in ("stat", "lstat", "access"):
+            patches.of_process.replace(Patch.STAT, os, name, Announcing(getattr(os, name)))
     listeners.append(listener)
 
 
@@ -95,11 +101,9 @@ def is_suspended() -> bool:
 
 
 @functools.cache
-def _install() -> None:
-    """Put the hooks in place. Python has no way to take an audit hook out again."""
+def _add_audit_hook() -> None:
+    """Python has no way to take an audit hook out again, so one serves for good."""
     sys.addaudithook(_audit)
-    for name in ("stat", "lstat", "access"):
-        setattr(os, name, Announcing(getattr(os, name)))
 
 
 class Announcing:
@@ -132,7 +136,7 @@ class Announcing:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event not in _EVENTS or _state.is_suspended:
+    if event not in _EVENTS or _state.is_suspended or not listeners:
         return
     if event in ("os.remove", "os.rmdir") and args[1] != -1:
         return  # Its name is relative to an open folder, as within `shutil.rmtree`.

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from kcoral_jupyter import patches
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.patches import Patch
 
 
 class AbsentNameChecker:
@@ -18,9 +20,7 @@ class AbsentNameChecker:
         self._sync = sync
         self._manager = sync.shell.prefilter_manager
         self._manager.register_checker(self)
-
-    def close(self) -> None:
-        self._manager.unregister_checker(self)
+        patches.of(sync.shell).add(Patch.AUTOMAGIC, lambda: self._manager.unregister_checker(self))
 
     def check(self, line: Any) -> Any:
         """The handler for plain Python, or None to leave the line to the other checkers."""

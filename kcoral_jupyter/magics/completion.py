@@ -7,11 +7,13 @@ from typing import Any
 from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.utils.tokenutil import token_at_cursor
 
+from kcoral_jupyter import patches
 from kcoral_jupyter.magics.comms import CommBridge
 from kcoral_jupyter.magics.variable_views import VariableViews
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.wire.jupyter import Message
 
 _TIMEOUT = 10  # The first completion on a worker takes seconds.
@@ -26,18 +28,12 @@ class Introspection:
         self._sync = sync
         self._comms = comms
         self._views = views
-        self._matcher = _matcher(sync, self._ask, views)
-        sync.shell.Completer.custom_matchers.append(self._matcher)
-        self._kernel: Any = getattr(sync.shell, "kernel", None)
-        if self._kernel:
-            self._inspect_here = self._kernel.do_inspect
-            self._kernel.do_inspect = self._inspect
-
-    def close(self) -> None:
-        """Restore the shell's own completion and inspection."""
-        self._sync.shell.Completer.custom_matchers.remove(self._matcher)
-        if self._kernel:
-            self._kernel.do_inspect = self._inspect_here
+        made = patches.of(sync.shell)
+        matcher = _matcher(sync, self._ask, views)
+        made.insert(Patch.COMPLETION, sync.shell.Completer, "custom_matchers", matcher, first=False)
+        if kernel := getattr(sync.shell, "kernel", None):
+            self._inspect_here = kernel.do_inspect
+            made.replace(Patch.COMPLETION, kernel, "do_inspect", self._inspect)
 
     def _ask(self, name: str, request: Message) -> Message | None:
         """The worker's reply about a name, unless the notebook has bound that name since."""

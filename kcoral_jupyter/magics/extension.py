@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kcoral_jupyter import formatting, ipykernel_internals
+from kcoral_jupyter import formatting, ipykernel_internals, patches
 from kcoral_jupyter.client import cell as remote_cell
 from kcoral_jupyter.client import commands, file_hints, lifecycle
 from kcoral_jupyter.client.target import Destination, Target
@@ -21,6 +21,7 @@ from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace import results, set_up
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.syntax import cuda, magics, registry
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import JupyterChannel
@@ -51,28 +52,24 @@ class Extension:
             self._frontend, self._variables, self._variables.rescue, Destination(target)
         )
         self._local = LocalCells(shell, self._session, self._variables, self._frontend, self._look)
-        self._introspection = completion.Introspection(sync, comms, self._local.views)
         self._config = registry.register(shell, self._cell, self._line, self._peek, self._command)
         registry.register_cuda(shell, self._cuda)
-        self._checker = AbsentNameChecker(sync)
-        self._guard = InterruptGuard(shell)
+        made = patches.of(shell)
+        made.add(Patch.COMMS, comms.close)
+        made.add(Patch.LOCAL_CELLS, self._local.close)
+        made.add(Patch.MAGICS, lambda: registry.unregister(shell, self._config))
+        completion.Introspection(sync, comms, self._local.views)
+        AbsentNameChecker(sync)
+        guard = InterruptGuard(shell)
         if self._frontend.kernel:
-            ipykernel_internals.guard_cells(self._frontend.kernel, self._guard)
+            ipykernel_internals.guard_cells(self._frontend.kernel, guard)
         self._is_built = True
 
     def close(self) -> Target | None:
-        """Disconnect, and take the magics out. Returns where the user last connected."""
+        """Disconnect, and undo the shell's patches. Returns where the user last connected."""
         if self._session.is_open:
             commands.run_magic(self._session, "kcoral_disconnect", "")
-        self._local.close()
-        self._checker.close()
-        self._guard.close()
-        if self._frontend.kernel:
-            ipykernel_internals.stop_guarding_cells(self._frontend.kernel)
-        self._frontend.comms.close()
-        self._variables.sync.close()
-        self._introspection.close()
-        registry.unregister(self._shell, self._config)
+        patches.of(self._shell).undo()
         return self._session.destination.target
 
     def _send(self, channel: JupyterChannel, message: Message) -> bool:
@@ -213,3 +210,5 @@ def unload(shell: Any) -> None:
     if shell in _loaded:
         _last_targets[shell] = _loaded[shell].close()
         del _loaded[shell]
+        if not _loaded:
+            patches.of_process.undo()

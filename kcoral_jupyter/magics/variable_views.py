@@ -21,6 +21,7 @@ from kcoral_jupyter.namespace import mentions, results
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.patches import Patch, Patches
 from kcoral_jupyter.syntax.editor_requests import Purpose
 from kcoral_jupyter.wire.background import Reach
 
@@ -80,12 +81,15 @@ class VariableViews:
         self._sync = variables.sync
         self._earlier_threads: set[threading.Thread] | None = None
         self._is_showing = threading.Event()
+        self._patches = Patches()
         # Spyder runs no code for its view. Its kernel reads a copy of the namespace.
-        if copy := getattr(self._sync.shell, "_get_current_namespace", None):
-            self._sync.shell._get_current_namespace = functools.partial(self._for_spyder, copy)
+        shell = self._sync.shell
+        if copy := getattr(shell, "_get_current_namespace", None):
+            ours = functools.partial(self._for_spyder, copy)
+            self._patches.replace(Patch.SPYDER_VIEW, shell, "_get_current_namespace", ours)
 
     def close(self) -> None:
-        vars(self._sync.shell).pop("_get_current_namespace", None)
+        self._patches.undo()
 
     def stand_in(self, name: str) -> _StandIn | None:
         """The stand-in for a name, if the worker has changed its value or may be doing so now."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter import environ, formatting, ipython_internals
+from kcoral_jupyter import environ, formatting, ipython_internals, patches
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.namespace import own_attributes, results, set_up, tracebacks
 from kcoral_jupyter.namespace.analysis import cells
@@ -66,8 +66,7 @@ class ShellSync:
         """Names that any cell may use, through a library that a `--both` cell has set up."""
         self._warned_of_names: set[str] = set()
         self.arrivals = Arrivals(self.context)
-        self._recorder = ClassRecorder(self.context, lambda: ipython_internals.prompt(shell))
-        shell.ast_transformers.append(self._recorder)
+        ClassRecorder(self.context, shell)
         self._writes: set[str] = set()
         self._running: tuple[list[ast.AST], CodeUsage] | None = None
         self._history_seen = 0
@@ -77,11 +76,8 @@ class ShellSync:
         tracebacks.install(shell, lambda error: self._explain_name(error) or explain_error(error))
 
     def close(self) -> None:
-        """Remove the hooks on imports and classes, and restore the shell's tracebacks."""
-        self._recorder.close()
-        self.shell.ast_transformers.remove(self._recorder)
-        self.process_state.import_hook.close()
-        tracebacks.uninstall(self.shell)
+        """Undo the patches that serve the shell."""
+        patches.of(self.shell).undo()
 
     @property
     def replica(self) -> Replica:
@@ -197,7 +193,7 @@ class ShellSync:
         self.process_state.assignments.watch(usage.targets)
         self._writes = usage.writes
         if "triton" in sys.modules:
-            triton_cache.watch(self.shell.user_ns, usage.writes)
+            triton_cache.watch(self.shell, usage.writes)
         has_torch = "torch" in sys.modules or "torch" in usage.modules
         if self.is_worker and self.arrivals.uses_mps(usage) and has_torch:
             with contextlib.suppress(ImportError):  # The cell's own import will say why.

@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kcoral_jupyter import ipython_internals
+from kcoral_jupyter import ipython_internals, patches
+from kcoral_jupyter.patches import Patch
 
 _OURS = ("kcoral_jupyter.", "kcoral_server.", "importlib._bootstrap")
 
@@ -18,14 +19,9 @@ def install(shell: Any, explain: Callable[[BaseException], str]) -> None:
         hint = "" if hasattr(error, "_render_traceback_") else explain(error)
         display(cls, error, [*lines, hint] if hint else lines)
 
-    shell.showtraceback = functools.partial(_show_without_our_frames, shell.showtraceback)
-    ipython_internals.set_traceback_display(shell, display_with_hint)
-
-
-def uninstall(shell: Any) -> None:
-    """Undo `install`."""
-    del shell.showtraceback
-    ipython_internals.reset_traceback_display(shell)
+    show = functools.partial(_show_without_our_frames, shell.showtraceback)
+    patches.of(shell).replace(Patch.TRACEBACKS, shell, "showtraceback", show)
+    ipython_internals.patch_traceback_display(shell, display_with_hint)
 
 
 def _show_without_our_frames(show: Any, exc_tuple: Any = None, *args: Any, **kwargs: Any) -> None:

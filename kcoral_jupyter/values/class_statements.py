@@ -18,6 +18,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kcoral_jupyter import ipython_internals, patches
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.values import bytecode, pytrees
 from kcoral_jupyter.values.context import Context
 
@@ -57,26 +59,24 @@ unrecorded: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class ClassRecorder(ast.NodeTransformer):
-    """Fills `statements` and `ranks`. Making one installs it as `__build_class__`."""
+    """Fills `statements` and `ranks`. Making one installs it in Python and in the shell."""
 
     __name__ = "__build_class__"
 
-    def __init__(self, context: Context, cell_number: Callable[[], int]) -> None:
+    def __init__(self, context: Context, shell: Any) -> None:
         self._context = context
-        self._cell_number = cell_number
+        self._shell = shell
         self._count = itertools.count()
         self._is_decorated = False
         self._build_class = builtins.__build_class__
-        builtins.__build_class__ = self
+        made = patches.of(shell)
+        made.replace(Patch.BUILD_CLASS, builtins, "__build_class__", self)
+        made.insert(Patch.CLASS_DECORATORS, shell, "ast_transformers", self, first=False)
         for cls in list(context.namespace.values()):
             if issubclass(type(cls), type) and cls not in statements and context.is_users(cls):
                 libraries = _hook_modules(cls.__bases__, type(cls), context)
                 if libraries - {"enum", "typing"} or "__new_member__" in vars(cls):
                     unrecorded.add(cls)
-
-    def close(self) -> None:
-        if builtins.__build_class__ is self:
-            builtins.__build_class__ = self._build_class
 
     @property
     def __call__(self) -> Callable[..., Any]:
@@ -146,7 +146,7 @@ class ClassRecorder(ast.NodeTransformer):
 
     def _rank(self, cls: type) -> None:
         if type(cls).__hash__ is not None:
-            ranks.setdefault(cls, (self._cell_number(), next(self._count)))
+            ranks.setdefault(cls, (ipython_internals.prompt(self._shell), next(self._count)))
 
     def _record(self, cls: type, statement: Statement) -> None:
         """Keep a statement. The user's hooks will not run again, so leave out what is theirs."""

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from kcoral_jupyter import patches
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.values.path_map import PathMap, with_strings
 from kcoral_jupyter.wire.packets import Buffer
 
@@ -76,9 +78,10 @@ class WindowsPathMap(PathMap):
         return bool(_RELATIVE.fullmatch(text)) and (start in _joined or self._exists(start))
 
 
-@functools.cache
 def watch_joins() -> None:
     """Remember each relative path that Windows' `os.path.join` returns to the user's code."""
+    if Patch.WINDOWS_JOIN in patches.of_process:
+        return
     join = ntpath.join
 
     @functools.wraps(join)
@@ -90,7 +93,7 @@ def watch_joins() -> None:
                 _joined.add(path)
         return path
 
-    ntpath.join = remembering
+    patches.of_process.replace(Patch.WINDOWS_JOIN, ntpath, "join", remembering)
 
 
 def _has_short_string(data: Buffer, is_wanted: Callable[[str], bool]) -> bool:

@@ -10,6 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from kcoral_jupyter import patches
+from kcoral_jupyter.patches import Patch, Patches
+
 
 @dataclass(eq=False)
 class ImportHook:
@@ -20,13 +23,10 @@ class ImportHook:
     is_watched: Callable[[ModuleSpec], bool]
     around_import: Callable[[ModuleType], AbstractContextManager[None]]
     """Entered while a watched module's code runs, on a reload too."""
+    undone_with: Patches = patches.of_process
 
     def __post_init__(self) -> None:
-        sys.meta_path.insert(0, self)
-
-    def close(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
+        self.undone_with.insert(Patch.IMPORTS, sys, "meta_path", self, first=True)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -5,15 +5,18 @@
 
 from typing import Any
 
+from kcoral_jupyter import patches
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.values.context import Context
 
 MODULES = "lightning.pytorch.callbacks", "pytorch_lightning.callbacks"
 
 
 def translate_checkpoints(callbacks: Any, context: Context) -> None:
-    load = callbacks.ModelCheckpoint.load_state_dict
+    owner = callbacks.ModelCheckpoint
+    load = owner.load_state_dict
 
     def load_state_dict(self: Any, state_dict: dict[str, Any]) -> None:
         load(self, context.path_map.nested(state_dict))
 
-    callbacks.ModelCheckpoint.load_state_dict = load_state_dict
+    patches.of_process.replace(Patch.LIGHTNING_PATHS, owner, "load_state_dict", load_state_dict)

@@ -15,8 +15,9 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from kcoral_jupyter import environ, notebook_machine
+from kcoral_jupyter import environ, notebook_machine, patches
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.values.context import Context
 
 FILE_STORES = "mlflow.store.tracking.file_store", "mlflow.store.model_registry.file_store"
@@ -26,6 +27,7 @@ _ADDRESSES = "tracking", "registry"
 _THREAD_LOCALS = "_last_active_run_id", "_last_logged_model_id"
 _TRACE_THREADS = "MLflowTraceLogging", "MlflowTraceLogging", "OtelBatchSpan"
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1")
+_patch_store = functools.partial(patches.of_process.replace, Patch.MLFLOW_STORES)
 
 
 def read(mlflow: Any) -> dict[str, Any]:
@@ -109,7 +111,8 @@ def _stop_monitors(fluent: Any, context: Context) -> None:
 def prepare_worker(mlflow: Any, context: Context) -> None:
     """Keep MLflow from ending the notebook's run, and from logging to the wrong server."""
     # This runs before MLflow's own handler, which would end the run.
-    atexit.register(lambda: _active_runs(mlflow.tracking.fluent).clear())
+    forget_runs = atexit.register(lambda: _active_runs(mlflow.tracking.fluent).clear())
+    patches.of_process.add(Patch.MLFLOW_EXIT, lambda: atexit.unregister(forget_runs))
     stores = _address_module(mlflow, "tracking")._tracking_store_registry
     get_store = stores.get_store
 
@@ -117,7 +120,7 @@ def prepare_worker(mlflow: Any, context: Context) -> None:
         _check_address(store_uri or mlflow.get_tracking_uri())
         return get_store(store_uri, *args, **kwargs)
 
-    stores.get_store = get_checked
+    _patch_store(stores, "get_store", get_checked)
 
 
 @functools.cache
@@ -151,9 +154,9 @@ def translate_files(store: Any, context: Context) -> None:
         return write_translated
 
     for name in vars(store).keys() & {"read_yaml", "read_file"}:
-        setattr(store, name, reading(getattr(store, name)))
+        _patch_store(store, name, reading(getattr(store, name)))
     for name in vars(store).keys() & {"write_yaml", "overwrite_yaml", "write_to"}:
-        setattr(store, name, writing(getattr(store, name)))
+        _patch_store(store, name, writing(getattr(store, name)))
 
 
 def translate_databases(module: Any, context: Context) -> None:
@@ -174,4 +177,4 @@ def translate_databases(module: Any, context: Context) -> None:
             listen(engine, "before_cursor_execute", on_execute, retval=True)
         return engine
 
-    module.create_sqlalchemy_engine = create_translating
+    _patch_store(module, "create_sqlalchemy_engine", create_translating)

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from kcoral_jupyter import environ, ipython_internals
+from kcoral_jupyter import environ, ipython_internals, patches
 from kcoral_jupyter.errors import describe
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.formatting import listed
@@ -59,7 +59,7 @@ class ProcessState:
         self._modified: dict[str, float] = {}
         self._before_repeat: dict[str, Values] | None = None
         """While an import only catches up with the other side, the state to put back."""
-        self.import_hook = ImportHook(before_import, self._is_watched, self._around_import)
+        ImportHook(before_import, self._is_watched, self._around_import, patches.of(shell))
 
     def find_own_modules(self) -> None:
         """Start tracking the user's modules that were imported before the hook could see them."""

@@ -5,19 +5,27 @@ a script nothing is defined twice. In a notebook, the kernel would go on running
 """
 
 import sys
+import weakref
 from collections.abc import Iterator, Set
 from types import ModuleType
 from typing import Any
 
+from kcoral_jupyter import patches
 from kcoral_jupyter.namespace.table import SyncStatus, Table
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.values.libraries.triton_kernels import LocalHook, mentions
 
 Scope = dict[str, Any]
 
+_checks: "weakref.WeakSet[_EditCheck]" = weakref.WeakSet()
+"""Weak, so that a kernel which has been redefined can be freed."""
 
-def watch(namespace: Scope, about_to_change: Set[str]) -> None:
+
+def watch(shell: Any, about_to_change: Set[str]) -> None:
     """Before a cell, have each of the notebook's kernels check itself, now and at each launch."""
-    for kernel in _kernels(namespace):
+    if Patch.TRITON_EDITS not in patches.of(shell):
+        patches.of(shell).add(Patch.TRITON_EDITS, _remove_checks)
+    for kernel in _kernels(shell.user_ns):
         hooks = kernel.pre_run_hooks
         if not any(isinstance(hook, _EditCheck) for hook in hooks):
             hooks.insert(0, _EditCheck(kernel))
@@ -25,6 +33,11 @@ def watch(namespace: Scope, about_to_change: Set[str]) -> None:
         found()
         if found.depends_on(about_to_change):  # `triton.compile` calls no hook.
             found.forget()
+
+
+def _remove_checks() -> None:
+    for check in list(_checks):
+        check.remove()
 
 
 def remove_leaked_globals(namespace: Scope, table: Table, written: Set[str]) -> None:
@@ -49,6 +62,11 @@ class _EditCheck(LocalHook):
         self._kernel = kernel
         self._seen: list[tuple[Scope, str, Any]] = []
         self._call_graph: list[Any] = []
+        _checks.add(self)
+
+    def remove(self) -> None:
+        hooks = self._kernel.pre_run_hooks
+        hooks[:] = [hook for hook in hooks if hook is not self]
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         is_same = all(scope.get(name) is value for scope, name, value in self._seen)

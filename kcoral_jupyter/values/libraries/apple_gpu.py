@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kcoral_jupyter import accelerator
+from kcoral_jupyter import accelerator, patches
+from kcoral_jupyter.patches import Patch
 
 
 def here(device: Any) -> Any:
@@ -40,4 +41,10 @@ def _load_storage(storage: Any, location: str) -> Any:
     return torch.serialization.default_restore_location(storage, here(location)) if is_mps else None
 
 
+def _stop_loading() -> None:
+    registry = torch.serialization._package_registry
+    registry[:] = [entry for entry in registry if entry[-1] is not _load_storage]
+
+
 torch.serialization.register_package(0, lambda storage: None, _load_storage)
+patches.of_process.add(Patch.TORCH_LOAD_MPS, _stop_loading)

@@ -13,8 +13,9 @@ import functools
 import sys
 from typing import Any
 
-from kcoral_jupyter import notebook_machine
+from kcoral_jupyter import notebook_machine, patches
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.values.codec import Codec, Identity, Immovable, Reduction
 from kcoral_jupyter.values.context import Context
 
@@ -177,7 +178,8 @@ def write(wandb: Any, values: dict[str, Facts | None]) -> None:
     wandb.sdk.lib.module.unset_globals()
     if facts:
         RunElsewhere.current = RunElsewhere(facts)
-        _redirect(wandb)
+        if Patch.WANDB_RUN not in patches.of_process:
+            _redirect(wandb)
         for name in _OF_THE_RUN:
             vars(wandb).pop(name, None)
 
@@ -190,7 +192,6 @@ def finish(wandb: Any) -> None:
         write(wandb, dict(current))
 
 
-@functools.cache
 def _redirect(wandb: Any) -> None:
     """Have the module ask the current `RunElsewhere` for the attributes that `write` removes."""
     original = vars(wandb).get("__getattr__", functools.partial(object.__getattribute__, wandb))
@@ -208,4 +209,10 @@ def _redirect(wandb: Any) -> None:
         is_in_passing = module.startswith("wandb.") and "integration" not in module
         return None if is_in_passing and caller.f_code.co_name != "finish" else RunElsewhere.current
 
-    wandb.__getattr__ = find
+    def forget_other_side() -> None:
+        RunElsewhere.current = None
+        if "run" not in vars(wandb):  # This puts back the attributes that `write` has removed.
+            wandb.sdk.lib.module.unset_globals()
+
+    patches.of_process.replace(Patch.WANDB_RUN, wandb, "__getattr__", find)
+    patches.of_process.add(Patch.WANDB_RUN, forget_other_side)

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 
+from kcoral_jupyter import patches
 from kcoral_jupyter.values import windows_paths
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.values.windows_paths import WindowsPathMap
@@ -17,7 +18,8 @@ EXISTING = {r"data\a.csv", r"..\data", r"data\é", "data\\", r".\.", r"data\.", 
 def laptop(monkeypatch):
     monkeypatch.setattr(ntpath, "join", ntpath.join)
     monkeypatch.setattr(windows_paths, "_joined", set())
-    windows_paths.watch_joins.__wrapped__()
+    monkeypatch.setattr(patches, "of_process", patches.Patches())
+    windows_paths.watch_joins()
     return WindowsPathMap({"/srv/p": "C:/me/p"}, EXISTING.__contains__, {})
 
 
