@@ -13,9 +13,10 @@ from msgspec import Struct, field
 from kcoral_jupyter.namespace.delta import reader
 from kcoral_jupyter.namespace.delta.writer import UNSENT
 from kcoral_jupyter.namespace.replica import Replica
-from kcoral_jupyter.namespace.snapshot import Snapshotter, Unsendable, has_drifted
+from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
 from kcoral_jupyter.namespace.table import Key, SyncStatus, Table, TrackedObject
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.problems import Unsendable
 
 KEPT = "_kcoral_kept_"
 """The prefix of temporary names for saving objects that only the notebook may have a name for."""

@@ -4,7 +4,6 @@ receive ─▶ prepare ─▶ (the cell runs) ─▶ settle ─▶ hand_over
              └─ request ⇄ the other side's `answer`, until nothing in reach is stale
 """
 
-import builtins
 import contextlib
 import gc
 import sys
@@ -13,7 +12,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kcoral_jupyter import interrupts
-from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.namespace import collector, mentions, unavailable
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -37,12 +35,13 @@ from kcoral_jupyter.namespace.table import (
     TrackedItem,
     TrackedObject,
 )
-from kcoral_jupyter.namespace.unavailable import UnavailableName
+from kcoral_jupyter.namespace.unavailable import Side, UnavailableName
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.namespace.walk_cache import WalkCache
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import Unpickler
+from kcoral_jupyter.values.problems import NO_PROBLEM
 from kcoral_jupyter.values.steps import Step
 from kcoral_jupyter.wire.chunks import Reader
 
@@ -71,6 +70,7 @@ class Replica:
         self.context = context
         self.budgets = budgets
         self.table = Table(first_number=2 if is_worker else 1)
+        self.side = Side.WORKER if is_worker else Side.NOTEBOOK
         self._is_worker = is_worker
         self._settings = settings
         self._drop_references = drop_references
@@ -116,7 +116,7 @@ class Replica:
             del walk
             asked.update(missing)
             ask(self.request(missing))
-        self._handle_unavailable(cell, walk)
+        self._hide_unavailable(cell, walk)
         self.changes.check_later(walk)
         self._walks.remember(cell, walk)
         for binding in filter(None, map(self.table.bindings.get, () if walk.stale else walk.names)):
@@ -395,28 +395,17 @@ class Replica:
             item.problem = delta_reader.explain(error)
             return False
         item.deferred = None
-        item.problem = ""
+        item.problem = NO_PROBLEM
         if item.status is SyncStatus.SHARED:
             delta_reader.take_baselines(self.context, self.table, [item])
         return True
 
-    def _handle_unavailable(self, cell: CellUsage, walk: Walk) -> None:
-        """Refuse a cell that needs a name that cannot come. If it only may need it, unbind it."""
+    def _hide_unavailable(self, cell: CellUsage, walk: Walk) -> None:
+        """Unbind, for one cell, each name that is still outdated. Refuse a cell that needs one."""
         self.has_unavailable = bool(walk.stale)
         self.unavailable = self.find_unavailable(walk.names) if walk.stale else {}
-        fatal = [
-            each.message(self._is_worker)
-            for name, each in self.unavailable.items()
-            if name in cell.needs or each.conflict or hasattr(builtins, name)
-        ]
-        if fatal:
-            for item in self.table.get_all(walk.stale):
-                item.conflict = False  # The user has been told. The other side's value is next.
-            raise CannotMove("\n".join(fatal))
-        if not cell.lists_names:
-            mentioned = walk.usage.mentions - walk.names - cell.deletes
-            for name in mentions.outdated(mentioned, self.table):
-                self.unavailable[name] = UnavailableName(name, "", is_only_mentioned=True)
+        unavailable.refuse_if_needed(self.unavailable, cell, walk, self.side)
+        self.unavailable |= unavailable.only_mentioned(cell, walk)
         for name in self.unavailable:
             self.names.hide(name)
 

@@ -318,7 +318,7 @@ class ShellSync:
     def _explain_name(self, error: BaseException) -> str:
         name = str(error.name) if isinstance(error, NameError) else ""
         if name in self.replica.unavailable:
-            return self.replica.unavailable[name].message(self.is_worker)
+            return self.replica.unavailable[name].message(self.replica.side)
         return f"`{name}` was only on a worker that has since ended." if name in self.lost else ""
 
 

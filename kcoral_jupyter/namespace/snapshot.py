@@ -11,11 +11,8 @@ from kcoral_jupyter.values import diagnose
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.memory import Memory
 from kcoral_jupyter.values.pickling import ObjectPickler, Pickled
+from kcoral_jupyter.values.problems import NO_PROBLEM, Unsendable
 from kcoral_jupyter.values.registry import CONTAINERS
-
-
-class Unsendable(Exception):
-    """A value cannot be pickled. The text follows its name, as in `.lock is a thread lock`."""
 
 
 @dataclass(slots=True)
@@ -50,7 +47,7 @@ class Snapshot:
         table.mark_shared(item)
         item.digest = self.digest
         item.refs = self.refs
-        item.problem = ""
+        item.problem = NO_PROBLEM
         item.conflict = False
         item.has_unshared_parts = False
         item.cost = ITEM_COST + self.size + (self.nbytes or 0) // HASHED_PER_COST

@@ -40,6 +40,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from kcoral_jupyter.namespace.cycles import ALONE, refcounts, unreachable
+from kcoral_jupyter.values.problems import NO_PROBLEM, Problem
 
 Key: TypeAlias = str | int
 """A name, or an object's number."""
@@ -67,8 +68,8 @@ class TrackedItem:
     refs: tuple[int, ...] = ()
     """The numbers of the objects that the pickle refers to."""
     size: int = 0
-    problem: str = ""
-    """Why it could not be sent or rebuilt, as text that follows the name."""
+    problem: Problem = NO_PROBLEM
+    """Why the item could not be sent or rebuilt."""
     conflict: bool = False
     """Whether both sides have changed it."""
     possibly_changed: bool = False
@@ -287,7 +288,7 @@ class Table:
         """Give a restored item the status that it had in the saved worker."""
         self._set_status(item, status, possibly and status is SyncStatus.AHEAD)
 
-    def replace(self, tracked: TrackedObject, successor: object, problem: str) -> None:
+    def replace(self, tracked: TrackedObject, successor: object, problem: Problem) -> None:
         """Put `successor` in an object's place in lists and dicts. Other ways to it are refused."""
         obj = self.target(tracked)
         self._remove(tracked)

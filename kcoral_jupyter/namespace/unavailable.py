@@ -1,14 +1,25 @@
-"""Why a name cannot be read on this side."""
+"""Why a name cannot be read on this side, and what becomes of a cell that would read it."""
 
+import builtins
+import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.namespace import mentions
+from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.table import Table
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.values.codec import BROKEN_GPU
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.problems import NO_PROBLEM, Cause, Problem
 
-_NO_MEMORY = " of memory, and the notebook's machine has only "
+
+class Side(enum.Enum):
+    """Where a cell runs. The value is how a refusal there begins."""
+
+    NOTEBOOK = "Cannot fetch"
+    WORKER = "Cannot send"
+    RANK = "Cannot give the ranks"
 
 
 @dataclass
@@ -16,22 +27,21 @@ class UnavailableName:
     """A name that this side cannot bring up to date, and the reason."""
 
     name: str
-    problem: str
-    """Follows the name, as in `["writer"].lock is a thread lock`."""
+    problem: Problem = NO_PROBLEM
     conflict: bool = False
     is_only_mentioned: bool = False
-    """Whether it was not asked for, since the cell has it only as a word in a string."""
+    """Whether the name was not asked for, since the cell has it only as a word in a string."""
 
     @property
     def is_too_large(self) -> bool:
-        return _NO_MEMORY in self.problem
+        return self.problem.cause is Cause.NO_MEMORY
 
-    def message(self, on_worker: bool) -> str:
+    def message(self, side: Side) -> str:
         """What to tell the user, with advice."""
         name = self.name
         problem = self.problem
-        here = "the worker" if on_worker else "the notebook"
-        there = "the notebook" if on_worker else "the worker"
+        here = "the worker" if side is Side.WORKER else "the notebook"
+        there = "the notebook" if side is Side.WORKER else "the worker"
         if self.conflict:
             return (
                 f"`{name}` changed on both sides at once: a thread or a callback changed it in "
@@ -43,44 +53,68 @@ class UnavailableName:
                 f"`{name}` is newer in {there}, and this cell has it only in a string. Add the "
                 f"line `{name};` to the cell, to bring it."
             )
-        refusal = f"Cannot {'send' if on_worker else 'fetch'} `{name}`:"
+        refusal = f"{side.value} `{name}`:"
         if not problem:
             return (
                 f"{refusal} {there} does not have all of it, as when a part could not be saved "
                 "with the session. Assign it again."
             )
-        if problem.startswith(" needs the package"):
+        if problem.cause is Cause.MISSING_PACKAGE:
             # This is a module's name, and an index's package of that name may be a stranger's.
             advice = "Look up its name on the index, which may differ, and `%pip install` that."
-            if on_worker:
-                advice = f"Install it with `%kcoral_install {problem.split('`')[1]}`."
+            if side is Side.WORKER:
+                advice = f"Install it with `%kcoral_install {problem.package}`."
             return f"{refusal} it{problem} for {here}. {advice}"
-        if problem.endswith(BROKEN_GPU):
+        if problem.cause is Cause.BROKEN_GPU:
             advice = "Its content is lost. Run %kcoral_restart for a fresh worker."
+        elif side is Side.RANK:
+            return f"{refusal} {name}{problem}."
         elif self.is_too_large:
             advice = "It is still on the worker: use it in a %%kcoral cell, or read a part of it."
-        elif on_worker:
+        elif side is Side.WORKER:
             advice = "Create it in a %%kcoral cell instead, or run this cell locally."
         else:
             advice = "It is still on the worker: use it in a %%kcoral cell."
         return f"{refusal} {name}{problem}. {advice}"
 
 
-def no_memory(needed: str, free: str) -> str:
-    """The problem of a value that is too large to fetch."""
-    return f" needs {needed}{_NO_MEMORY}{free} free"
-
-
 def find(context: Context, table: Table, names: Iterable[str]) -> dict[str, UnavailableName]:
-    """Those of `names` that are stale, or hold something that is."""
+    """Return, of `names`, each name that is stale or holds a stale object."""
     found = {}
     for name in sorted(names):
         stale = Walk(context, table, follow_reach=True).from_names([name]).stale
         if items := list(table.get_all(stale)):
             worst = max(items, key=lambda item: (item.conflict, bool(item.problem)))
             named = table.by_address.get(id(context.namespace.get(name)))
-            is_own = worst.key == name or worst is named
-            is_path = worst.problem.startswith((".", "[", " is "))
-            problem = worst.problem if is_own or not is_path else f"…{worst.problem}"
+            problem = worst.problem
+            if problem.names_a_part and not (worst.key == name or worst is named):
+                problem = replace(problem, text=f"…{problem}")  # The path starts further in.
             found[name] = UnavailableName(name, problem, worst.conflict)
     return found
+
+
+def refuse_if_needed(
+    unavailable: dict[str, UnavailableName], cell: CellUsage, walk: Walk, side: Side
+) -> None:
+    """Raise `CannotMove` unless the cell can safely run with the unavailable names unbound.
+
+    Reading an unbound name is a `NameError`, and no wrong answer. But for a name such as `max`,
+    the cell would silently get the built-in.
+    """
+    fatal = [
+        each.message(side)
+        for name, each in unavailable.items()
+        if name in cell.needs or each.conflict or hasattr(builtins, name)
+    ]
+    if fatal:
+        for item in walk.table.get_all(walk.stale):
+            item.conflict = False  # The user has been told. The peer's value comes next time.
+        raise CannotMove("\n".join(fatal))
+
+
+def only_mentioned(cell: CellUsage, walk: Walk) -> dict[str, UnavailableName]:
+    """Return the outdated names that a cell has only as words in its strings."""
+    if cell.lists_names:
+        return {}
+    outdated = mentions.outdated(walk.usage.mentions - walk.names - cell.deletes, walk.table)
+    return {name: UnavailableName(name, is_only_mentioned=True) for name in outdated}

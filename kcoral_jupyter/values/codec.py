@@ -12,6 +12,7 @@ from kcoral_jupyter import accelerator
 from kcoral_jupyter.values import instances, library, raw_state, steps
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.memory import Memory
+from kcoral_jupyter.values.problems import Cause
 from kcoral_jupyter.values.steps import Found, Step
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -42,8 +43,13 @@ class Reduction(NamedTuple):
 class Immovable(Exception):
     """An object cannot leave its process. The message completes the sentence "`name` is …"."""
 
+    cause = Cause.IMMOVABLE_PART
 
-BROKEN_GPU = "on a GPU whose context is broken"
+
+class OnBrokenGpu(Immovable):
+    """An object's memory is on a GPU that an earlier error has made unreadable."""
+
+    cause = Cause.BROKEN_GPU
 
 
 def check_gpu(context: Context) -> None:
@@ -51,7 +57,7 @@ def check_gpu(context: Context) -> None:
     if check_gpu not in context.scratch:
         context.scratch[check_gpu] = accelerator.late_error() and accelerator.late_error()
     if context.scratch[check_gpu]:  # Only a sticky error shows a second time.
-        raise Immovable(BROKEN_GPU)
+        raise OnBrokenGpu("on a GPU whose context is broken")
 
 
 class Codec:

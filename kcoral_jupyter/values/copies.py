@@ -40,7 +40,7 @@ class Copy(Payload):
         except Exception as error:
             if isinstance(error, RuntimeError) and attempts:  # A thread has changed a dict's size.
                 return self._pickle(value, context, attempts - 1)
-            raise Immovable(diagnose.explain(value, error, context)) from None
+            raise Immovable(diagnose.explain(value, error, context).text) from None
 
 
 def load(data: Buffer, context: Context, shared: Mapping[int, Any]) -> Any:

@@ -11,16 +11,16 @@ from kcoral_jupyter.values import instances, objects
 from kcoral_jupyter.values.codec import ATOMS, Immovable
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import ObjectPickler
+from kcoral_jupyter.values.problems import Cause, Problem, Unsendable
 from kcoral_jupyter.values.registry import CONTAINERS
 
 _MAX_OBJECTS = 100_000
 
 
-def explain(value: object, error: BaseException, context: Context) -> str:
+def explain(value: object, error: BaseException, context: Context) -> Problem:
     """Say why `value` cannot be pickled, as in `["writer"].lock is a thread lock`.
 
-    The text follows the value's name. The search follows what pickle would store, so it passes over
-    what a `__getstate__` leaves out.
+    The search follows what pickle would store, and so passes over what `__getstate__` leaves out.
     """
     pickler = ObjectPickler(context)
     queue = deque([("", value)])
@@ -30,15 +30,17 @@ def explain(value: object, error: BaseException, context: Context) -> str:
         try:
             steps = list(_steps(obj, pickler))
         except Immovable as why:
-            return f"{path} is {why}"
+            return Problem(f"{path} is {why}", why.cause)
         except Exception as why:
-            return f"{path} is a {type(obj).__qualname__}, which cannot be pickled ({why})"
+            text = f"{path} is a {type(obj).__qualname__}, which cannot be pickled ({why})"
+            return Problem(text, Cause.IMMOVABLE_PART)
         for step, child in steps:
             if type(child) not in ATOMS and child is not context and id(child) not in seen:
                 seen[id(child)] = child
                 queue.append((path + step, child))
-    is_explained = str(error).startswith(" cannot be")
-    return str(error) if is_explained else f" cannot be pickled ({describe(error)})"
+    if isinstance(error, Unsendable) and not error.problem.names_a_part:
+        return error.problem  # What is said of a part, with no path, is true of its owner too.
+    return Problem(f" cannot be pickled ({describe(error)})")
 
 
 def paths(name: str, value: object, most: int) -> Iterator[tuple[str, Any]]:

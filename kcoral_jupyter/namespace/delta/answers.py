@@ -1,7 +1,7 @@
 """Answer a request with less than it asked for: a part of a value, or a refusal."""
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.namespace import chains, unavailable
+from kcoral_jupyter.namespace import chains
 from kcoral_jupyter.namespace.budgets import BUDGET
 from kcoral_jupyter.namespace.delta.format import PART, Change, Manifest
 from kcoral_jupyter.namespace.delta.writer import UNSENT, Delta
@@ -10,6 +10,7 @@ from kcoral_jupyter.namespace.table import Table
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.problems import Cause, Problem
 
 
 def add_part(
@@ -38,6 +39,10 @@ def refuse_large(
     small = [name for name, size in too_large.sent.items() if size <= BUDGET and name != PART]
     delta.snapshotter.learn(Walk(context, table).from_names(small))
     delta.include(small)
-    problem = unavailable.no_memory(formatting.size(too_large.size), formatting.size(asked.room))
+    problem = Problem(
+        f" needs {formatting.size(too_large.size)} of memory, and the notebook's machine has only "
+        f"{formatting.size(asked.room)} free",
+        Cause.NO_MEMORY,
+    )
     refused = set(asked.wanted).difference(small)
-    delta.manifest.unsendable += (Change(key, problem=problem) for key in refused)
+    delta.manifest.unsendable += (Change.unsendable(key, problem) for key in refused)

@@ -8,6 +8,7 @@ a transfer that is given up halfway leaves both tables as they were.
 
 from msgspec import Struct, field
 
+from kcoral_jupyter.values.problems import Cause, Problem
 from kcoral_jupyter.values.steps import Step
 
 PART = "_kcoral_part"
@@ -26,6 +27,11 @@ class Change(Struct, array_like=True, omit_defaults=True):
     """Whether the sender has not compared the item, and only suspects a change."""
     unremarkable: int = 0
     """The bytes of `size` that a notice leaves out, as when another name holds them too."""
+    cause: Cause = Cause.OTHER
+
+    @classmethod
+    def unsendable(cls, key: str | int, problem: Problem) -> "Change":
+        return cls(key, problem=problem.text, cause=problem.cause)
 
 
 class Record(Struct, array_like=True, omit_defaults=True, gc=False):

@@ -10,6 +10,7 @@ from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.snapshot import has_drifted
 from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.problems import NO_PROBLEM, Problem
 
 Winner = Callable[[str], Literal["mine", "theirs", None]]
 """Chooses the side whose value stays, for a name that both have bound. None is a conflict."""
@@ -49,12 +50,12 @@ def apply(
     for item in table.get_all(manifest.unchanged):
         if item.status is SyncStatus.STALE and item.possibly_changed and not item.conflict:
             table.mark_shared(item)
-            item.problem = ""
+            item.problem = NO_PROBLEM
         elif item.status is SyncStatus.STALE:
             table.refused.add(item.key)
     for change in manifest.unsendable:
         if (asked := table.get(change.key)) and asked.status is SyncStatus.STALE:
-            asked.problem = change.problem
+            asked.problem = Problem(change.problem, change.cause)
 
 
 def summarize(manifest: Manifest, table: Table, done: list[TrackedItem]) -> DeltaSummary:

@@ -10,7 +10,7 @@ from typing import Any
 from kcoral_jupyter.errors import describe
 from kcoral_jupyter.namespace.delta.format import Manifest, Record
 from kcoral_jupyter.namespace.process_state import assignments
-from kcoral_jupyter.namespace.snapshot import Snapshotter, Unsendable, has_drifted
+from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
 from kcoral_jupyter.namespace.table import (
     Binding,
     Key,
@@ -23,39 +23,37 @@ from kcoral_jupyter.values import memory
 from kcoral_jupyter.values.codec import Immovable
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import NotImported, Unpickler
+from kcoral_jupyter.values.problems import NO_PROBLEM, Cause, Problem, Unsendable, Unusable
 from kcoral_jupyter.values.registry import Codecs
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.packets import Buffer
 
-_REPLACED = (
+_REPLACED = Problem(
     " holds an object that changed on the other side and cannot be updated in place. Bind the "
     "name afresh"
 )
-
-
-class Unusable(Exception):
-    """A record cannot be applied. The text follows the value's name; if empty, ask again."""
 
 
 class _Cycle(Unusable):
     """An object is needed while it is being made."""
 
 
-def explain(error: BaseException) -> str:
-    """Say why a value could not be rebuilt, as text that follows its name. "" means ask again."""
+def explain(error: BaseException) -> Problem:
+    """Say why a value could not be rebuilt."""
     if isinstance(error, Unusable):
-        return str(error)
+        return error.problem
     if isinstance(error, NotImported):
-        return ""
+        return NO_PROBLEM  # The value came unasked, and may import once a cell asks for it.
     if isinstance(error, ModuleNotFoundError) and error.name:
         package = error.name.partition(".")[0]
         if package == error.name:
-            return f" needs the package `{package}`, which is not installed"
-        version = getattr(sys.modules.get(package), "__version__", "")
-        return f" needs the module `{error.name}`, which {f'{package} {version}'.strip()} lacks"
+            text = f" needs the package `{package}`, which is not installed"
+            return Problem(text, Cause.MISSING_PACKAGE, package)
+        release = f"{package} {getattr(sys.modules.get(package), '__version__', '')}".strip()
+        return Problem(f" needs the module `{error.name}`, which {release} lacks")
     if isinstance(error, Immovable):
-        return f" cannot be rebuilt: {error}"
-    return f" cannot be rebuilt ({describe(error)})"
+        return Problem(f" cannot be rebuilt: {error}")
+    return Problem(f" cannot be rebuilt ({describe(error)})")
 
 
 @dataclass(slots=True)
@@ -88,7 +86,7 @@ class DeltaReader:
         self._may_import = not manifest.unasked
         self._codecs = Codecs()
         self._objects: dict[int, Any] = {}
-        self._failed: dict[Key, str] = {}
+        self._failed: dict[Key, Problem] = {}
         self._making: set[int] = set()
         self._new: set[int] = set()
         self._filling: set[int] = set()
@@ -207,7 +205,7 @@ class DeltaReader:
             if item.conflict or has_drifted(self._context, self._table, item):
                 item.conflict = True
                 item.digest = None
-                self._failed[item.key] = ""
+                self._failed[item.key] = NO_PROBLEM
 
     def _in_order(self) -> Iterator[Key]:
         """The records' keys, with parts before their owners as far as cycles allow.
@@ -255,9 +253,9 @@ class DeltaReader:
             if tracked := self._table.objects.get(number):
                 self._objects[number] = self._table.target(tracked)
             elif number in self._failed or number not in self._received:
-                raise Unusable(self._failed.get(number, ""))
+                raise Unusable(self._failed.get(number, NO_PROBLEM))
             elif self._received[number].record.chunks is not None:
-                raise Unusable("")  # A patch for memory that died here in the meantime.
+                raise Unusable  # A patch for memory that died here in the meantime.
             else:
                 self._objects[number] = self._make(number)
         if number in self._received and number not in self._failed and self._must_be_whole():
@@ -289,7 +287,7 @@ class DeltaReader:
     def _apply_name(self, binding: Binding, bind: Callable[[str, Any], None]) -> Binding:
         received = self._received[binding.key]
         if binding.conflict:
-            raise Unusable("")
+            raise Unusable
         try:
             bind(binding.key, self._load(binding.key, 0))
         except NotImported:
@@ -337,7 +335,7 @@ class DeltaReader:
         hashes = dict(enumerate(tracked.hashes or ())) if received.record.chunks is not None else {}
         tracked.hashes = list((hashes | received.hashes).values())
 
-    def _fail(self, key: Key, problem: str) -> None:
+    def _fail(self, key: Key, problem: Problem) -> None:
         """Record that an item could not be applied, so that the sender hears of it."""
         table = self._table
         self._failed[key] = problem

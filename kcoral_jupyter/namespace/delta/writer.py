@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from kcoral_jupyter.namespace.delta.format import Change, Manifest, Record
-from kcoral_jupyter.namespace.snapshot import Snapshot, Snapshotter, Unsendable
+from kcoral_jupyter.namespace.snapshot import Snapshot, Snapshotter
 from kcoral_jupyter.namespace.table import (
     Binding,
     Key,
@@ -18,12 +18,13 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import diagnose, memory
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import TooLarge
+from kcoral_jupyter.values.problems import Cause, Problem, Unsendable
 from kcoral_jupyter.wire.chunks import CHUNK, framed
 from kcoral_jupyter.wire.dedup import Segment
 from kcoral_jupyter.wire.packets import Buffer
 from kcoral_jupyter.wire.transfer import Payload
 
-NO_ROOM = " did not fit on the disk"
+NO_ROOM = Problem(" did not fit on the disk", Cause.NO_DISK_SPACE)
 UNSENT = frozenset({SyncStatus.PRIVATE, SyncStatus.AHEAD})
 _WALK_LIMIT = 50_000
 
@@ -58,7 +59,7 @@ class Delta(Payload):
                 try:
                     self._add(item, self._gather(item))
                 except Unsendable as why:
-                    self.manifest.unsendable.append(Change(key, problem=str(why)))
+                    self.manifest.unsendable.append(Change.unsendable(key, why.problem))
 
     def include_reached(self, first: Iterable[Key], walk: Walk) -> None:
         """Add these, and then all that a walk has met and the other side lacks."""
@@ -110,9 +111,9 @@ class Delta(Payload):
             try:
                 self._add(item, self._gather(item, budget - self.size))
             except Unsendable as why:
-                self.manifest.unsendable.append(Change(item.key, problem=str(why)))
+                self.manifest.unsendable.append(Change.unsendable(item.key, why.problem))
             except TooLarge:
-                self.manifest.unsendable.append(Change(item.key, problem=NO_ROOM))
+                self.manifest.unsendable.append(Change.unsendable(item.key, NO_ROOM))
 
     def seal(self, announces: bool = True) -> "Delta":
         """Complete the manifest, with this side's changes if it `announces`. Nothing can follow."""

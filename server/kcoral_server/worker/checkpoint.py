@@ -21,6 +21,7 @@ from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
+from kcoral_jupyter.values.problems import Cause
 from kcoral_jupyter.wire.chunks import Reader, framed
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.packets import Buffer
@@ -85,7 +86,9 @@ class Checkpoint(Payload):
         everything = CellUsage(names=_names(peer, with_results=bool(header.epoch)))
         self._delta = peer.replica.hand_over(everything, room)
         header.warnings = list(dict.fromkeys(header.warnings + peer.context.take_warnings()))
-        header.unsaved = {str(n.key): n.problem for n in self._delta.manifest.unsendable}
+        unsendable = self._delta.manifest.unsendable
+        header.unsaved = {str(each.key): each.problem for each in unsendable}
+        self.too_large = [str(each.key) for each in unsendable if each.cause is Cause.NO_DISK_SPACE]
         header.next_number = peer.replica.table.next_number
         self.names = set(self._delta.sent)
         self.size = self._delta.size
@@ -236,7 +239,7 @@ def _load(
         replica.names.unbind(name)
         replica.table.mark_outdated(replica.table.bindings[name])
         if _is_shown(name) and name not in header.unsaved:
-            warnings.append(_lacks("restored", name, unavailable.problem))
+            warnings.append(_lacks("restored", name, unavailable.problem.text))
     names = set(filter(is_variable, summary.arrived))
     is_whole = failed.keys() <= header.unsaved.keys()
     return Restored(warnings, header, is_whole, names=names - failed.keys())

@@ -36,6 +36,8 @@ class _Written(NamedTuple):
     size: int
     header: Header
     names: set[str]
+    too_large: list[str]
+    """The names that were left out for lack of room."""
 
 
 class Saves:
@@ -85,10 +87,9 @@ class Saves:
             return Saved(path.stat().st_size)
         written = self._write_what_fits(path)
         self._remove_own(written.header)
-        too_large = [name for name, why in written.header.unsaved.items() if why == NO_ROOM]
-        if not too_large:
+        if not written.too_large:
             return Saved(written.size)
-        shown = filter(checkpoint.is_variable, too_large)
+        shown = filter(checkpoint.is_variable, written.too_large)
         return Saved(
             written.size, f"Not saved: {formatting.names(shown) or 'some parts'}{NO_ROOM}."
         )
@@ -115,7 +116,7 @@ class Saves:
             header.warnings = ["Not saved: a --both cell that has a secret in its text."]
             header.set_up = set_up
         with checkpoint.taken(self._sync, header, secrets, room) as saved:
-            written = _Written(_write_durably(path, saved), header, saved.names)
+            written = _Written(_write_durably(path, saved), header, saved.names, saved.too_large)
             del saved
         return written
 

@@ -23,11 +23,12 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from kcoral_jupyter import accelerator, interrupts, ipython_internals
-from kcoral_jupyter.errors import CannotMove, KCoralError, as_content, describe
+from kcoral_jupyter.errors import KCoralError, as_content, describe
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.namespace import results, set_up
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.namespace.unavailable import Side
 from kcoral_jupyter.wire.chunks import Reader, of_file
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_server.worker import peek
@@ -139,11 +140,8 @@ class Rank:
         def refuse(request: object) -> None:
             """Nothing more can come, so the cell is refused if it needs what is missing."""
 
-        try:
-            sync.before_cell(sync.read(assignment.code), refuse)
-        except CannotMove as error:
-            reason = str(error).replace("Cannot fetch", "Cannot give the ranks")
-            raise CannotMove(reason.partition(" It is still on")[0]) from None
+        sync.replica.side = Side.RANK
+        sync.before_cell(sync.read(assignment.code), refuse)
         if assignment.rank == 0:
             known = sync.replica.table.bindings.keys() & namespace.keys()
             namespace[INPUTS] = [namespace[name] for name in known]
