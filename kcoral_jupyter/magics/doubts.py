@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.namespace import reach, results
+from kcoral_jupyter.namespace import mirrors, reach, results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
+from kcoral_jupyter.namespace.mirrors import Place
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
@@ -71,9 +72,9 @@ class Doubts:
 
     def _holders(self, name: str) -> list[str]:
         """The names by which a cell reads a value. For `config.lr`, those of the module."""
-        if not results.is_mirror(name):
+        if not mirrors.is_mirror(name):
             return [name]
-        module = sys.modules.get(name.partition(" ")[2].partition(":")[0], self)
+        module = sys.modules.get(Place.of(name).module, self)
         return [key for key, value in self._sync.context.namespace.items() if value is module]
 
     def accept_losses(self) -> None:

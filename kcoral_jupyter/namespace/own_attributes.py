@@ -1,9 +1,8 @@
-"""Attributes that cells assign on the user's own modules and their classes: `config.lr = 0.1`.
+"""Find what cells assign on the user's own modules and their classes, as in `config.lr = 0.1`.
 
-Each is mirrored in the namespace under a name that no code can spell, and then travels as any
-name does. What a module assigned as it ran stays as each side computed it, so
-`DEVICE = "cuda" if … else "cpu"` is right on both. A registry is mirrored too, once it holds
-something that the notebook has defined.
+Each assigned value travels in one of the `mirrors`. What a module assigned as it ran stays as each
+side computed it, so `DEVICE = "cuda" if … else "cpu"` is right on both. A registry is mirrored too,
+once the registry holds something that the notebook has defined.
 """
 
 import gc
@@ -14,20 +13,11 @@ from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any
 
+from kcoral_jupyter.namespace.mirrors import ATTRIBUTE, Deleted, Place
 from kcoral_jupyter.values import instances
 
-PREFIX = "_attribute "
 _ABSENT = object()
 _MOST_SEARCHED = 2000
-
-
-class Deleted:
-    """The value, as a class, of an attribute that a cell has deleted."""
-
-
-def is_attribute_name(name: str) -> bool:
-    """Whether a name in the namespace mirrors an attribute of one of the user's modules."""
-    return name.startswith(PREFIX)
 
 
 class OwnAttributes:
@@ -43,7 +33,7 @@ class OwnAttributes:
         self._seen[module] = dict(_attributes(module))
         if again:
             for name in list(self._namespace):
-                if isinstance(name, str) and name.startswith(f"{PREFIX}{module.__name__}:"):
+                if isinstance(name, str) and name.startswith(f"{ATTRIBUTE}{module.__name__}:"):
                     del self._namespace[name]
                     self._registries.discard(name)
 
@@ -65,29 +55,27 @@ class OwnAttributes:
     def apply(self, names: Iterable[str]) -> None:
         """Before a cell, set on the modules the attributes that these names mirror."""
         for name in filter(self._namespace.__contains__, names):
-            module_name, _, path = name.removeprefix(PREFIX).partition(":")
-            module = importlib.import_module(module_name)
+            place = Place.of(name)
+            module = importlib.import_module(place.module)
             value = self._namespace[name]
             seen = self._seen.setdefault(module, {})
             if seen.get(name, Deleted) is value:
                 continue
-            cls, _, attribute = path.rpartition(".")
-            owner = getattr(module, cls) if cls else module
+            place.write(value)
             if value is Deleted:
-                delattr(owner, attribute)
                 del seen[name]
-            else:
-                setattr(owner, attribute, value)
-                if _holds_notebook_code(value):
-                    self._registries.add(name)
-                    self._replace_aliases(seen.get(name), value)
-                seen[name] = value
+                continue
+            if _holds_notebook_code(value):
+                self._registries.add(name)
+                if is_mutable_data(seen.get(name)):
+                    self._replace_aliases(seen[name], value)
+            seen[name] = value
 
     def _replace_aliases(self, old: Any, new: Any) -> None:
         """Give a registry that has arrived to the modules that had imported the old one."""
-        for module, seen in self._seen.items() if is_mutable_data(old) else ():
+        for module, seen in self._seen.items():
             for name in [name for name, value in vars(module).items() if value is old]:
-                vars(module)[name] = seen[f"{PREFIX}{module.__name__}:{name}"] = new
+                vars(module)[name] = seen[f"{ATTRIBUTE}{module.__name__}:{name}"] = new
 
 
 def attributes(module: ModuleType) -> Iterator[tuple[str, Any]]:
@@ -109,7 +97,7 @@ def is_mutable_data(value: object) -> bool:
 
 
 def _attributes(module: ModuleType) -> Iterator[tuple[str, Any]]:
-    return ((f"{PREFIX}{module.__name__}:{path}", value) for path, value in attributes(module))
+    return ((f"{ATTRIBUTE}{module.__name__}:{path}", value) for path, value in attributes(module))
 
 
 def _holds_notebook_code(value: Any) -> bool:

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from kcoral_jupyter.namespace import own_attributes, results
+from kcoral_jupyter.namespace import mirrors, own_attributes
 from kcoral_jupyter.namespace.analysis import bytecode
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -57,7 +57,7 @@ def find(walk: Walk, cell: CellUsage, count: int) -> Reach:
     names |= usage.writes
     modules = filter(None, map(sys.modules.get, usage.modules))
     return Reach(
-        sorted({f"_{count}", *_RESULTS, *(name for name in names if not results.is_mirror(name))}),
+        sorted({f"_{count}", *_RESULTS, *(name for name in names if not mirrors.is_mirror(name))}),
         [each.key for each, obj in walk.known.items() if not _is_constant(obj, context)],
         [each.__name__ for each in modules if context.is_own(each) and _has_state(each)],
         [_attributes(target) for target in usage.targets if is_module(target[0])],

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kcoral_jupyter import interrupts
-from kcoral_jupyter.namespace import collector, mentions, unavailable
+from kcoral_jupyter.namespace import collector, mentions, mirrors, unavailable
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.budgets import BUDGET, Budgets
@@ -24,7 +24,6 @@ from kcoral_jupyter.namespace.delta.invalidation import DeltaSummary, Winner
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.drift import DriftFinder
 from kcoral_jupyter.namespace.name_tracker import NameTracker
-from kcoral_jupyter.namespace.process_state import assignments
 from kcoral_jupyter.namespace.process_state.sync import PeerSettings
 from kcoral_jupyter.namespace.snapshot import Snapshotter
 from kcoral_jupyter.namespace.table import (
@@ -287,7 +286,7 @@ class Replica:
 
     def _bind(self, name: str, value: Any) -> None:
         self.names.bind(name, value)
-        if self._settings and assignments.is_setting(name):
+        if self._settings and mirrors.is_setting(name):
             self._settings.process.assignments.apply([name])
 
     def acknowledge(self, serial: int, refused: Iterable[Key]) -> None:

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.namespace import mirrors
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.budgets import BUDGET
 from kcoral_jupyter.namespace.delta.format import PART
-from kcoral_jupyter.namespace.own_attributes import is_attribute_name
-from kcoral_jupyter.namespace.process_state import assignments
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.table import TrackedObject
 from kcoral_jupyter.namespace.walk import Walk
@@ -41,19 +40,14 @@ def is_result(name: object) -> bool:
     return isinstance(name, str) and bool(_NUMBERED.fullmatch(name))
 
 
-def is_mirror(name: str) -> bool:
-    """Whether a name stands for something that was assigned in a module."""
-    return is_attribute_name(name) or assignments.is_setting(name)
-
-
 def spelling(name: str) -> str:
-    """A name as the user would write it: `config.lr` for its mirror."""
-    return name.partition(" ")[2].replace(":.", ":").replace(":", ".", 1) if " " in name else name
+    """A name as the user would write it: `config.lr` for the mirror of that."""
+    return str(mirrors.Place.of(name)) if mirrors.is_mirror(name) else name
 
 
 def is_users(name: str) -> bool:
     """Whether a name is one to show in a list of the user's variables."""
-    return not (is_result(name) or is_mirror(name) or name in ("_exit_code", PART))
+    return not (is_result(name) or mirrors.is_mirror(name) or name in ("_exit_code", PART))
 
 
 def travels(shell: Any, name: str, value: Any) -> bool:

@@ -10,16 +10,16 @@ from typing import Any
 
 from kcoral_jupyter import environ, formatting, ipython_internals, patches
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.namespace import own_attributes, results, set_up, tracebacks
+from kcoral_jupyter.namespace import mirrors, results, set_up, tracebacks
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.arrivals import Arrivals
 from kcoral_jupyter.namespace.delta.writer import Delta
+from kcoral_jupyter.namespace.mirrors import Place
 from kcoral_jupyter.namespace.name_tracker import type_name_of
 from kcoral_jupyter.namespace.peer import Peer
 from kcoral_jupyter.namespace.process_state import (
-    assignments,
     cleared_caches,
     hash_uses,
     import_hook,
@@ -175,7 +175,7 @@ class ShellSync:
         if may_import or any(self.context.is_own(sys.modules[name]) for name in usage.modules):
             usage = self._prepare_own_code(cell, ask, usage)
         self.process_state.assignments.apply(sorted(settings))
-        for name in sorted(filter(results.is_mirror, self.replica.unavailable)):
+        for name in sorted(filter(mirrors.is_mirror, self.replica.unavailable)):
             self._report_own_assignment(name, usage)
         unseen = set(filter(results.is_users, self.replica.unavailable)) - self._warned_of_names
         if usage.everything and unseen:
@@ -228,8 +228,8 @@ class ShellSync:
 
     def settings(self, only_imported: bool = False) -> set[str]:
         """The names that mirror assignments into libraries, which any cell may depend on."""
-        names = filter(assignments.is_setting, self.replica.table.bindings)
-        return {n for n in names if not only_imported or assignments.package(n) in sys.modules}
+        names = filter(mirrors.is_setting, self.replica.table.bindings)
+        return {n for n in names if not only_imported or Place.of(n).package in sys.modules}
 
     def _report_own_assignment(self, mirror: str, usage: CodeUsage) -> None:
         """Tell of an assignment into a module that cannot come. Refuse a cell that reads it."""
@@ -254,7 +254,7 @@ class ShellSync:
 
         A module that is not loaded yet may be the user's, or import one that is.
         """
-        if attributes := set(filter(own_attributes.is_attribute_name, self.replica.table.bindings)):
+        if attributes := set(filter(mirrors.is_attribute, self.replica.table.bindings)):
             cell.names |= attributes
             usage = self.replica.prepare(cell, ask)
             self.process_state.attributes.apply(sorted(attributes))

@@ -6,6 +6,7 @@ release. So whoever moves or renames one that `tests/compat/schema.py` lists add
 """
 
 RENAMED = {
+    "kcoral_jupyter.namespace.own_attributes:Deleted": "kcoral_jupyter.namespace.mirrors:Deleted",
     "kcoral_jupyter.values.archives": "kcoral_jupyter.values.libraries.archives",
     "kcoral_jupyter.values.arrays": "kcoral_jupyter.values.libraries.arrays",
     "kcoral_jupyter.values.derived_classes": "kcoral_jupyter.values.libraries.derived_classes",

@@ -40,7 +40,7 @@ PICKLED = {
     "values.virtual_subclasses": "register",
     "values.libraries.triton_kernels": "_decorate _set_hooks",
     "namespace.results": "Forgotten",
-    "namespace.own_attributes": "Deleted",
+    "namespace.mirrors": "Deleted",
     "cuda.kernel": "Kernel Launch",
     "cuda.signatures": "Signature Parameter",
     "cuda.driver": "Geometry",

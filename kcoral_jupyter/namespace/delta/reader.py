@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kcoral_jupyter.errors import describe
+from kcoral_jupyter.namespace import mirrors
 from kcoral_jupyter.namespace.delta.format import Manifest, Record
-from kcoral_jupyter.namespace.process_state import assignments
 from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
 from kcoral_jupyter.namespace.table import (
     Binding,
@@ -215,7 +215,7 @@ class DeltaReader:
 
         def urgency(key: Key) -> tuple[bool, bool]:
             is_simple = isinstance(key, str) and not self._received[key].record.refs
-            return not assignments.is_setting(key), not is_simple
+            return not mirrors.is_setting(key), not is_simple
 
         started: set[Key] = set()
         roots = iter(sorted(self._received, key=urgency))

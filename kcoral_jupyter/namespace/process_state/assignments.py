@@ -1,28 +1,23 @@
-"""Assignments into installed modules, such as `torch.backends.cudnn.benchmark = True`.
+"""Find assignments into installed modules, such as `torch.backends.cudnn.benchmark = True`.
 
-A library is too large to scan, so the cell's code says where to look, and the values before and
-after it say whether anything happened. A value that was assigned is mirrored in the namespace,
-under a name that no code can spell, and then travels as any name does.
+A library is too large to scan. So the cell's code says where to look, and the values before and
+after the cell say whether anything happened. An assigned value travels in one of the `mirrors`.
 """
 
-import ast
 import contextlib
-import functools
 import re
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from types import MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from kcoral_jupyter.errors import describe
 from kcoral_jupyter.namespace.analysis.bytecode import Target
-from kcoral_jupyter.namespace.own_attributes import Deleted
+from kcoral_jupyter.namespace.mirrors import SETTING, Deleted, Place, follow
 from kcoral_jupyter.values import hooks, library
 from kcoral_jupyter.values.context import Context
 
-PREFIX = "_setting "
-_STEP = re.compile(r"""\.\w+|\[(?:'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|-?\d+)\]""")
 _NOT_SENT = re.compile(
     r"__main__:|os:\.environ|matplotlib(\.\w+)?:\.rcParams|sys:\.(std|path|meta_path|\w+hook)"
     r"|wandb:\.(config|summary|run)\b"
@@ -30,62 +25,8 @@ _NOT_SENT = re.compile(
 """What is each process's own, or is carried in another way."""
 _HAVE_HOOK_TABLES = "torch.nn.modules.module", "torch.optim.optimizer"
 _UNKNOWN = object()
-
-
-class Place(NamedTuple):
-    """A module, and the steps from it to an attribute or item: `(".options", "['x']")`."""
-
-    module: str
-    steps: tuple[str, ...]
-
-    @classmethod
-    @functools.cache
-    def of(cls, mirror: str) -> "Place":
-        module, _, path = mirror.removeprefix(PREFIX).partition(":")
-        return cls(module, tuple(_STEP.findall(path)))
-
-    @property
-    def mirror(self) -> str:
-        return f"{PREFIX}{self.module}:{''.join(self.steps)}"
-
-    def __str__(self) -> str:
-        return self.module + "".join(self.steps)
-
-    def read(self) -> Any:
-        """The value, or `Deleted` if there is none."""
-        try:
-            owner = self._owner()
-            if isinstance(owner, type | ModuleType) and self.steps[-1][1:] in vars(owner):
-                return vars(owner)[self.steps[-1][1:]]  # A `classmethod` itself, and not bound.
-            return _follow(owner, self.steps[-1])
-        except Exception:
-            return Deleted
-
-    def write(self, value: Any) -> None:
-        owner = self._owner()
-        last = self.steps[-1]
-        if last.startswith("."):
-            delattr(owner, last[1:]) if value is Deleted else setattr(owner, last[1:], value)
-        elif value is Deleted:
-            del owner[ast.literal_eval(last[1:-1])]
-        else:
-            owner[ast.literal_eval(last[1:-1])] = value
-
-    def _owner(self) -> Any:
-        return functools.reduce(_follow, self.steps[:-1], sys.modules[self.module])
-
-
 _PATCHES = Place("unittest.mock", ("._patch", "._active_patches"))
 """Mock's list of started patches. It travels too, since `stop` undoes only what is on it."""
-
-
-def is_setting(name: object) -> bool:
-    """Whether a name in the namespace mirrors an assignment into an installed module."""
-    return isinstance(name, str) and name.startswith(PREFIX)
-
-
-def package(mirror: str) -> str:
-    return Place.of(mirror).module.partition(".")[0]
 
 
 class Assignments:
@@ -107,8 +48,9 @@ class Assignments:
         self._earlier_patches = [] if has_run else _started_patches()
         new = set(targets) - self._targets
         self._targets |= new
-        for place in () if has_run else filter(None, map(self._locate, new)):
-            self._before.setdefault(place, place.read())
+        if not has_run:
+            for place in filter(None, map(self._locate, new)):
+                self._before.setdefault(place, place.read())
 
     def publish(self) -> None:
         """After a cell, mirror what it assigned, and whatever has changed that has a mirror."""
@@ -119,7 +61,7 @@ class Assignments:
             old = known.get(place, Deleted if value is Deleted else _UNKNOWN)
             if not _is_same(value, old):
                 self._note(place, value)
-                self._context.namespace[place.mirror] = value
+                self._context.namespace[place.setting] = value
         self._targets.clear()
         self._before.clear()
         self._earlier_patches = None
@@ -127,7 +69,7 @@ class Assignments:
     def publish_all(self) -> None:
         """For a new peer, bind again the mirrors that `%reset` or a lost worker took away."""
         for place, value in self._mirrored.items():
-            self._context.namespace.setdefault(place.mirror, value)
+            self._context.namespace.setdefault(place.setting, value)
 
     def apply(self, mirrors: Iterable[str]) -> None:
         """Assign what these names mirror, now or when its module is imported."""
@@ -171,10 +113,10 @@ class Assignments:
                     place = Place(start.module, (*start.steps, *steps[index:]))
                 if not place or index == len(steps) - 1:
                     break
-                obj = _follow(obj, step)
+                obj = follow(obj, step)
         if place is None or context.is_own(sys.modules[place.module]):
             return None
-        return None if _NOT_SENT.match(place.mirror.removeprefix(PREFIX)) else place
+        return None if _NOT_SENT.match(place.setting.removeprefix(SETTING)) else place
 
 
 def _filled_hook_tables() -> list[Place]:
@@ -203,15 +145,6 @@ def _place_of(obj: Any, context: Context, is_first: bool) -> Place | None:
     else:
         found = library.locate_instance(obj, context) if is_first else None
     return Place(found[0], tuple(f".{each}" for each in found[1].split("."))) if found else None
-
-
-def _follow(obj: Any, step: str) -> Any:
-    if step.startswith("."):
-        return getattr(obj, step[1:])
-    key = ast.literal_eval(step[1:-1])
-    if isinstance(obj, dict) and key not in obj:  # Looking would add it to a `defaultdict`.
-        raise KeyError(key)
-    return obj[key]
 
 
 def _is_same(one: Any, other: Any) -> bool:
