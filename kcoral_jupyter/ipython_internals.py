@@ -27,7 +27,7 @@ def set_traceback_display(shell: Any, show: Callable[..., None]) -> None:
 
 
 def patch_traceback_display(shell: Any, show: Callable[..., None]) -> None:
-    """As `set_traceback_display`, until the shell's patches are undone."""
+    """Replace the display of tracebacks, until the shell's patches are undone."""
     patches.of(shell).replace(Patch.TRACEBACKS, shell, "_showtraceback", show)
 
 

@@ -88,8 +88,9 @@ class Doubts:
             self._made_early |= usage.writes
 
     def end_background(self, disorder: str) -> None:
-        """Doubt what those cells made, if there is `disorder`: words for what they have missed."""
-        names, self._made_early = self._made_early, set()
+        """Doubt the early cells' results if there is `disorder`: words for what they missed."""
+        names = self._made_early
+        self._made_early = set()
         if not disorder:
             return
         explanation = f"{disorder} To go on with the values as they are, run this cell again."

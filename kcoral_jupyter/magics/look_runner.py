@@ -1,4 +1,4 @@
-"""Run a local cell that only looks at large values, and leave those on the worker."""
+"""Run a local cell with partial fetches, which leave its large values on the worker."""
 
 import ast
 import builtins

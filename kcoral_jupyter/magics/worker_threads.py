@@ -26,8 +26,9 @@ class WorkerThreads:
         return self._is_concerned
 
     def end_cell(self) -> bool:
-        """Return whether the local cell that has just ended may have changed what they use."""
-        was_concerned, self._is_concerned = self._is_concerned, False
+        """Return whether the last local cell may have changed what the threads use."""
+        was_concerned = self._is_concerned
+        self._is_concerned = False
         return was_concerned
 
     def inputs(self) -> CellUsage | None:

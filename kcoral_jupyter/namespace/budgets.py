@@ -15,7 +15,7 @@ class Budgets:
     """A replica's limits."""
 
     check: int = 1 << 20
-    """The cost of what the worker compares after a cell. The rest is left unchecked."""
+    """The cost of what the worker compares after a cell. The rest is possibly changed."""
     walk: int = 500
     """The objects in a value that is walked before every cell. A larger one's walk is cached."""
     fetch: int = 8 << 20

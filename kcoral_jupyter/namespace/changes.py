@@ -25,7 +25,7 @@ class ChangeFinder:
 
     def __init__(self, context: Context, table: Table, names: NameTracker) -> None:
         self.reached: dict[TrackedObject, Any] = {}
-        """Each shared one is with its object, whose last change must outlive a `del`."""
+        """What cells have reached. A shared entry's object is held, to outlive a `del`."""
         self._context = context
         self._table = table
         self._names = names
@@ -46,7 +46,7 @@ class ChangeFinder:
     ) -> list[TrackedItem]:
         """Mark the reached items whose pickles are no longer the agreed ones. Returns the others.
 
-        Those that cost more to compare than `budget` allows are marked as unchecked.
+        Items that cost more to compare than `budget` allows are marked as possibly changed.
         """
         table = self._table
         items = self._shared_items()
@@ -66,9 +66,9 @@ class ChangeFinder:
         return unchanged
 
     def release_dropped(self, delta: Delta) -> None:
-        """Compare the unchecked objects that a cell has taken out of their owners.
+        """Compare the possibly changed objects that a cell has taken out of their owners.
 
-        They are held for the notebook, and would not be freed until it had read those owners.
+        Such objects are held for the notebook, and would not be freed until it read the owners.
         """
         table = self._table
         counts = zip(list(table.held), refcounts(table.held), strict=True)
@@ -119,7 +119,7 @@ class ChangeFinder:
     def _affordable(self, items: list[TrackedItem], budget: float) -> set[TrackedItem]:
         """The items to compare now: whole variables, cheapest first.
 
-        So a model is left unchecked in one piece, but not the class that it shares with a name.
+        So all of a model is put off, but not the class that the model shares with a name.
         """
         candidates = set(items)
         if _cost(candidates) <= budget:

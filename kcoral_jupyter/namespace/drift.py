@@ -1,7 +1,8 @@
-"""Find changes to the notebook's copy of an unchecked value, which no cell has reached.
+"""Find changes, made outside any cell, to the notebook's copy of a possibly changed value.
 
-A remote cell that reads a shared value has it compared first, since a thread or a library may have
-changed it. Doing that for an unchecked value would undo the gain, so it takes a reason.
+A remote cell that reads a shared value has the value compared first, since a thread or a library
+may have changed it. Doing that for a possibly changed value would cost the time that the worker
+has saved, so such a comparison takes a reason.
 """
 
 from collections.abc import Iterable
@@ -22,7 +23,7 @@ class _Activity(NamedTuple):
 
 
 class DriftFinder:
-    """Counts the reasons to compare unchecked values, and compares each once for each reason."""
+    """Counts the reasons to compare possibly changed values, and compares once for each reason."""
 
     def __init__(self, context: Context, table: Table) -> None:
         self._context = context
@@ -41,7 +42,7 @@ class DriftFinder:
         self._activity = self._activity._replace(unanalysed=self._activity.unanalysed + 1)
 
     def find(self, stale: Iterable[Key]) -> None:
-        """Mark as changed here what has drifted, of these items and all that they hold."""
+        """Mark as changed here each `stale` item, or part of one, that has drifted."""
         table = self._table
         has_background = bool(running_code.find(self._context))
         if has_background or self.had_background:

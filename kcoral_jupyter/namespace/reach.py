@@ -1,6 +1,7 @@
-"""Find what a background cell may change, and whether another cell would touch any of it.
+"""Find a background cell's write set, all that it may change, and whether a cell touches that.
 
-The worker finds the reach, since only it has all of the cell's values. A doubt counts as a touch.
+The worker finds the write set, since only the worker has all of the cell's values. A doubt counts
+as a touch.
 """
 
 import fnmatch
@@ -42,8 +43,9 @@ def walk_all(context: Context, table: Table, cell: CellUsage) -> Walk:
 
 
 def find(walk: Walk, cell: CellUsage, count: int) -> Reach:
-    """The reach of cell number `count`, from its `walk_all`."""
-    context, usage = walk.context, walk.usage
+    """Return the write set of cell number `count`, from the cell's `walk_all`."""
+    context = walk.context
+    usage = walk.usage
     namespace = context.namespace
 
     def is_module(name: str) -> bool:
@@ -75,7 +77,7 @@ def mutable_objects(walk: Walk) -> list[Any]:
 
 
 def touched(reach: Reach, walk: Walk, rebound: Collection[object]) -> str:
-    """Words for something of `reach` that a cell may use, or "". `walk` is its `walk_all`.
+    """Name a member of a write set that a cell may use, or return "". `walk` is its `walk_all`.
 
     The names in `rebound` have been bound since, and no longer lead to the background cell's.
     """

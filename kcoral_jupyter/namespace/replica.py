@@ -1,7 +1,34 @@
-"""One side's copy of the namespace, and the steps of a turn.
+"""The replica: one side's copy of the namespace, and the steps of a turn.
 
-receive ─▶ prepare ─▶ (the cell runs) ─▶ settle ─▶ hand_over
-             └─ request ⇄ the other side's `answer`, until nothing in reach is stale
+Cells run in two processes, and must give the answers that one would. Sending the whole namespace
+for each cell would move a model twice to print a number. Sending only the names that a cell
+assigns would miss `model.fit()`, and Python tells nobody when an object is changed in place.
+
+So the two sides take turns, and *news* travels apart from *values*. A turn ends with a hand-over:
+a delta that names every change, but carries only the values that the next cell reads, or that are
+small. The peer marks the rest as stale, and fetches a stale value when a cell can reach it.
+Changes are found by pickling again what the turn's cells could reach, and comparing digests.
+
+    receive ─▶ prepare ─▶ (the cell runs) ─▶ settle ─▶ hand_over
+                 └─ request ⇄ the peer's `answer`, until nothing that the cell reaches is stale
+
+For example, after `w = torch.rand(10**8); n = 3` on the worker, the hand-over names both, and
+carries `n`. A local `print(n)` needs nothing more. Before a local `w.sum()`, `prepare` finds `w`
+stale and requests it, and the worker's `answer` brings it.
+
+Invariants:
+
+- A cell never reads a stale value. If the value cannot come, the cell is refused, or runs with
+  that name unbound (`unavailable`).
+- Nothing counts as delivered until the peer's next delta acknowledges it, and a receiver changes
+  no value until it has read a whole delta. So a transfer may be cut at any byte.
+- What arrives is applied in place, so aliases survive (`identity`).
+- A change on both sides at once, as by a thread, is a conflict. Neither copy is overwritten until
+  the user has been told.
+
+A replica has no lock and no thread, and whichever thread has the turn owns it. That is the one
+that runs cells, except on a worker during a background cell, where calls are answered one at a
+time beside the cell. The namespace is not refreshed then, and changes are reported at the end.
 """
 
 import contextlib
@@ -12,10 +39,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kcoral_jupyter import interrupts
-from kcoral_jupyter.namespace import collector, mentions, mirrors, unavailable
+from kcoral_jupyter.namespace import collector, garbage, mentions, mirrors, unavailable
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
-from kcoral_jupyter.namespace.budgets import BUDGET, Budgets
+from kcoral_jupyter.namespace.budgets import Budgets
 from kcoral_jupyter.namespace.changes import ChangeFinder
 from kcoral_jupyter.namespace.delta import answers, invalidation
 from kcoral_jupyter.namespace.delta import reader as delta_reader
@@ -37,19 +64,17 @@ from kcoral_jupyter.namespace.table import (
 from kcoral_jupyter.namespace.unavailable import Side, UnavailableName
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.namespace.walk_cache import WalkCache
-from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import Unpickler
 from kcoral_jupyter.values.problems import NO_PROBLEM
 from kcoral_jupyter.values.steps import Step
 from kcoral_jupyter.wire.chunks import Reader
 
-_ATOM_NAMES = {cls.__name__ for cls in ATOMS}
 _BUILT_IN = {list, dict, set, tuple}
 
 
 class Replica:
-    """One side's copy of the namespace. It writes deltas for the other side, and applies theirs.
+    """One side's copy of the namespace, which writes deltas for a peer and applies the peer's.
 
     `travels` says which names are kept in step. `drop_references` is called with the objects that
     have outlived a `del` here, and so hold memory on the other side. `free_memory` gives the
@@ -62,7 +87,7 @@ class Replica:
         is_worker: bool,
         travels: Callable[[str, Any], bool] = lambda name, value: not name.startswith("__"),
         settings: PeerSettings | None = None,
-        drop_references: Callable[[set[TrackedObject]], None] = lambda objects: None,
+        drop_references: garbage.DropReferences = lambda objects: None,
         free_memory: Callable[[], int] | None = None,
         budgets: Budgets = Budgets(),  # noqa: B008
     ) -> None:
@@ -98,13 +123,13 @@ class Replica:
     # Around a cell
 
     def prepare(self, cell: CellUsage, ask: Callable[[Delta], object]) -> CodeUsage:
-        """Bring up to date all that a cell can reach, and return all that it may use.
+        """Bring up to date all that a cell can reach, and return all that the cell may use.
 
         `ask` carries a delta to the other side, and has this side `receive` the answer.
         """
         self._refresh()
         asked: Counter[Key] = Counter()
-        while True:
+        while True:  # What arrives may lead to more: a function, to the globals that it uses.
             walk = self._walks.walk(cell)
             items = list(self.table.get_all(walk.stale))
             if sum(map(self._load_deferred, items)):
@@ -112,14 +137,15 @@ class Replica:
             missing = [item.key for item in items if _is_worth_asking(item, asked[item.key])]
             if not missing:
                 break
-            del walk
+            del walk  # Its references would make the values that it has met look shared.
             asked.update(missing)
             ask(self.request(missing))
         self._hide_unavailable(cell, walk)
         self.changes.check_later(walk)
         self._walks.remember(cell, walk)
-        for binding in filter(None, map(self.table.bindings.get, () if walk.stale else walk.names)):
-            binding.kept_parts = None
+        if not walk.stale:  # Whole values are here now, and own what partial fetches brought.
+            for binding in filter(None, map(self.table.bindings.get, walk.names)):
+                binding.kept_parts = None
         if walk.usage.modules or walk.names & walk.skip or not walk.codecs.keys() <= _BUILT_IN:
             self.drift.note_library_use()
         self.names.bind_placeholders(self.table.bindings if cell.lists_names else cell.deletes)
@@ -128,7 +154,7 @@ class Replica:
         return walk.usage
 
     def touch(self, objects: list[Any]) -> None:
-        """Have the next hand-over look at what code outside any cell may have changed."""
+        """Have the next hand-over compare some objects, which code outside any cell has used."""
         self._refresh()
         walk = Walk(self.context, self.table, code={}, follow_reach=True)
         self.changes.check_later(walk.from_objects(objects))
@@ -208,7 +234,7 @@ class Replica:
             self.names.remove(PART)
 
     def request(self, keys: list[Key], steps: Sequence[Step] = ()) -> Delta:
-        """Write a delta that asks for these, or for the part of one that `steps` lead to."""
+        """Write a delta that asks for some items, or for the part of one that `steps` lead to."""
         delta = self._new_delta()
         delta.manifest.wanted = keys
         delta.manifest.steps = list(steps)
@@ -227,7 +253,7 @@ class Replica:
         return delta
 
     def _find_changes(self, snapshotter: Snapshotter, covered: Walk | None = None) -> None:
-        """Only the worker leaves values unchecked: the notebook outlives it, and must be sure."""
+        """Only the worker may put a comparison off: the notebook outlives it, and must be sure."""
         budget = self.budgets.check if self._is_worker else float("inf")
         unchanged = self.changes.find(snapshotter, covered, budget)
         self._walks.note_synced(item.key for item in unchanged)
@@ -252,8 +278,9 @@ class Replica:
         )
         if self._settings:
             self._settings.process.apply(manifest.process_state)
+        # All bytes are read by now. An interrupt from here on would leave half a delta applied.
         with interrupts.held_back():
-            orphans = self._possible_orphans(manifest)
+            orphans = garbage.possible_orphans(self.table, manifest, self._is_worker)
             invalidation.apply(manifest, self.context, self.table, self.names, winner)
             summary = invalidation.summarize(manifest, self.table, incoming.apply(self._bind))
             orphans |= self.table.targets(self.table.weakly_known)
@@ -308,22 +335,10 @@ class Replica:
             for item in self.table.get_all(delta.keys):
                 self.table.mark_changed(item)
 
-    def _possible_orphans(self, manifest: Manifest) -> dict[int, Any]:
-        """What a delta may leave with no owner here, though it has one on the other side.
-
-        A weak reference to it must stay alive. On the worker, a GPU tensor must stay on the GPU
-        after a local `best = model; del model`. Only the worker keeps all such objects, since two
-        sides that each kept one for the other would never let go.
-        """
-        keys = [*manifest.deleted, *(change.key for change in manifest.changed)]
-        owners = self.table.get_all(keys if self._is_worker else ())
-        refs = {ref for item in owners for ref in item.refs}
-        return self.table.targets(refs | self.table.weakly_known)
-
-    # The rest
+    # When the peer is lost
 
     def newer_here(self) -> dict[int, set[str]]:
-        """When the peer is lost: the names with changes that it lacks, by its last `ack`.
+        """Return the names with changes that the lost peer lacked, by the peer's last `ack`.
 
         A delta may be unacknowledged and yet have arrived. Under 0 is the answer if it has not.
         """
@@ -338,7 +353,9 @@ class Replica:
         """When the peer is lost, unbind the names that hold an object which never came whole."""
         self._refresh()
         unfilled = {each.key for each in self.table.objects.values() if each.is_unfilled}
-        for name in list(self.table.bindings) if unfilled else ():
+        if not unfilled:
+            return
+        for name in list(self.table.bindings):
             if not unfilled.isdisjoint(Walk(self.context, self.table).from_names([name]).stale):
                 self.names.unbind(name)
 
@@ -363,26 +380,20 @@ class Replica:
             or any(tracked.status is SyncStatus.AHEAD for tracked in table.closure(binding.refs))
         }
 
+    # The rest
+
     def _refresh(self) -> None:
         self.context.scratch.clear()
         if not (self._is_worker and self.in_background):
             self.names.refresh()
 
     def _sweep(self, always: bool = False) -> None:
-        """Let go of the objects that only ended bindings led to."""
-        ended, self.names.ended = self.names.ended, []
-        if always or any(binding.type_name not in _ATOM_NAMES for binding in ended):
-            objects = self.table.closure(ref for binding in ended for ref in binding.refs)
-            self.table.sweep(objects)
-            gone = [ref for b in ended if b.key not in self.table.bindings for ref in b.refs]
-            if not self._is_worker and self._holding_peer_memory(gone):
-                self._drop_references(self._holding_peer_memory(gone))
-                if sum(tracked.size for tracked in self._holding_peer_memory(gone)) > BUDGET:
-                    gc.collect()
-                self.table.sweep()
-
-    def _holding_peer_memory(self, numbers: list[int]) -> set[TrackedObject]:
-        return {tracked for tracked in self.table.closure(numbers) if tracked.holds_peer_memory}
+        ended = self.names.ended
+        self.names.ended = []
+        if always or garbage.may_leave_any(ended):
+            garbage.sweep(self.table, ended)
+            if not self._is_worker:
+                garbage.free_peer(self.table, ended, self._drop_references)
 
     def _load_deferred(self, item: TrackedItem) -> bool:
         """Unpickle a name's deferred value, if it has one. True if the name is now bound."""
@@ -409,7 +420,7 @@ class Replica:
             self.names.hide(name)
 
     def find_unavailable(self, names: Iterable[str]) -> dict[str, UnavailableName]:
-        """Those of `names` that are stale, or hold something that is, each with the reason."""
+        """Return, of `names`, each that is stale or holds a stale object, with the reason."""
         return unavailable.find(self.context, self.table, names)
 
 

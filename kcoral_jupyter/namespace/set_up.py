@@ -38,9 +38,10 @@ def execute(shell: Any, code: str) -> Any:
         result = eval(compiled, shell.user_ns)
         return _await(result) if compiled.co_flags & inspect.CO_COROUTINE else result
 
-    for statement in body[:-1] if has_result else body:
+    last = body.pop() if has_result else None
+    for statement in body:
         run(ast.Module([statement], []), "exec")
-    return run(ast.Expression(body[-1].value), "eval") if has_result else None
+    return run(ast.Expression(last.value), "eval") if last else None
 
 
 def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -52,7 +53,8 @@ def _await(coroutine: Coroutine[Any, Any, Any]) -> Any:
     loop: Any = asyncio._get_running_loop()
     if not loop:
         return asyncio.run(coroutine)
-    due, loop._ready = loop._ready, collections.deque()
+    due = loop._ready
+    loop._ready = collections.deque()
     if outer := asyncio.current_task():
         asyncio._leave_task(loop, outer)
     task = loop.create_task(coroutine)

@@ -1,4 +1,4 @@
-"""Tie a replica to an IPython shell. The notebook and the worker each have one of these."""
+"""Tie a `Peer` to an IPython shell. The notebook, the worker and each rank have a `ShellSync`."""
 
 import ast
 import contextlib
@@ -274,7 +274,7 @@ class ShellSync:
         return absent, list(self.replica.find_unavailable(set(names) - set(absent)))
 
     def only_unchecked(self, names: Iterable[str]) -> set[str]:
-        """Those of these outdated names whose copies here may yet be the same as the peer's."""
+        """Return, of some outdated names, each whose value is only possibly changed."""
         return {name for name in names if not self._has_certain_change(self.stale_in(name))}
 
     def _has_certain_change(self, stale: Iterable[Key]) -> bool:
@@ -288,9 +288,11 @@ class ShellSync:
         """The names that hold a NumPy array here, in place of the peer's tensor or device array."""
         table = self.replica.table
         stand_ins = self.context.stand_ins
+        if not stand_ins:
+            return []
         return [
             name
-            for name, binding in (table.bindings.items() if stand_ins else ())
+            for name, binding in table.bindings.items()
             if results.is_users(name)
             and any(tracked.address in stand_ins for tracked in table.closure(binding.refs))
         ]

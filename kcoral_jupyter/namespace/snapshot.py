@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kcoral_jupyter.namespace.budgets import HASHED_PER_COST, ITEM_COST
+from kcoral_jupyter.namespace.identity import PreviousNumbering, TableNumbering
 from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem, TrackedObject
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import diagnose
@@ -12,7 +13,6 @@ from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.memory import Memory
 from kcoral_jupyter.values.pickling import ObjectPickler, Pickled
 from kcoral_jupyter.values.problems import NO_PROBLEM, Unsendable
-from kcoral_jupyter.values.registry import CONTAINERS
 
 
 @dataclass(slots=True)
@@ -60,35 +60,6 @@ class Snapshot:
             item.size = max(item.size, self.size)
 
 
-class _TableNumbering:
-    """Gives identity to what has it, and to what walks have found to want it."""
-
-    def __init__(self, table: Table) -> None:
-        self.has_containers = False
-        self.wanted: dict[int, object] = {}
-        self._table = table
-
-    def number(self, obj: object, *, insist: bool = False) -> int | None:
-        tracked = self._table.by_address.get(id(obj))
-        if tracked is None and (insist or id(obj) in self.wanted):
-            tracked = self._table.add(obj, SyncStatus.PRIVATE)
-            self.wanted[id(obj)] = obj  # A `__reduce__` may have made it just now.
-        return tracked.key if tracked else None
-
-
-class _PreviousNumbering(_TableNumbering):
-    """Gives identity to just what had it in an item's last pickle, whatever has gained it since."""
-
-    def __init__(self, table: Table, item: TrackedItem) -> None:
-        super().__init__(table)
-        targets = {ref: table.target(table.objects[ref]) for ref in item.refs}
-        self._known = {id(target): ref for ref, target in targets.items()}
-        self.has_containers = any(type(target) in CONTAINERS for target in targets.values())
-
-    def number(self, obj: object, *, insist: bool = False) -> int | None:
-        return self._known.get(id(obj), -1 if insist else None)
-
-
 class Snapshotter:
     """Takes snapshots for one operation, during which no user code runs.
 
@@ -96,11 +67,11 @@ class Snapshotter:
     """
 
     def __init__(
-        self, context: Context, table: Table, numbering: _TableNumbering | None = None
+        self, context: Context, table: Table, numbering: TableNumbering | None = None
     ) -> None:
         self._context = context
         self._table = table
-        self._numbering = numbering or _TableNumbering(table)
+        self._numbering = numbering or TableNumbering(table)
         self._pickler = ObjectPickler(context, self._numbering)
         self._taken: dict[TrackedItem, Snapshot] = {}
 
@@ -110,7 +81,7 @@ class Snapshotter:
         self._numbering.has_containers |= walk.has_containers
 
     def scan(self, items: Iterable[TrackedItem]) -> None:
-        """Learn what these hold themselves, short of other known objects."""
+        """Find which parts of some items need identity, without entering other tracked objects."""
         self.learn(Walk(self._context, self._table, through=frozenset()).from_items(list(items)))
 
     def take(self, item: TrackedItem, limit: float = float("inf")) -> Snapshot:
@@ -132,7 +103,7 @@ class Snapshotter:
         return item.has_unshared_parts or SyncStatus.PRIVATE in statuses or self._differs(snapshot)
 
     def has_drifted(self, item: TrackedItem) -> bool:
-        """As `is_changed`, but device memory and pickles that vary count as unchanged."""
+        """Whether an item has certainly changed. Device memory and unstable pickles have not."""
         if isinstance(item, TrackedObject) and self._device(item):
             return False
         try:
@@ -197,4 +168,4 @@ def has_drifted(context: Context, table: Table, item: TrackedItem) -> bool:
     """Whether something changed this side's copy while it was the other side's turn."""
     if item.digest is None or not all(ref in table.objects for ref in item.refs):
         return False
-    return Snapshotter(context, table, _PreviousNumbering(table, item)).has_drifted(item)
+    return Snapshotter(context, table, PreviousNumbering(table, item)).has_drifted(item)

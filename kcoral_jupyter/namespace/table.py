@@ -71,11 +71,11 @@ class TrackedItem:
     problem: Problem = NO_PROBLEM
     """Why the item could not be sent or rebuilt."""
     conflict: bool = False
-    """Whether both sides have changed it."""
+    """Whether both sides have changed the item."""
     possibly_changed: bool = False
     """Whether the item is AHEAD or STALE only on suspicion, so that the copies may still agree."""
     has_unshared_parts: bool = False
-    """Whether its baseline gives identity to a part that the other side's copy holds without."""
+    """Whether the baseline gives identity to a part that the other side's copy holds without."""
     cost: int = 0
     """Roughly the time that a comparison with the baseline takes, in the unit of `budgets`."""
 
@@ -115,11 +115,11 @@ class TrackedObject(TrackedItem):
     address: int = 0
     ref: weakref.ref[Any] | None = None
     make_digest: int | None = None
-    """The digest of the pickle that makes it, without the one that fills it."""
+    """The digest of the pickle that makes the object, without the pickle that fills it."""
     hashes: list[int] | None = None
-    """The digests of its memory's chunks."""
+    """The digests of the chunks of the object's memory."""
     is_unfilled: bool = False
-    """Whether it was made here and could not be filled, so that it never had a true value."""
+    """Whether the object was made here and could not be filled, and so never had a true value."""
 
     @property
     def holds_peer_memory(self) -> bool:
@@ -159,7 +159,7 @@ class Table:
         return self.bindings.get(key) if isinstance(key, str) else self.objects.get(key)
 
     def get_all(self, keys: Iterable[Key]) -> Iterator[TrackedItem]:
-        """The entries for these keys, leaving out those that have none."""
+        """Yield the entry for each key that has one."""
         return filter(None, map(self.get, keys))
 
     def all_items(self) -> list[TrackedItem]:
@@ -323,7 +323,7 @@ class Table:
             item.has_unshared_parts = SyncStatus.PRIVATE in statuses
 
     def targets(self, numbers: Iterable[int]) -> dict[int, Any]:
-        """The objects that are still alive, of those with these numbers."""
+        """Return, by number, each of the numbered objects that is still alive."""
         return {n: self.target(tracked) for n in list(numbers) if (tracked := self.objects.get(n))}
 
     def shared_classes(self) -> dict[int, Any]:
@@ -334,7 +334,7 @@ class Table:
         return {n: obj for n, obj in self.targets(known).items() if issubclass(type(obj), type)}
 
     def keep_for_peer(self, candidates: dict[int, Any], only_weakly_known: bool) -> None:
-        """Of these, keep what has no owner left here, for as long as the other side has it."""
+        """Keep alive each candidate with no owner left here, for as long as the peer has a copy."""
         candidates.update(self.kept_for_peer)
         self.kept_for_peer.clear()
         for number, count in zip(list(candidates), refcounts(candidates), strict=True):
@@ -346,7 +346,7 @@ class Table:
         candidates.clear()
 
     def closure(self, numbers: Iterable[int], most: int = sys.maxsize) -> list[TrackedObject]:
-        """The entries that these led to when they were last pickled, or `most` of them."""
+        """Return the numbered entries and all that their baselines lead to, `most` at most."""
         seen: set[TrackedObject] = set()
         pending = list(numbers)
         while pending and len(seen) < most:

@@ -32,7 +32,7 @@ class ThreadWatch:
         self._reached: list[Key] = []
 
     def check(self) -> Reach | None:
-        """Have the next hand-over compare what threads use. Returns the reach of those that run."""
+        """Have the next hand-over compare what threads use. Returns their write set, if any run."""
         replica = self._replica
         usage = running_code.find(replica.context)
         if self._reached:

@@ -1,8 +1,31 @@
-"""Find what some names can reach, and which of it needs identity.
+"""The walk: find what some names can reach, and which of those objects need identity.
 
-An object needs identity only where that can be observed: it is mutable, and more than one thing
-refers to it. Reference counts tell, without a look at the rest of the namespace. The walk goes a
-level at a time, so that the lists and dicts with one referrer each are opened in a single call.
+Before a cell runs, all that the cell could read must be current. Afterwards, all that it could
+have changed must be compared. The names in the cell do not tell:
+
+    def step(): opt.step()          # an earlier cell
+    step()                          # this one names neither `opt` nor the model that it changes
+
+Pickling the names to find out would copy every byte, fail at the first lock, and miss what code
+can reach but pickles leave out, such as a function's globals. So a walk follows references: a
+codec's `parts` and `reaches`, and from a function's bytecode to the globals that it may use. It
+stops at what the peer can import, and at stale objects, whose references are out of date too.
+
+The walk also decides on `identity`, which an object needs only if it is mutable and has a second
+referrer. That referrer may be anywhere in the process, and no search could be afforded. The
+reference count tells at once. The walk goes a level at a time, so that the counts of a whole level
+are read in one call, and the lists and dicts with one referrer each are opened in another.
+
+Invariants:
+
+- A doubt counts as "reached" and as "shared". That costs time, where the opposite mistake would be
+  a wrong answer.
+- While counts are read, the level is the walk's only reference to each new object. A stray one, in
+  a local variable or an earlier `Walk`, makes the object look shared. Hence each `del walk`.
+- A walk changes no status.
+
+A `Walk` belongs to the thread that makes it. It uses its context's `scratch`, so a thread that
+does not have the turn passes `context.apart()`.
 """
 
 import gc
@@ -44,7 +67,9 @@ def _count_named(namespace: dict[str, Any], name: str) -> int:
     return sys.getrefcount(namespace[name])
 
 
-# What those two give for an object with no referrer but its holders, and one more.
+# The counts for an object that has exactly one referrer of the user's. They are measured, since
+# Python's releases differ in how many references a call holds. A named value has one more than
+# the probe for `NameTracker`'s copy of the namespace, and a part has one more for its owner.
 _ONE_OWNER = _counts([[]])[0] + 1
 _ONE_NAME = _count_named({"": []}, "") + 1
 
@@ -59,7 +84,7 @@ class Walk:
     """Which tracked objects to look inside."""
     _: KW_ONLY
     code: Mapping[str, CodeUsage] | None = None
-    """If given, functions lead to the globals that they use. It has the cell's own definitions."""
+    """The cell's own definitions. Unless this is None, a function leads to its globals."""
     follow_reach: bool = False
     """Whether to go also where code can reach but pickles do not."""
     limit: int | None = None
@@ -109,12 +134,14 @@ class Walk:
                 self._from_name(name)
                 if self.count - before > self.large:
                     self.large_names.add(name)
-            if not pending:
-                self._follow_weak() if self._weak else self._follow_recorded()
+            if not pending and self._weak:
+                self._follow_weak()
+            elif not pending:
+                self._follow_recorded()
         return self
 
     def from_items(self, items: Sequence[TrackedItem]) -> "Walk":
-        """Walk from these names, and from inside these objects whatever their status."""
+        """Walk from some names, and from inside some objects whatever their status."""
         level: list[Any] = []
         for tracked in (item for item in items if isinstance(item, TrackedObject)):
             if (obj := self.table.target(tracked)) is not None and id(obj) not in self._seen:
@@ -168,7 +195,8 @@ class Walk:
 
     def _follow_weak(self) -> None:
         """Follow weak references. They come last, to tell which objects nothing else leads to."""
-        targets, self._weak = self._weak, []
+        targets = self._weak
+        self._weak = []
         self._strong = False
         self._traverse([], targets)
         objects = filter(None, (self.table.by_address.get(id(each)) for each in targets))
@@ -177,32 +205,36 @@ class Walk:
 
     def _follow_recorded(self) -> None:
         """Visit the objects that earlier pickles referred to, and that the walk has not met."""
-        numbers, self._recorded = self._recorded, []
+        numbers = self._recorded
+        self._recorded = []
         objects = map(self.table.objects.get, numbers)
         self._traverse([], [self.table.target(t) for t in objects if t and t not in self.known])
 
     def _traverse(self, level: list[Any], shared: list[Any]) -> None:
-        """Visit all that these lead to. `level` must be the only list of ours with its objects."""
+        """Visit all that two lists lead to. No other list of ours may hold `level`'s objects."""
         # A piece that has been pickled may look twice as deep, as each instance has a dict then.
         deepest = _MAX_DEPTH if self.through else 2 * _MAX_DEPTH + 2
         for depth in itertools.count(1):
             if not (level or shared):
                 return
             if depth % deepest == 0:  # Pickle recurses, so a long chain must go in pieces.
-                level, shared = [], level + shared
+                shared = level + shared
+                level = []
             self.count += len(level) + len(shared)
             if self.gave_up:
                 return
             self._note_atoms(level)
             level[:] = [obj for obj in level if type(obj) not in ATOMS]
             if len(self.wanted) + len(level) < self.shared:
-                level, shared = [], level + shared
+                shared = level + shared
+                level = []
             level, shared = self._next_level(level, shared)
 
     def _next_level(self, level: list[Any], shared: list[Any]) -> tuple[list[Any], list[Any]]:
         plain: list[Any] = []
         inner: list[Any] = []
         inner_shared: list[Any] = []
+        # With one referrer, an object can be met only once, so it needs no entry in `_seen`.
         for obj, count in zip(level, _counts(level), strict=True):
             if count <= _ONE_OWNER and type(obj) in _PLAIN:
                 plain.append(obj)
@@ -260,7 +292,7 @@ class Walk:
         is_shared |= codec.identity is Identity.ALWAYS or weakref.getweakrefcount(obj) > 0
         if is_shared or tracked:
             self._seen[address] = obj
-            if reference := codec.reference(obj, self.context):
+            if reference := codec.reference(obj, self.context):  # The peer has its own.
                 self.usage.modules.update(home for home in reference.args[:1] if type(home) is str)
                 inner_shared += (each for each in reference.args if isinstance(each, type | tuple))
                 return []
@@ -269,7 +301,8 @@ class Walk:
                 self._weak.append(target)
             elif issubclass(cls, PurePath) and self.follow_reach:
                 self.usage.texts.add(obj.as_posix())
-            if is_shared:  # t = ([],); u = t
+            # A shared tuple needs no identity, but shares its items: t = ([],); u = t
+            if is_shared:
                 inner_shared += self._inside(obj, codec, None)
                 return []
         elif tracked or is_shared:

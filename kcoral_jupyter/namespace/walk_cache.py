@@ -68,24 +68,26 @@ class WalkCache:
             texts=set(),
             mentions=set(),
         )
-        for name in () if walk.stale else walk.large_names:
-            found = CodeUsage(
-                texts=usage.texts - cell.texts, mentions=usage.mentions - cell.mentions
-            )
-            self._summaries[name] = _Summary(self._table.bindings[name], found)
+        if not walk.stale:  # Otherwise the walk has stopped short.
+            for name in walk.large_names:
+                texts = usage.texts - cell.texts
+                found = CodeUsage(texts=texts, mentions=usage.mentions - cell.mentions)
+                self._summaries[name] = _Summary(self._table.bindings[name], found)
         for summary in self._summaries.values():
             summary.usage.absorb(lasting)
 
     def note_synced(self, keys: Iterable[Key]) -> None:
         """Record that these objects may be shared or stale now."""
-        numbers = {key for key in keys if isinstance(key, int)} if self._summaries else set()
-        for name, summary in list(self._summaries.items()) if numbers else ():
+        if not self._summaries:
+            return
+        numbers = {key for key in keys if isinstance(key, int)}
+        for name, summary in list(self._summaries.items()):
             summary.numbers |= numbers
             if len(summary.numbers) > _MOST_OBJECTS:
                 del self._summaries[name]
 
     def drop(self, keys: Iterable[Key]) -> None:
-        """Have the names among these walked again."""
+        """Have each name among `keys` walked again."""
         for name in self._summaries.keys() & keys:
             del self._summaries[name]
 

@@ -1,4 +1,33 @@
-"""Make a class as its recorded statement did, for the libraries' hooks and not for the user's."""
+"""Class replay: make a class as its statement did, for the libraries' hooks and not for the user's.
+
+The notebook's classes cannot be imported, so the other side has to make them again:
+
+    class User(pydantic.BaseModel, Registered):     # Registered.__init_subclass__ is the user's,
+        age: int = Field(gt=0)                      # and appends the class to a list
+
+Copying the finished class's attributes onto an empty class is enough for a plain class, and is
+what `classes` does. Here it fails. pydantic's metaclass has taken `age` out of the body, built a
+validator in Rust, and would find nothing to work on in an empty class. Running the cell's source
+again fails too: the body's expressions may now give other values, and the user's hook would append
+the class a second time, to a list that already travels with the first entry.
+
+So `class_statements` records a statement's *evaluated* parts as it runs: the bases, the keywords,
+what the body assigned, and the libraries' decorators. Those travel as values. `replay` hands them
+to the nearest metaclass that is a library's, with the user's `__init_subclass__` hooks taken away,
+and applies the decorators. `classes` then sets whatever differs from the statement's `baseline`:
+later assignments, and the work of the user's hooks.
+
+Invariants:
+
+- The user's class body, metaclass and hooks run once, where the statement ran. Their effects
+  travel as values. A library's hooks run once on each side, since their effects cannot travel.
+- The parts are whole before the metaclass sees them (`needs_whole_arguments`), and a class is
+  replayed only once on a side. From then on it is filled in place, so `isinstance` stays true.
+- A replayed class has a recorded statement too, so it can go on to a later worker or a save.
+
+Replay runs on the thread that applies a delta. For that moment, the user's base classes lack their
+`__init_subclass__` on all threads.
+"""
 
 import contextlib
 import dataclasses
@@ -81,7 +110,7 @@ def replay(
     resolved = types.resolve_bases(bases)
     options = dict(keywords)
     meta = options.pop("metaclass", type)
-    for base in resolved:
+    for base in resolved:  # As Python does, take the most derived of all the metaclasses.
         meta = meta if issubclass(meta, type(base)) else type(base)
     make = functools.partial(create, meta, name, resolved, keywords=options, context=context)
     own_body = with_own_annotations(body)
@@ -107,6 +136,8 @@ def create(
     for key, value in body.items():
         namespace[key] = value
     with _without_subclass_hooks(bases, context):
+        # Calling `meta` would run the user's `__new__`. This runs the library's, and yet gives an
+        # instance of the user's metaclass.
         cls = maker.__new__(meta, name, bases, namespace, **keywords)
         if isinstance(cls, meta):
             maker.__init__(cls, name, bases, namespace, **keywords)
@@ -119,7 +150,7 @@ def library_metaclass(meta: type, context: Context | None) -> Any:
 
 
 def take_rank(cls: type, rank: tuple[int, int]) -> None:
-    """Put a class that has arrived in its place in `__subclasses__()`, by when it was defined."""
+    """Order an arrived class among its bases' `__subclasses__()` by the time of definition."""
     ranks = class_statements.ranks
     ranks[cls] = rank
     bases = (base for base in cls.__bases__ if base is not object)

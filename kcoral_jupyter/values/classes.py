@@ -41,7 +41,7 @@ _DATACLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 
 
 class Deleted:
-    """The value, as a class, of an attribute that a class's statement gave it and it has lost."""
+    """Stands for an attribute that a class's statement made, and that has been deleted since."""
 
 
 class ClassCodec(DefinitionCodec):
@@ -96,7 +96,8 @@ class ClassCodec(DefinitionCodec):
     def update_in_place(self, old: type, new: type) -> bool:
         if old.__bases__ != new.__bases__ or type(old) is not type(new):
             return False
-        old.__name__, old.__qualname__ = new.__name__, new.__qualname__
+        old.__name__ = new.__name__
+        old.__qualname__ = new.__qualname__
         return True
 
 
@@ -266,7 +267,8 @@ def _make_namedtuple(name: str, qualname: str, module: str, fields: Any, default
 
 def _make_typeddict(name: str, qualname: str, module: str) -> Any:
     cls = typing.cast(Any, typing.TypedDict)(name, {})
-    cls.__qualname__, cls.__module__ = qualname, module
+    cls.__qualname__ = qualname
+    cls.__module__ = module
     return cls
 
 

@@ -151,7 +151,7 @@ class Codec:
         return Reduction(make, args, instances.refill, content)
 
     def reduce_copy(self, obj: Any, context: Context) -> Reduction:
-        """As `reduce`, for an object without identity, whose pickle must carry its memory too."""
+        """How the peer rebuilds an `obj` without identity, whose pickle carries its memory too."""
         return self.reduce(obj, context)
 
     def memory(self, obj: Any, context: Context) -> Memory | None:

@@ -70,7 +70,9 @@ def _examine(cls: type, context: Context) -> ClassFacts:
     else:
         author = Author.LIBRARY if with_hooks or not is_readable else Author.NOBODY
     if author is Author.NOBODY and instances.native_base(cls) is object:
-        traps = {"__new__", "__getattr__", "__getattribute__", "__setattr__" * bool(fields)}
+        traps = {"__new__", "__getattr__", "__getattribute__"}
+        if fields:  # Pickle sets slots by `setattr`, and other attributes straight in `__dict__`.
+            traps.add("__setattr__")
         suffices = all(traps.isdisjoint(vars(each)) for each in users) and not _needs_arguments(cls)
     else:
         has_state = bool(cls.__dictoffset__ or fields)
@@ -128,15 +130,17 @@ class OwnPickle(NamedTuple):
                 dict.update(named, before)
 
     def makes_new(self, cls: type) -> bool:
-        """Whether it makes an instance of `cls`, as opposed to calling a function of its own."""
+        """Whether the pickle makes an instance of `cls`, and calls no function of the class."""
         return self.make is cls or any(self.make is vars(copyreg)[name] for name in _CONSTRUCTORS)
 
     def differences(self, attributes: dict[str, Any]) -> tuple[set[str], set[str]]:
-        """The attributes that it leaves out or blanks, and those that it has in another form."""
+        """Return the attributes that the pickle leaves out or blanks, and those that it alters."""
         state = self.content.state
         by_name: dict[Any, Any] = {}
-        for each in state if type(state) is tuple else [state]:
-            by_name |= each if isinstance(each, dict) else {}
+        halves = state if type(state) is tuple else [state]  # A pair has attributes and slots.
+        for half in halves:
+            if isinstance(half, dict):
+                by_name |= half
         left_out: set[str] = set()
         altered: set[str] = set()
         held = None
@@ -151,7 +155,7 @@ class OwnPickle(NamedTuple):
         return left_out, altered
 
     def extra_state(self, attributes: dict[str, Any]) -> Any:
-        """The part of its state that is not simply attributes."""
+        """The part of the pickled state that is not simply attributes."""
         state = self.content.state
         if isinstance(state, dict):
             state = {k: v for k, v in state.items() if attributes.get(k, _ABSENT) is not v}

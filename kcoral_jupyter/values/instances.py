@@ -73,7 +73,7 @@ def hides_dict(obj: object) -> bool:
 
 
 def referents(obj: object) -> list[Any]:
-    """As `gc.get_referents`, with a `__dict__` in place of its values if anything else has it."""
+    """Return what an object refers to. A shared `__dict__` is given in place of its values."""
     if not hides_dict(obj) or (named := attributes(obj)) is None:
         return gc.get_referents(obj)
     holder = [named]
@@ -183,7 +183,9 @@ def _set_state(obj: Any, state: Any) -> None:
 def _slots(obj: object) -> dict[str, Any]:
     found = {}
     for cls in type(obj).__mro__:
-        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+        if "__slots__" not in vars(cls):
+            continue
+        for name, member in vars(cls).items():
             if isinstance(member, types.MemberDescriptorType):
                 with contextlib.suppress(AttributeError):
                     found[name] = member.__get__(obj)
@@ -206,8 +208,8 @@ def _delete_missing(obj: Any, state: Any) -> None:
         return
     if not named.keys() <= incoming.keys():
         own = take_apart(obj)[2].state
-        for name in list(_split(own)[0]) if isinstance(own, dict | tuple) else ():
-            if name not in incoming:
+        if isinstance(own, dict | tuple):
+            for name in set(_split(own)[0]).difference(incoming):
                 named.pop(name, None)
     if list(named) != list(incoming) and named.keys() == incoming.keys():
         named.update([(name, named.pop(name)) for name in incoming])

@@ -31,7 +31,7 @@ def names(cls: type) -> tuple[str, ...]:
 
 
 def read(obj: Any, which: tuple[str, ...]) -> dict[str, Any]:
-    """Those of these attributes that hold a plain value."""
+    """Return each of the named attributes that holds a plain value."""
     found = {}
     for name in which:
         with contextlib.suppress(Exception):

@@ -55,7 +55,7 @@ class _Split(NamedTuple):
     """The attributes that travel beside `own`."""
     staying: dict[str, str]
     caches: Collection[str] = ()
-    """Those of `staying` that a mere read may make, so that a pickle must not mention them."""
+    """The staying attributes that a mere read may create, which a pickle must not mention."""
 
 
 def reduce(
@@ -242,7 +242,7 @@ def _report_left_behind(obj: Any, now: dict[str, Any], state: State, own: dict[s
 
 
 def _split_existing(obj: Any, attributes: dict[str, Any], context: Context) -> _Split:
-    """As `_split`. Hooks may fail on an object that is out of date, or not filled yet."""
+    """Split this side's copy, on which hooks may fail, as it is out of date or not filled yet."""
     with contextlib.suppress(Exception):
         if attributes:
             return _split(obj, attributes, Codecs()[type(obj)], context)

@@ -11,7 +11,7 @@ from kcoral_jupyter.values.context import Context
 
 @functools.cache
 def _installed() -> metadata.EntryPoints:
-    """Reading them takes some milliseconds, so it is done once. It imports none of them."""
+    """Read all entry points, and import none. That takes milliseconds, so it is done once."""
     return metadata.EntryPoints(e for each in metadata.distributions() for e in each.entry_points)
 
 

@@ -55,7 +55,9 @@ def fields(cls: type) -> Fields:
         found = {name: vars(BaseException)[name] for name in _ERROR_FIELDS}
     for base in reversed(cls.__mro__):
         is_builtin = base in _BASES and base not in _INIT_ARGUMENTS
-        for name, member in vars(base).items() if is_builtin or "__slots__" in vars(base) else ():
+        if not (is_builtin or "__slots__" in vars(base)):
+            continue
+        for name, member in vars(base).items():
             is_member = isinstance(member, types.MemberDescriptorType)
             if is_member and name != _CACHED_HASH and not (is_builtin and name in _NOT_FIELDS):
                 found[name] = member

@@ -21,10 +21,11 @@ def may_be_in(pieces: Iterable[Buffer]) -> bool:
 
 
 def number(value: float | str) -> int | None:
-    """A value's persistent id, or None if it is not one of these."""
-    for key, (module, name) in _PLACES.items() if value != value or value == _SUPPRESS else ():
-        if getattr(sys.modules.get(module), name, None) is value:
-            return key
+    """Return a value's persistent id, or None if the value is no singleton."""
+    if value != value or value == _SUPPRESS:  # Only a NaN differs from itself.
+        for key, (module, name) in _PLACES.items():
+            if getattr(sys.modules.get(module), name, None) is value:
+                return key
     return None
 
 

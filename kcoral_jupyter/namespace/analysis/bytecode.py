@@ -39,15 +39,15 @@ class CodeUsage:
     texts: set[str] = field(default_factory=set)
     """Strings that might be paths. What an f-string fills in is a `*`."""
     mentions: set[str] = field(default_factory=set)
-    """The words in its strings, which a library might take for names."""
+    """The words in the code's strings, which a library might take for names."""
     beginnings: set[str] = field(default_factory=set)
-    """It may read any name that begins with one of these."""
+    """Prefixes: the code may read any name that begins with one."""
     modules: set[str] = field(default_factory=set)
-    """The modules that it imports, and those that define the importable things in reach."""
+    """The modules that the code imports, and those that define the importable things in reach."""
     targets: set[Target] = field(default_factory=set)
-    """The attributes and items of globals that it assigns or deletes."""
+    """The attributes and items of globals that the code assigns or deletes."""
     everything: bool = False
-    """Whether it may read any name, as through `globals()`."""
+    """Whether the code may read any name, as through `globals()`."""
 
     def absorb(self, other: "CodeUsage", bound: Set[str] = frozenset()) -> None:
         """Add what `other` uses, except the old values of names that are `bound` by then."""
@@ -146,7 +146,8 @@ def _scan(code: CodeType, steps: list[dis.Instruction], usage: CodeUsage) -> Non
         chain = ()
         if op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             usage.writes.add(argument)
-            usage.names.update([argument] if op == "DELETE_GLOBAL" else [])
+            if op == "DELETE_GLOBAL":
+                usage.names.add(argument)
         elif op == "IMPORT_NAME":
             usage.everything |= argument == "__main__"
             usage.modules.add(argument)
@@ -161,7 +162,8 @@ def _scan(code: CodeType, steps: list[dis.Instruction], usage: CodeUsage) -> Non
             usage.texts.add(template := "".join(pieces[-argument:]))
             usage.beginnings.update(strings.beginnings(template))
     for constant in code.co_consts:
-        for text in constant if isinstance(constant, tuple) else [constant]:
+        candidates = constant if isinstance(constant, tuple) else [constant]
+        for text in candidates:
             if isinstance(text, str) and len(text) <= LONGEST_PATH:
                 usage.texts.add(text)
     if "get_ipython" in code.co_names:  # A magic, whose arguments are code in a string.

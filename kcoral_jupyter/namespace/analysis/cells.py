@@ -41,15 +41,15 @@ class CellUsage(CodeUsage):
     lists_names: bool = False
     """Whether the cell looks at which names exist, as `dir()` and `%reset` do."""
     runs_shell: bool = False
-    """Whether it has a shell command, whose use of files cannot be seen as it happens."""
+    """Whether the cell has a shell command, whose use of files no hook can see."""
     remote_values: set[str] = field(default_factory=set)
     """Each `%kcoral EXPRESSION` whose value is assigned."""
     names_in_code: set[str] = field(default_factory=set)
-    """The globals of the functions and generators that it makes, which may outlast it."""
+    """The globals of the cell's functions and generators, which may outlast the cell."""
     objects: list[Any] = field(default_factory=list)
-    """What it reaches other than by a name."""
+    """What the cell reaches other than by a name."""
     trees: list[ast.AST] = field(default_factory=list)
-    """Its syntax tree, and those of the code in its magics."""
+    """The syntax trees of the cell, and of the code in the cell's magics."""
 
 
 def of_cell(source: str, transform: Callable[[str], str]) -> CellUsage:
@@ -235,7 +235,8 @@ class _UsageVisitor(ast.NodeVisitor):
         self.visit(node.test)
         before = set(self._bound)
         self._visit(node.body)
-        in_body, self._bound = self._bound, before
+        in_body = self._bound
+        self._bound = before
         self._visit(node.orelse)
         self._bound &= in_body
 
@@ -303,7 +304,8 @@ class _UsageVisitor(ast.NodeVisitor):
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:
         self._visit(node.decorator_list, node.bases, node.keywords)
-        outer, self._in_class = self._in_class, True
+        outer = self._in_class
+        self._in_class = True
         known = dict(self.usage.defines)
         self._either(node.body)
         self._in_class = outer
@@ -343,7 +345,8 @@ class _UsageVisitor(ast.NodeVisitor):
         self.usage.lists_names |= name in _LIST_NAMES
         self.usage.runs_shell |= name in _RUN_SHELL
         self.usage.everything |= name == "whos" or (name == "run" and "-i" in line.split())
-        self.usage.deletes.update(IDENTIFIER.findall(line) if name == "xdel" else ())
+        if name == "xdel":
+            self.usage.deletes.update(IDENTIFIER.findall(line))
         if not name.startswith("kcoral_"):
             words = forms.shell_words(line if name == "writefile" else f"{line} {body}")
             self.usage.texts.update(

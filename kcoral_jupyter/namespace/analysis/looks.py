@@ -1,4 +1,4 @@
-"""Rewrite a local cell that only looks at a large value, so that it need not be fetched whole.
+"""Rewrite a local cell for a partial fetch, where the cell needs only a little of a large value.
 
     n = model.config.hidden_size * 2    becomes    n = __kcoral_part__(0) * 2
     print(model)                        becomes    __kcoral_show__(0)
@@ -45,7 +45,7 @@ class Display(NamedTuple):
     """How a cell shows values."""
 
     functions: Set[str]
-    """Those of `print`, `display`, `str` and `repr` that are still the built-in ones."""
+    """The names, of `print`, `display`, `str` and `repr`, that still mean the built-in."""
     shows_last: bool
     """Whether the value of a last expression is shown."""
     is_small: Callable[[str], bool]
@@ -53,7 +53,7 @@ class Display(NamedTuple):
 
 
 def rewrite(tree: ast.Module, large: Set[str], display: Display) -> Looks:
-    """Rewrite a cell in place, for those of the `large` names that it uses in no other way."""
+    """Rewrite a cell in place, for each `large` name that the cell only shows or reads part of."""
     shown = {node: names for node, names in _showing(tree, display) if names & large}
     shown = {n: names for n, names in shown.items() if all(map(display.is_small, names - large))}
     chains = {
@@ -135,7 +135,7 @@ def _key(node: ast.AST) -> str | int | None:
 
 
 def _showing(tree: ast.Module, display: Display) -> Iterator[tuple[ast.Expr, set[str]]]:
-    """The top-level statements that only show values, each with the names of those."""
+    """The top-level statements that only show values, each with the names that it shows."""
     functions = display.functions - set(_bound(tree))
     for statement in tree.body:
         match statement:

@@ -6,8 +6,11 @@ A sender counts nothing as delivered until the next delta from the other side ac
 a transfer that is given up halfway leaves both tables as they were.
 """
 
+from collections.abc import Iterable
+
 from msgspec import Struct, field
 
+from kcoral_jupyter.values import memory
 from kcoral_jupyter.values.problems import Cause, Problem
 from kcoral_jupyter.values.steps import Step
 
@@ -50,7 +53,11 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     chunks: list[int] | None = None
     """Which chunks of its memory follow, or None for all."""
     needs_whole_arguments: bool = False
-    """Whether it is made only once, and what it is made from must be filled first."""
+    """Whether the object is made only once, and its arguments must be filled first."""
+
+    def chunk_indices(self) -> Iterable[int]:
+        """The indices of the chunks of memory that follow."""
+        return memory.indices(self.nbytes or 0) if self.chunks is None else self.chunks
 
 
 class Manifest(Struct, omit_defaults=True):
@@ -67,7 +74,7 @@ class Manifest(Struct, omit_defaults=True):
     """Possibly changed items that a comparison has found unchanged. They need no record."""
     wanted: list[str | int] = []
     steps: list[Step] = []
-    """If any, only the part of the one `wanted` item that these lead to is asked for."""
+    """For a partial fetch, the steps from the one `wanted` item to the part that is asked for."""
     steps_taken: int = 0
     """How many of the steps that were asked for lead to the value of `PART`."""
     room: int = 0

@@ -114,6 +114,7 @@ class DeltaReader:
             if isinstance(key, str) if item is None else item.status is not SyncStatus.STALE:
                 del self._received[key]  # This side has moved on, and will say so.
         self._find_conflicts()
+        # Rebuilding a value may run code that reads a global, which a later record brings.
         too_early = [key for key in self._in_order() if not self._try(key, bind, may_wait=True)]
         waiting = None
         while too_early != waiting:  # A global that one needs may itself have needed another.
@@ -129,7 +130,7 @@ class DeltaReader:
         return done
 
     def _try(self, key: Key, bind: Callable[[str, Any], None], may_wait: bool) -> bool:
-        """Apply a record, or note why it failed. False if it uses a global that may yet come."""
+        """Apply a record, or note the failure. Returns False if a needed global may yet come."""
         try:
             if key in self._failed:
                 raise Unusable(self._failed[key])
@@ -183,7 +184,7 @@ class DeltaReader:
                 target = self._memory(self._lookup(record.key))
             except (Exception, NotImported) as error:
                 self._failed[record.key] = explain(error)
-        for index in memory.indices(record.nbytes) if record.chunks is None else record.chunks:
+        for index in record.chunk_indices():
             start, stop = memory.span(index, record.nbytes)
             chunk = reader.read(stop - start)
             received.hashes[index] = memory.digest(chunk)
@@ -248,7 +249,7 @@ class DeltaReader:
             self._making.remove(number)
 
     def _lookup(self, number: int) -> Any:
-        """The object with this number, made from its record if it is new here."""
+        """Return the object with a number. A new object is made from its record first."""
         if number not in self._objects:
             if tracked := self._table.objects.get(number):
                 self._objects[number] = self._table.target(tracked)
@@ -258,6 +259,8 @@ class DeltaReader:
                 raise Unusable  # A patch for memory that died here in the meantime.
             else:
                 self._objects[number] = self._make(number)
+        # An empty object is enough for a pickle to refer to, and that is what allows cycles. But a
+        # metaclass reads its arguments at once.
         if number in self._received and number not in self._failed and self._must_be_whole():
             with contextlib.suppress(_Cycle):  # Such as a method's `__class__` cell.
                 self._complete(number)
@@ -290,7 +293,7 @@ class DeltaReader:
             raise Unusable
         try:
             bind(binding.key, self._load(binding.key, 0))
-        except NotImported:
+        except NotImported:  # Keep the pickle, and import only if a cell reads the name.
             if received.record.refs:
                 raise
             data, buffers = received.pickles[0]
@@ -303,6 +306,8 @@ class DeltaReader:
         obj = self._lookup(number)
         tracked = table.objects.get(number)
         record = received.record
+        # How the object is made has changed, as when an array is resized. Its aliases must still
+        # see the change, so the new object serves only as a pattern for the old one, if it can.
         if tracked and record.remade and not (record.needs_whole_arguments or number in self._new):
             new = self._make(number)
             if new is not obj and not self._codecs[type(obj)].update_in_place(obj, new):

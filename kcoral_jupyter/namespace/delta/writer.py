@@ -52,7 +52,7 @@ class Delta(Payload):
         return self._snapshots.keys()
 
     def include(self, keys: Iterable[Key]) -> None:
-        """Add these if the other side lacks them, with all that they need. Say which cannot go."""
+        """Add each item that the peer lacks, with all its parts, or note why it cannot go."""
         for key in keys:
             item = self._table.get(key)
             if item and item.status in UNSENT:
@@ -62,12 +62,12 @@ class Delta(Payload):
                     self.manifest.unsendable.append(Change.unsendable(key, why.problem))
 
     def include_reached(self, first: Iterable[Key], walk: Walk) -> None:
-        """Add these, and then all that a walk has met and the other side lacks."""
+        """Add the `first` items, and then all that a walk has met and the peer lacks."""
         ahead = [tracked.key for tracked in walk.known if tracked.status is SyncStatus.AHEAD]
         self.include(dict.fromkeys([*first, *sorted(walk.names), *ahead]))
 
     def confirm(self, items: list[TrackedItem]) -> list[TrackedItem]:
-        """Compare unchecked items, but not their parts. Returns those that go as unchanged."""
+        """Compare possibly changed items, but not their parts. Returns the unchanged items."""
         self.snapshotter.scan(items)
         for item in filter(self.snapshotter.is_changed, items):
             self._table.confirm_change(item)
@@ -102,7 +102,7 @@ class Delta(Payload):
                 self._add(item, self._gather(item, budget - self.size))
 
     def include_smallest(self, names: Iterable[str], budget: int) -> None:
-        """Add as many of these as fit the budget. Say which cannot go."""
+        """Add as many names as fit the budget, smallest first, and note why the rest cannot go."""
 
         def size(item: TrackedItem) -> int:
             return Walk(self._context, self._table, UNSENT).from_items([item]).size
@@ -167,9 +167,9 @@ class Delta(Payload):
             snapshot = self._snapshots[record.key]
             if snapshot.memory is None:
                 continue
-            every = memory.indices(snapshot.memory.nbytes)
-            hashes = snapshot.hashes = snapshot.hashes or [0] * len(every)
-            for index in every if record.chunks is None else record.chunks:
+            hashes = snapshot.hashes or [0] * len(memory.indices(snapshot.memory.nbytes))
+            snapshot.hashes = hashes
+            for index in record.chunk_indices():
                 chunk = snapshot.memory.chunk(index)
                 if not self._is_hashed:
                     hashes[index] = memory.digest(chunk)
@@ -261,6 +261,7 @@ class Delta(Payload):
         record = Record(item.key, sizes, snapshot.refs)
         if not isinstance(item, TrackedObject):
             return record
+        # An argument that the peer lacks will be a new object there, though its number is the same.
         made_from = (self._table.objects[ref].status for ref in snapshot.pickles[0].refs)
         record.remade = snapshot.make_digest != item.make_digest or SyncStatus.PRIVATE in made_from
         record.needs_whole_arguments = snapshot.needs_whole_arguments

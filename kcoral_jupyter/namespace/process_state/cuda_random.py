@@ -34,8 +34,9 @@ class _Restore:
 
     def __call__(self) -> None:
         generators = self.cuda.default_generators
-        for generator in generators if self.seed is not None else ():
-            generator.manual_seed(self.seed)
+        if self.seed is not None:
+            for generator in generators:
+                generator.manual_seed(self.seed)
         for index, (seed, offset) in self.states.items():
             if index is None or index < len(generators):
                 generator = generators[self.cuda.current_device() if index is None else index]
@@ -73,9 +74,11 @@ def _from_queue(cuda: Any) -> tuple[Any, States]:
     for queued in filter(None, tracker.get_calls()):
         call = queued[0]
         if isinstance(call, _Restore):
-            seed, states = call.seed, call.states
+            seed = call.seed
+            states = call.states
         elif queued is tracker.manual_seed_all_cb:
-            seed, states = _Seeding(call), {}
+            seed = _Seeding(call)
+            states = {}
         else:
             states = states | {None: (_Seeding(call), 0)}
     return seed, states

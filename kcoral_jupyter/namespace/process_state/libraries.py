@@ -40,7 +40,7 @@ class Accessors(NamedTuple):
     has_removals: bool = False
     """Whether a key that has gone is sent, as None."""
     is_edited_by_imports: bool = False
-    """Whether libraries change it as they are imported, which a notebook does only once."""
+    """Whether libraries change the state as they are imported, which a notebook does only once."""
     starts_from_environment: bool = False
     """Whether the notebook sends even what a fresh import gives."""
     is_removal_urgent: bool = False

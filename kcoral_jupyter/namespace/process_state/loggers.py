@@ -16,7 +16,7 @@ _OF_USERS = ("__main__", "logging.handlers")
 _LOGGER = "logger "
 _DEFAULT = (logging.NOTSET, True, False, ())
 _Handler = tuple[str, int, tuple[str | None, str | None, str] | None]
-"""Where it writes, its level, and its format, date format and style."""
+"""A handler's destination and level, and its format, date format and style."""
 _STYLES = {logging.PercentStyle: "%", logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
 
 

@@ -128,7 +128,7 @@ class _EditCheck(LocalHook):
 
 
 def _kernels(namespace: Scope) -> list[Any]:
-    """Those that names lead to, and the latest of each name that Triton itself knows."""
+    """Return the kernels that names lead to, and the latest of each name in Triton's registry."""
     jit = sys.modules.get("triton.runtime.jit")
     known = getattr(jit, "_triton_jit_function_registry", {})
     found = {}

@@ -14,7 +14,7 @@ _MOST_WRAPPERS = 5
 
 
 def find(module: nn.Module, step: Step, context: Context) -> Found | None:
-    """As `steps.stored`, with what torch's own `__getattr__` and `__getitem__` look up."""
+    """Take a step into a module, also through torch's own `__getattr__` and `__getitem__`."""
     if found := steps.stored(module, step):
         return found
     try:

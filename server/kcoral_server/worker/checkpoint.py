@@ -69,13 +69,13 @@ class Restored:
     warnings: list[str]
     header: Header = field(default_factory=Header)
     is_whole: bool = False
-    """Whether all that was in it has been read."""
+    """Whether the whole checkpoint has been read."""
     is_resumed: bool = False
     """Whether the table is as the notebook last knew it."""
     names: set[str] = field(default_factory=set)
-    """The user's variables that it had."""
+    """The user's variables that the checkpoint had."""
     passed_over: set[str] = field(default_factory=set)
-    """Those of them that a merge did not take, as they have other values here."""
+    """The saved variables that a merge did not take, as they have other values here."""
 
 
 class Checkpoint(Payload):

@@ -25,7 +25,8 @@ def answer(
     bind: Callable[[str, Any], None],
 ) -> tuple[Any, ...]:
     """The reply to a `Peek`, and its payload. While there are ranks, `in_rank` has the values."""
-    context, table = sync.context, sync.replica.table
+    context = sync.context
+    table = sync.replica.table
     given = load_given(b"".join(map(bytes, payload.rest())), context, table)
     value = (in_rank or functools.partial(evaluate, sync))(request.expression, given)
     if request.bind is None:

@@ -25,7 +25,9 @@ class MergedStream:
     def add(self, rank: int, text: str) -> None:
         if rank:
             *lines, rest = (self._unfinished.get(rank, "") + text).split("\n")
-            self._unfinished[rank] = _last_drawn(rest) + "\r" * rest.endswith("\r")
+            self._unfinished[rank] = _last_drawn(rest)
+            if rest.endswith("\r"):  # The next text is drawn over this.
+                self._unfinished[rank] += "\r"
             self._held += (f"[rank {rank}] {_last_drawn(line)}\n" for line in lines)
         elif text:
             self._write(text)
@@ -46,7 +48,9 @@ class MergedStream:
             self._release()
 
     def _release(self) -> None:
-        self._write("\n" * self._is_inside_line + "".join(self._held))
+        if self._is_inside_line:
+            self._held.insert(0, "\n")
+        self._write("".join(self._held))
         self._held.clear()
         self._held_until = math.inf
         self._is_inside_line = False

@@ -22,7 +22,7 @@ _POLL = 0.05
 _GRACE = 1.0
 """How long the other ranks have to stop. Their end frees a rank 0 that waits in a collective."""
 _GRACE_OF_RANK_0 = 2.5
-"""How long it has to take an interrupt, before it is killed. A `--timeout` allows us 3 s."""
+"""How long rank 0 has to take an interrupt, before it is killed. A `--timeout` allows us 3 s."""
 
 
 class RankDied(KCoralError):
@@ -34,11 +34,11 @@ class Processes:
 
     def __init__(self, display: Callable[..., None]) -> None:
         self.outcomes: dict[int, Outcome] = {}
-        """Of the ranks that have finished. With rank 0's, its results are in their file."""
+        """The finished ranks' outcomes. Once rank 0 is here, its results are in their file."""
         self.failure: Outcome | None = None
-        """Of the rank that failed first."""
+        """The outcome of the rank that failed first."""
         self.finished_first: list[int] = []
-        """The ranks that had finished before that."""
+        """The ranks that had finished before the first failure."""
         self.connections: list[Connection] = []
         self._display = display
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -52,7 +52,7 @@ class Processes:
         self._selector.register(self._mailbox, selectors.EVENT_READ)
         self._is_interrupted = False
         self._is_rank_0_ending = False
-        """Whether it is handling the user's interrupt or writing its results, however long."""
+        """Whether rank 0 is handling the user's interrupt or writing its results, however long."""
         self._stopped_at = math.inf
 
     def start(self, assignment: Assignment, port: int) -> None:

@@ -101,7 +101,8 @@ class Rank:
         os.killpg(0, signal.SIGKILL)
 
     def _peek(self, expression: str, data: bytes) -> bytes | KCoralError:
-        context, table = self._sync.context, self._sync.replica.table
+        context = self._sync.context
+        table = self._sync.replica.table
         try:
             value = peek.evaluate(self._sync, expression, peek.load_given(data, context, table))
             return peek.pickled(value, context, table.shared_classes()).data
@@ -109,7 +110,8 @@ class Rank:
             return KCoralError(describe(error))
 
     def _join_group(self) -> None:
-        rank, ranks = self._assignment.rank, self._assignment.ranks
+        rank = self._assignment.rank
+        ranks = self._assignment.ranks
         if self._assignment.has_gpu:
             torch.cuda.set_device(rank)
             self._sync.context.own_device = f"cuda:{rank}"
@@ -118,7 +120,8 @@ class Rank:
         torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
 
     def _take_inputs(self) -> None:
-        assignment, sync = self._assignment, self._sync
+        assignment = self._assignment
+        sync = self._sync
         namespace = self._shell.user_ns
         sync.context.keep_devices = True
         sync.context.mounts = assignment.mounts
@@ -168,7 +171,8 @@ class Rank:
         self._outcome.error = {"ename": kind.__name__, "evalue": str(error), "traceback": lines}
 
     def _hand_over(self) -> None:
-        namespace, replica = self._shell.user_ns, self._sync.replica
+        namespace = self._shell.user_ns
+        replica = self._sync.replica
         for name, value in list(namespace.items()):
             if isinstance(value, torch.nn.parallel.DistributedDataParallel):
                 namespace[name] = value.module
