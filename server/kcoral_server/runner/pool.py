@@ -66,8 +66,9 @@ class WorkerPool:
 
     def close(self) -> None:
         self._limit = 0
-        for spare in (*self._warm.values(), *self._fork_servers.values()):
-            spare.close()
+        for spares in (self._warm, self._fork_servers):
+            while spares:
+                spares.popitem()[1].close()
 
     def _can_fork(self, owner: str) -> bool:
         return owner in self._fork_servers and self._fork_servers[owner].is_free
