@@ -44,7 +44,7 @@ class Index:
         self._identities: dict[str, tuple[int, int] | None] = {}
         """The device and inode of each root and followed link, when it was last listed."""
         self._events: inotify.Inotify | None = None
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ImportError):
             self._events = inotify.Inotify(list(folder.roots.values()))
         for root in folder.roots:
             self._scan(root)

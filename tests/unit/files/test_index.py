@@ -1,6 +1,7 @@
 import os
 import random
 import shutil
+import sys
 
 import pytest
 
@@ -39,3 +40,17 @@ def test_every_change_is_found(seed, has_events, tmp_path, cleanup):
                 known[path] = index.stamps.get(path)
                 index.open(path if known[path] == FOLDER else "")
         assert {path: stamp for path, stamp in known.items() if stamp} == dict(folder.walk())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports changes")
+def test_linux_finds_a_change_without_looking_at_other_files(tmp_path, cleanup, monkeypatch):
+    for name in "ab":
+        (tmp_path / name).write_text("old")
+    index = cleanup(Index(folder := Folder(tmp_path)))
+    index.take_changes()
+    looked_at = []
+    stamp = folder.stamp
+    monkeypatch.setattr(folder, "stamp", lambda path: looked_at.append(path) or stamp(path))
+    (tmp_path / "a").write_text("newer")
+    index.refresh()
+    assert (index.take_changes(), looked_at) == ({"a"}, ["a"])
