@@ -56,7 +56,8 @@ class Timing:
 
     def _rows(self) -> list[list[str]]:
         times = {"median": self.median, "minimum": self.minimum, "spread": self.spread}
-        times |= {} if self.host is None else {"on the host": self.host}
+        if self.host is not None:
+            times["on the host"] = self.host
         return [
             ["function", *times, "runs"],
             [self.name, *map(duration, times.values()), f"{len(self.samples):,}"],

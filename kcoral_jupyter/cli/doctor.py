@@ -6,9 +6,10 @@ import signal
 import sys
 from typing import Any
 
+from kcoral_jupyter.cli import queries
 from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.syntax.options import add_home_option, duration
+from kcoral_jupyter.syntax.options import duration
 
 # This command, in this Python, whether or not it is on the PATH.
 _COMMAND = [sys.executable, "-c", "from kcoral_jupyter.cli import main; raise SystemExit(main())"]
@@ -16,11 +17,9 @@ _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIG
 
 
 def add_commands(commands: Any) -> None:
-    parser = commands.add_parser("doctor", help="check that notebooks work with a GPU")
-    parser.set_defaults(run=_doctor)
-    add = parser.add_argument
-    add("--url", help="the server; by default KCORAL_URL, else a temporary one on this machine")
-    add_home_option(parser)
+    summary = "check that notebooks work with a GPU"
+    otherwise = ", else a temporary one on this machine"
+    add = queries.add_command(commands, "doctor", _doctor, summary, otherwise).add_argument
     limit = "for each cell, apart from installations (2m)"
     add("--timeout", type=duration, default=120, metavar="TIME", help=limit)
 

@@ -19,10 +19,7 @@ from kcoral_jupyter.wire.rpc import RunTool
 
 def add_commands(commands: Any) -> None:
     def add(name: str, run: Any, summary: str) -> Any:
-        parser = commands.add_parser(name, help=summary)
-        parser.set_defaults(run=run)
-        parser.add_argument("--url", help="the server; by default KCORAL_URL")
-        options.add_home_option(parser)
+        parser = queries.add_command(commands, name, run, summary)
         if name != "submit":
             parser.add_argument("id", type=options.label, metavar="ID")
         return parser.add_argument

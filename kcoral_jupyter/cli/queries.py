@@ -19,12 +19,18 @@ from kcoral_jupyter.syntax import options
 from kcoral_jupyter.wire import admin
 
 
+def add_command(commands: Any, name: str, run: Any, summary: str, otherwise: str = "") -> Any:
+    """Add a command that reaches a server. `otherwise` says what serves if none is named."""
+    parser = commands.add_parser(name, help=summary)
+    parser.set_defaults(run=run)
+    parser.add_argument("--url", help=f"the server; by default KCORAL_URL{otherwise}")
+    options.add_home_option(parser)
+    return parser
+
+
 def add_commands(commands: Any) -> None:
-    def add(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
-        parser: argparse.ArgumentParser = commands.add_parser(name, help=summary)
-        parser.set_defaults(run=run)
-        parser.add_argument("--url", help="the server; by default KCORAL_URL, else local")
-        options.add_home_option(parser)
+    def add(name: str, run: Any, summary: str) -> Any:
+        parser = add_command(commands, name, run, summary, ", else local")
         parser.add_argument("--json", action="store_true", help="print JSON")
         return parser
 

@@ -41,7 +41,7 @@ _SET_BY_WORKER = ("CUDA_VISIBLE_DEVICES", "KCORAL_DIR")
 
 
 def split(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Our arguments, and the tool's. argparse would drop a `--` from among those."""
+    """Our arguments, and the tool's. argparse would drop a `--` from among the tool's."""
     if argv[:1] != ["run"] or "--" not in argv:
         return argv, []
     at = argv.index("--")
@@ -85,7 +85,7 @@ def add_commands(commands: Any) -> None:
         )
         add("--url", help="the server; by default KCORAL_URL, else local")
         add("--host", help="the server's machine, in place of KCORAL_URL (127.0.0.1)")
-        add("--port", type=within(1, 65535), help="the server's port, likewise (8000)")
+        add("--port", type=options.port, help="the server's port, likewise (8000)")
         options.add_home_option(parser)
 
 
@@ -104,17 +104,12 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
     run = tools.ToolRun(request, args.out, args.timeout or DEFAULT_TIMEOUT, args.output_limit_bytes)
     # Leave in good order, or the tool would hold the GPU until the server misses us.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with contextlib.closing(launcher_for(url, Terminal())) as launcher:
-            if not args.detach:
-                return run.run(launcher, payloads)
-            job = StoredJob(request, args.timeout)
-            print(
-                detached.submit(launcher, job, payloads, options.resources(args), args.name or "")
-            )
-            return 0
-    except BrokenPipeError:  # As after `| head`.
-        return 141
+    with contextlib.closing(launcher_for(url, Terminal())) as launcher:
+        if not args.detach:
+            return run.run(launcher, payloads)
+        job = StoredJob(request, args.timeout)
+        print(detached.submit(launcher, job, payloads, options.resources(args), args.name or ""))
+        return 0
 
 
 def _check_options(args: argparse.Namespace) -> None:

@@ -47,7 +47,8 @@ class LiveBanner:
         """Whether to read the GPUs now: every few seconds of a cell, and once after a long one."""
         if not (is_cell_running and self._facts and self._facts.load.gauges):
             self._next_reading = math.inf
-            had_read, self._has_read = self._has_read, False
+            had_read = self._has_read
+            self._has_read = False
             return had_read
         if is_due := now >= self._next_reading:
             self._has_read = True

@@ -39,9 +39,9 @@ def listing(project: LocalProject, words: list[str]) -> Notice:
     if (more := len(numbered) - _MOST_ROWS) > 0:
         how = f"For the {more:,} older ones, run `%kcoral_trash list PATH`. {how}"
     footer = notices.quiet(f"{how}\n{summary}")
-    cells = [list(map(notices.plain, row)) for row in rows]
-    table = f'<div style="{notices.FONT}">{notices.grid(cells, [1, 2], "row")}</div>'
-    return Notice(f"{notices.columns(rows, '')}\n{footer.text}", table + footer.html)
+    table = notices.table(rows, right=[1, 2])
+    html = f'<div style="{notices.FONT}">{table.html}</div>{footer.html}'
+    return Notice(f"{table.text}\n{footer.text}", html)
 
 
 def restore(project: LocalProject, words: list[str], version: int) -> Notice:

@@ -18,6 +18,7 @@ _NO_NVCC = (
     "A cell with `main`, host code or host headers needs nvcc, and the worker has none. "
     "Install the CUDA Toolkit there, and put nvcc on the server's PATH or set CUDA_HOME."
 )
+# NVRTC has one status for every error in the source, so only its log tells host code.
 _NEEDS_HOST_COMPILER = re.compile(
     r'JIT mode|open source file|identifier "(INFINITY|NAN|M_\w+|U?INT_M..)" is undefined'
 )
@@ -72,8 +73,8 @@ class Nvrtc:
             message = readable(str(error).split("compilation log:", 1)[-1])
             if "--gpu-architecture" in message:
                 raise CompileError(f"The worker's NVRTC cannot compile for {arch}.") from None
-            needs_nvcc = _NEEDS_HOST_COMPILER.search(message)
-            raise (NeedsNvcc if needs_nvcc else CompileError)(f"\n{message}") from None
+            failure = NeedsNvcc if _NEEDS_HOST_COMPILER.search(message) else CompileError
+            raise failure(f"\n{message}") from None
         return Compiled(bytes(cubin), b"", readable(log.getvalue()))
 
 
@@ -112,5 +113,5 @@ class Nvcc:
                 raise CompileError(f"\n{log}")
             if not self._links:
                 return Compiled(target.read_bytes(), b"", log)
-            kept = sorted(Path(folder).glob("cell*.cubin")) if arch else []
-            return Compiled(kept[0].read_bytes() if kept else b"", target.read_bytes(), log)
+            cubin = min(Path(folder).glob("cell*.cubin"), default=None)
+            return Compiled(cubin.read_bytes() if arch and cubin else b"", target.read_bytes(), log)

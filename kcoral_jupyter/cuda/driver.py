@@ -1,9 +1,10 @@
 """Load a cubin and launch from it, with the driver's own library, so that no extra is needed."""
 
+import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_char_p, c_int, c_uint, c_void_p
 from typing import Any, NamedTuple
 
@@ -45,30 +46,26 @@ def launch(
     # The driver copies the arguments before it returns.
     pointers = (c_char_p * len(arguments))(*arguments)
     sizes = map(c_uint, (*geometry.grid, *geometry.block, geometry.shared))
-    _call("cuCtxPushCurrent_v2", _context(device))
-    try:
+    with _made_current(device):
         function = _function(cubin, symbol, device)
         if geometry.shared > _shared_limits.get(function.value, 0):  # Past 48 KiB one must ask.
             _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, geometry.shared)
             _shared_limits[function.value] = geometry.shared
         _call("cuLaunchKernel", function, *sizes, c_void_p(stream), pointers, None)
-    finally:
-        _library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
 def synchronize() -> None:
     """Wait on each device that any library has started, and start none."""
     for device in started():
-        _call("cuCtxPushCurrent_v2", _context(device))
-        try:
+        with _made_current(device):
             _call("cuCtxSynchronize")
-        finally:
-            _library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
 def failed_launch() -> str:
     """The CUDA runtime's last error, or "". A `<<<…>>>` that could not start shows only there."""
-    for runtime in filter(None, map(_if_loaded, _RUNTIMES)) if started() else ():
+    if not started():  # Asking the runtime would start it.
+        return ""
+    for runtime in filter(None, map(_if_loaded, _RUNTIMES)):
         if status := runtime.cudaGetLastError():
             runtime.cudaGetErrorString.restype = c_char_p
             return str(runtime.cudaGetErrorString(status).decode())
@@ -92,6 +89,15 @@ def _if_loaded(name: str) -> ctypes.CDLL | None:
         return ctypes.CDLL(name, os.RTLD_NOLOAD)
     except OSError:
         return None
+
+
+@contextlib.contextmanager
+def _made_current(device: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _context(device))
+    try:
+        yield
+    finally:
+        _library().cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
 @functools.cache

@@ -24,7 +24,7 @@ class Notice:
     banner_id: str = ""
     """For a session's banner, the `display_id` by which it is kept up to date."""
     is_installing: bool = False
-    """Whether it shows an installation, for which time limits stand still until it is replaced."""
+    """Whether the notice shows an installation. Time limits stand still until it is replaced."""
 
     def content(self, display_id: str | None = None) -> dict[str, Any]:
         """The content of a `display_data` message."""
@@ -111,6 +111,12 @@ def grid(
     return f'<div style="{layout};column-gap:16px">{"".join(cells)}</div>'
 
 
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), indent: str = "") -> Notice:
+    """Rows of plain text, of which the first is the heading, in both forms."""
+    cells = [list(map(plain, row)) for row in rows]
+    return Notice(columns(rows, indent), grid(cells, right, labels="row"))
+
+
 def columns(rows: Sequence[Sequence[str]], indent: str = "  ") -> str:
     """Lay out rows of plain text in aligned columns."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -124,6 +130,6 @@ def plain(text: str) -> str:
 
 
 def marked_up(text: str) -> str:
-    """As `plain`, with what is in backticks set as code."""
+    """Our own text as HTML, with what is in backticks set as code."""
     parts = map(plain, text.split("`"))
     return "".join(f"<code>{part}</code>" if i % 2 else part for i, part in enumerate(parts))

@@ -41,7 +41,10 @@ def image(plane: Array) -> Picture:
     colours = _GREYS if plane.ndim == 3 else _RISING
     if plane.ndim == 3 and low >= 0 and high <= 255:
         low = Fraction(0)
-        high = Fraction(1 if high <= 1 else 255 if high > 32 else high)
+        if high <= 1:
+            high = Fraction(1)
+        elif high > 32:  # Bytes, though none of them need be the brightest.
+            high = Fraction(255)
         share[is_finite] = finite / float(high)
     elif plane.ndim == 2 and low < 0 < high:
         colours = _SIGNED

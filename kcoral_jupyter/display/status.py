@@ -6,18 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.display.notices import (
-    AMBER,
-    FAINT,
-    TEAL,
-    Notice,
-    boxed,
-    columns,
-    grid,
-    marked_up,
-    meter,
-    plain,
-)
+from kcoral_jupyter.display import notices
+from kcoral_jupyter.display.notices import AMBER, FAINT, TEAL, Notice, plain
 from kcoral_jupyter.wire.environment import Environment, release
 from kcoral_jupyter.wire.packets import Gauge, Usage, Welcome
 from kcoral_jupyter.wire.rpc import VariableInfo
@@ -73,15 +63,14 @@ def banner(
         rows.append(("Device", f"CPU. {welcome.warning}." if welcome.warning else "CPU", ""))
     elif welcome.warning:
         rows.append(("Warning", f"{welcome.warning}.", ""))
-    versions = [
-        f"{name} {packages[name]}{' (installed at first use)' * (name in facts.promised)}"
-        for name in _SHOWN_VERSIONS
-        if name in packages
-    ]
+    versions = [f"Python {facts.environment.python}"]
+    for name in filter(packages.__contains__, _SHOWN_VERSIONS):
+        when = " (installed at first use)" if name in facts.promised else ""
+        versions.append(f"{name} {packages[name]}{when}")
     name = f" ({welcome.name})" if welcome.name else ""
     ram = formatting.size(facts.load.worker_memory)
     rows += [
-        ("Versions", ", ".join([f"Python {facts.environment.python}", *versions]), ""),
+        ("Versions", ", ".join(versions), ""),
         ("Session", f"{welcome.session}{name}, {ram} of RAM in use", ""),
         ("Project", facts.project, ""),
         ("Round trip", f"{facts.round_trip * 1000:.1f} ms", ""),
@@ -91,22 +80,21 @@ def banner(
     if facts.background:
         rows.append(("Background", facts.background, ""))
     text, html = _title(facts)
-    text += f"\n{columns([row[:2] for row in rows])}"
-    html += grid([[label, rich or plain(words)] for label, words, rich in rows])
+    text += f"\n{notices.columns([row[:2] for row in rows])}"
+    html += notices.grid([[label, rich or plain(words)] for label, words, rich in rows])
     if names:
-        table = [["Name", "Type", "Size", "Where"], *names[:_MOST_NAMES]]
+        shown = [["Name", "Type", "Size", "Where"], *names[:_MOST_NAMES]]
         if len(names) > _MOST_NAMES:
-            table.append([f"and {len(names) - _MOST_NAMES:,} more", "", "", ""])
-        text += f"\n\n{columns(table)}"
-        listing = grid([list(map(plain, row)) for row in table], right=[2], labels="row")
-        html += f'<div style="margin-top:8px">{listing}</div>'
+            shown.append([f"and {len(names) - _MOST_NAMES:,} more", "", "", ""])
+        table = notices.table(shown, right=[2], indent="  ")
+        text += f"\n\n{table.text}"
+        html += f'<div style="margin-top:8px">{table.html}</div>'
     if differing:
-        table = [["Imported package", "Notebook", "Worker"], *differing]
+        table = notices.table([["Imported package", "Notebook", "Worker"], *differing], indent="  ")
         hint = "`%kcoral_install` gives the worker the notebook's versions."
-        text += f"\n\n{columns(table)}\n  {hint}"
-        listing = grid([list(map(plain, row)) for row in table], labels="row")
-        html += f'<div style="margin-top:8px">{listing}{marked_up(hint)}</div>'
-    return Notice(text, boxed(html, facts.link.value[2]))
+        text += f"\n\n{table.text}\n  {hint}"
+        html += f'<div style="margin-top:8px">{table.html}{notices.marked_up(hint)}</div>'
+    return Notice(text, notices.boxed(html, facts.link.value[2]))
 
 
 def _title(facts: Facts) -> tuple[str, str]:
@@ -116,21 +104,26 @@ def _title(facts: Facts) -> tuple[str, str]:
     clock = time.strftime("%H:%M", time.localtime(facts.since))
     when = time.strftime(f"at {clock} on %d %b", time.localtime(facts.since))
     html = f'<b>{plain(place)}</b><span style="margin-left:12px;opacity:.75">{past} {when}</span>'
-    html += _IF_FRESH % (time.time(), f"{present} since {clock}") if present else ""
+    if present:
+        html += _IF_FRESH % (time.time(), f"{present} since {clock}")
     if facts.link is Link.CONNECTED:
         return f"Connected to {place} {when}", html
-    return f"{place}: {past} {when}{'. Reconnecting…' * bool(present)}", html
+    if facts.link is Link.RECONNECTING:
+        when += ". Reconnecting…"
+    return f"{place}: {past} {when}", html
 
 
 def _gauge(model: str, gauge: Gauge, is_read: bool) -> tuple[str, str]:
-    """One GPU, as text and as HTML. Its readings are left out unless it `is_read`."""
+    """One GPU, as text and as HTML. Unless the GPU `is_read`, its readings are outdated."""
+    if not is_read:
+        return model, plain(model)
     memory = f"{formatting.size(gauge.used)} of {formatting.size(gauge.total)} in use"
     readings = [(memory, gauge.used / max(gauge.total, 1))]
     if gauge.utilisation is not None:
         readings.append((f"{gauge.utilisation}% busy", gauge.utilisation / 100))
-    readings = readings if is_read else []
     text = ", ".join([model, *(words for words, _ in readings)])
-    return text, " ".join([plain(model), *(meter(share, 60) + words for words, share in readings)])
+    meters = (notices.meter(share, 60) + words for words, share in readings)
+    return text, " ".join([plain(model), *meters])
 
 
 def name_rows(here: list[VariableInfo], there: list[VariableInfo]) -> list[list[str]]:
@@ -140,11 +133,12 @@ def name_rows(here: list[VariableInfo], there: list[VariableInfo]) -> list[list[
     rows = []
     for name in ours | theirs:
         local, remote = ours.get(name), theirs.get(name)
-        if local and remote:
-            newer = "worker" if local.outdated else "notebook" if remote.outdated else ""
-            where = f"both, newer in the {newer}" if newer else "both"
-        else:
+        if not (local and remote):
             where = "notebook" if local else "worker"
+        elif local.outdated:
+            where = "both, newer in the worker"
+        else:
+            where = "both, newer in the notebook" if remote.outdated else "both"
         newest = remote if remote and not remote.outdated else local or remote
         assert newest
         device = f" ({remote.device})" if remote and remote.device else ""

@@ -104,7 +104,10 @@ def _slabs(array: Any) -> Iterator[Any]:
     """Parts small enough that their temporaries cannot run the device out of memory."""
     rows = _SLAB // math.prod(array.shape[1:])
     for start in range(0, len(array), rows or 1):
-        yield from [array[start : start + rows]] if rows else _slabs(array[start])
+        if rows:
+            yield array[start : start + rows]
+        else:  # Even one row is too large.
+            yield from _slabs(array[start])
 
 
 def _add_statistics(summary: Summary, array: Any) -> None:
@@ -112,10 +115,11 @@ def _add_statistics(summary: Summary, array: Any) -> None:
     total = Fraction()
     count = 0
     is_integer = summary.sample.dtype.kind != "f"
+    figures = _integer_figures if is_integer else _float_figures
     for slab in _slabs(array):
         values = slab if is_integer else _finite_values(summary, slab)
         if size := math.prod(values.shape):
-            low, high, subtotal = (_integer_figures if is_integer else _float_figures)(values)
+            low, high, subtotal = figures(values)
             summary.low = min(summary.low, low)
             summary.high = max(summary.high, high)
             total += subtotal

@@ -92,7 +92,8 @@ def _run_check(notebook: Notebook, check: Check, first: list[str], timeout: floa
             return Row(check.name, Status.FAILED, f"{output.message}. {output.notice}")
         if output.error != expected:
             reason = f"{output.error}: {output.message}" if output.error else f"No {expected}."
-            reason = reason.removeprefix("AssertionError: ")
+            if output.error == AssertionError.__name__:  # The check's own words need no label.
+                reason = output.message
             return Row(check.name, Status.FAILED, reason, check.remedy)
         printed = output.printed.strip() or printed
     return Row(check.name, Status.PASSED, printed)

@@ -68,12 +68,14 @@ def in_command(words: list[str]) -> list[str]:
         if listing and not any(word.startswith(">") for word in command):
             if command[0] == "du" or {"-type", "-size"}.intersection(command):
                 found += command[1:]  # Only a file itself has its kind and size.
-            listing = f"**/{LISTING}" if any(re.match(r"-\w*R", w) for w in command) else listing
+            if any(re.match(r"-\w*R", word) for word in command):
+                listing = f"**/{LISTING}"
             operands = [word for word in command[1:] if not word.startswith("-")] or ["."]
             found += [f"{each.rstrip('/')}/{listing}" for each in operands]
         else:
             found += command
-            found += [] if {".", "./", "*"}.isdisjoint(command) else ["./*"]
+            if {".", "./", "*"}.intersection(command):
+                found.append("./*")
     return found
 
 

@@ -31,8 +31,9 @@ def levels(
     level = [""]
     for part in re.findall(r"^/[^/]+|[^/]+", pattern):
         if part == "**":
-            for folder in level:
-                level += children(folder) if len(level) < _MOST_VISITED else ()
+            for folder in level:  # The list grows as it is read, breadth first.
+                if len(level) < _MOST_VISITED:
+                    level += children(folder)
         else:
             level = [found for folder in level for found in _in(folder, part, children, exists)]
         yield list(level)
@@ -50,8 +51,9 @@ def _in(
 ) -> Iterable[str]:
     if exists(path := join(folder, part)):
         return [path]
-    inside = children(folder) if is_pattern(part) else ()
-    return (each for each in inside if fnmatch.fnmatchcase(each.rpartition("/")[2], part))
+    if not is_pattern(part):
+        return []
+    return (each for each in children(folder) if fnmatch.fnmatchcase(each.rpartition("/")[2], part))
 
 
 class PathSet:

@@ -109,17 +109,15 @@ class FilePayload(Payload):
 def pack_tree(
     root: Path, path: str = "", skip: str = "", left_out: list[str] | None = None
 ) -> FilePayload:
-    """A file or a folder under `root`, or all of `root`, as it goes to or from a tool.
+    """A file or a folder under `root`, or all of `root`, as a tool's input or output.
 
     `skip` and `left_out` are as for `paths.walk`.
     """
     folder = Folder(root)
-    found = [path] if path else []
+    found = [path]
     if not path or paths.locate(folder.root, path).is_dir():
-        found += [
-            paths.join(path, each) for each in sorted(paths.walk(root / path, skip, left_out))
-        ]
-    return FilePayload(folder, [folder.entry(each, with_digest=False) for each in found])
+        found += sorted(paths.join(path, each) for each in paths.walk(root / path, skip, left_out))
+    return FilePayload(folder, [folder.entry(each, with_digest=False) for each in found if each])
 
 
 def unpack_files(folder: Folder, reader: Reader) -> list[FileEntry]:

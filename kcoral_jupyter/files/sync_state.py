@@ -196,7 +196,9 @@ class SyncState:
         if path not in self._copy and path not in self._agreed:  # Most paths of a large project.
             self._set_action(path, Action.SEND if path in self.index.stamps else Action.AGREE)
             return
-        agreed, laptop, copy = self.agreed(path), self.laptop(path), self.copy(path)
+        agreed = self.agreed(path)
+        laptop = self.laptop(path)
+        copy = self.copy(path)
         if copy.moved_to and self._privacy.why_it_stays(copy.moved_to, is_folder=False):
             copy = replace(copy, moved_to=ELSEWHERE)
         action = decide(agreed, laptop, copy)
@@ -225,7 +227,10 @@ class SyncState:
             stays = self._privacy.why_it_stays(path, self.index.stamps.get(path) == FOLDER)
             is_absent = not stays or self.agreed(path).is_file
         if is_absent != (path in self.absent):
-            (self.absent.add if is_absent else self.absent.remove)(path)
+            if is_absent:
+                self.absent.add(path)
+            else:
+                self.absent.remove(path)
             if self.absent_changes is not None:
                 self.absent_changes[path] = is_absent
 

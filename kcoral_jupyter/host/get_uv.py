@@ -58,9 +58,8 @@ def dead_extra_indexes(variables: "dict[str, str]") -> "list[str]":
                 if error.code >= 500:
                     dead.append(url)
             except (OSError, HTTPException) as error:
-                if not isinstance(
-                    getattr(error, "reason", error), ssl.SSLError
-                ):  # uv may do better.
+                # uv may have a certificate that we lack.
+                if not isinstance(getattr(error, "reason", error), ssl.SSLError):
                     dead.append(url)
     return dead
 

@@ -29,6 +29,7 @@ from kcoral_jupyter.host.progress import lines_of
 from kcoral_jupyter.host.room import MAKE_ROOM
 
 _ANY_PYTHON = ">=3.10"
+# uv and pip give one exit status for every failure, so only their output tells the cause.
 _UNREACHABLE = re.compile("Failed to fetch|error sending request")
 _NO_ROOM = re.compile("No space left|quota exceeded", re.IGNORECASE)
 
@@ -67,10 +68,8 @@ def run_installer(
         except BaseException:
             process.kill()
             raise
-    if (
-        process.returncode == -signal.SIGINT
-        and threading.current_thread() is threading.main_thread()
-    ):
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if process.returncode == -signal.SIGINT and is_main_thread:
         raise KeyboardInterrupt  # It went to our whole process group, and we may have put ours off.
     if process.returncode < 0:
         raise HostError(f"The installer was ended by {signal.Signals(-process.returncode).name}.")
@@ -90,6 +89,13 @@ def remove_loose_bytecode(environment: Path) -> None:
     """
     for folder in environment.glob("lib/*/site-packages/__pycache__"):
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _store(path: Path, value: object) -> None:
+    """Write JSON whole or not at all."""
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(value))
+    draft.rename(path)
 
 
 def _has_locks(folder: Path) -> bool:
@@ -134,9 +140,7 @@ class PrivateEnv:
         return {}
 
     def finish(self, record: "dict[str, object]") -> None:
-        draft = self._record.with_suffix(".draft")
-        draft.write_text(json.dumps(record))
-        draft.rename(self._record)
+        _store(self._record, record)
 
     def installed(self) -> "dict[str, str]":
         """The packages that we have installed, by version. An unfinished one is left out."""
@@ -280,13 +284,12 @@ class PrivateEnv:
         self._pending.unlink()
 
     def _write_ledger(self, changes: "dict[str, list[str]]") -> None:
-        draft = self._ledger.with_suffix(".draft")
-        draft.write_text(json.dumps({**self._entries(), **changes}))
-        draft.rename(self._ledger)
+        _store(self._ledger, {**self._entries(), **changes})
 
     def _pip(self, verb: str, *arguments: str) -> None:
-        no_index = [] if has_index(uv_variables(self._index_options)) else ["--no-index"]
-        self._uv("pip", verb, "--python", self.python, *no_index, *arguments)
+        if not has_index(uv_variables(self._index_options)):
+            arguments = ("--no-index", *arguments)
+        self._uv("pip", verb, "--python", self.python, *arguments)
 
     def _uv(self, *arguments: str) -> None:
         variables = uv_variables(self._index_options)

@@ -113,9 +113,8 @@ def _update(env: PrivateEnv, laptop: "dict[str, Any]", may_wait: bool) -> None:
 
     def wanted() -> "dict[str, object]":
         """What an installation would now be asked for. Some of it may prove impossible."""
-        differing = {
-            n: versions[n] for n, at in env.installed().items() if versions.get(n, at) != at
-        }
+        present = env.installed().items()
+        differing = {name: versions[name] for name, at in present if versions.get(name, at) != at}
         return {"release": laptop["release"], "differing": differing}
 
     if env.record == wanted():
@@ -125,9 +124,9 @@ def _update(env: PrivateEnv, laptop: "dict[str, Any]", may_wait: bool) -> None:
     tell("progress", f"Making an environment in {env.path}")
     if not env.record:
         env.create(laptop["python"])
-    kept = [name for name in env.installed() if name in versions]
+    common = [name for name in env.installed() if name in versions]
     ours = f"kcoral-jupyter @ {_receive_wheel(env.path, laptop['release']).as_uri()}"
-    env.install(env.resolve([ours, "pip", *kept], versions, []), {}, [], [])
+    env.install(env.resolve([ours, "pip", *common], versions, []), {}, [], [])
     env.finish(wanted())
     tell("note", f"kcoral-jupyter was installed on the host, in {env.path}.")
 

@@ -151,16 +151,12 @@ def wheel(
 def _found_on_disk(package: metadata.Distribution) -> Iterator[tuple[str, str]]:
     """The path and place of each file, for a package that keeps no list of them."""
     for path, top in editable.module_places(package).items():
-        for place in _files_at(top):
-            yield (path / place.relative_to(top)).as_posix(), str(place)
-
-
-def _files_at(top: Path) -> Iterator[Path]:
-    if top.is_file():
-        yield top
-    for folder, below, names in os.walk(top):
-        below[:] = [each for each in below if not each.startswith((".", "__pycache__"))]
-        yield from (Path(folder, each) for each in names if not each.startswith("."))
+        if top.is_file():
+            yield path, str(top)
+        for folder, below, names in os.walk(top):
+            below[:] = [each for each in below if not each.startswith((".", "__pycache__"))]
+            for place in (Path(folder, each) for each in names if not each.startswith(".")):
+                yield (path / place.relative_to(top)).as_posix(), str(place)
 
 
 def _is_source(path: str) -> bool:

@@ -8,8 +8,6 @@ Such an installation lists only a hook, which each build backend writes in its o
 """
 
 import ast
-import contextlib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -26,8 +24,8 @@ _DECLARED = re.compile(r"^\s*(?:packages|only-include|includes)\s*=\s*\[([^]]*)"
 
 def is_editable(package: metadata.Distribution) -> bool:
     """Whether a package is imported straight from its source, where it may be edited."""
-    with contextlib.suppress(ValueError, KeyError):
-        return bool(json.loads(package.read_text("direct_url.json") or "")["dir_info"]["editable"])
+    if "editable" in (folder := installed.direct_url(package).get("dir_info", {})):
+        return bool(folder["editable"])
     return not package.read_text("RECORD") and installed.source_of(package) != Path()
 
 

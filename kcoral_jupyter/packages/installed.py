@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from kcoral_jupyter.host.indexes import normalized
@@ -83,13 +83,19 @@ def version_of(installed: metadata.Distribution) -> str:
     return dict(fields(installed))["Version"]
 
 
+def direct_url(installed: metadata.Distribution) -> dict[str, Any]:
+    """Where a package came from, as PEP 610 records it. It is empty for a package of an index."""
+    with contextlib.suppress(ValueError):
+        return dict(json.loads(installed.read_text("direct_url.json") or ""))
+    return {}
+
+
 def source_of(installed: metadata.Distribution) -> Path:
     """The folder that a package was installed from, or that holds its `.egg-info`, if any."""
-    with contextlib.suppress(ValueError, KeyError):
-        origin = json.loads(installed.read_text("direct_url.json") or "")
-        if "dir_info" in origin:
-            place = unquote(origin["url"]).removeprefix("file://")
-            return Path(place.removeprefix("/") if os.name == "nt" else place).resolve()
+    origin = direct_url(installed)
+    if "dir_info" in origin and "url" in origin:
+        place = unquote(origin["url"]).removeprefix("file://")
+        return Path(place.removeprefix("/") if os.name == "nt" else place).resolve()
     beside = Path(str(installed.locate_file("")))
     # The project may hold a whole environment.
     return Path() if beside.name.endswith("-packages") else beside.resolve()

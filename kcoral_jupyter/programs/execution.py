@@ -28,15 +28,15 @@ class _Capture:
     def __init__(self, limit: int) -> None:
         self.is_truncated = False
         self._limit = limit
-        self._kept = bytearray()
+        self._data = bytearray()
 
     def __str__(self) -> str:
-        return self._kept.decode(errors="ignore")  # The limit may have cut a character in two.
+        return self._data.decode(errors="ignore")  # The limit may have cut a character in two.
 
     def write(self, text: str) -> None:
         data = text.encode(errors="replace")
-        room = self._limit - len(self._kept)
-        self._kept += data[:room]
+        room = self._limit - len(self._data)
+        self._data += data[:room]
         self.is_truncated |= bool(self._limit) and len(data) > room
 
 
@@ -113,13 +113,16 @@ class Execution:
 
     def _error(self, fault: Fault) -> dict[str, Any]:
         instruction = self._instructions[fault.index]
-        access = {"cuda_call": fault.cuda_call, "location": fault.location}
-        return {
+        error = {
             "kind": fault.kind,
             "message": fault.message,
             "instruction_index": fault.index,
             "instruction_op": instruction["op"],
             "instruction_id": instruction.get("id"),
             "traceback": fault.traceback,
-            **({**access, "interfered_request_id": None} if fault.kind == "gpu_access" else {}),
         }
+        if fault.kind == "gpu_access":
+            error.update(
+                cuda_call=fault.cuda_call, location=fault.location, interfered_request_id=None
+            )
+        return error

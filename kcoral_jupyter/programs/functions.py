@@ -108,7 +108,8 @@ def _name_and_source(function: Any) -> tuple[str, str]:
         raise ValueError(f"A remote function cannot capture {names}. Pass it as an argument.")
     node.decorator_list = []
     node.returns = None
-    node.args.defaults, node.args.kw_defaults = [], [None for _ in node.args.kwonlyargs]
+    node.args.defaults = []
+    node.args.kw_defaults = [None for _ in node.args.kwonlyargs]
     for parameter in ast.walk(node.args):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None

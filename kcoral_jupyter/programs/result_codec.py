@@ -44,7 +44,8 @@ class ResultEncoder:
     def take(self) -> JsonWithBlobs:
         """The results that were added since the last call, as a payload."""
         payload = JsonWithBlobs(f"[{','.join(self._entries)}]", self._blobs)
-        self._entries, self._blobs = [], []
+        self._entries = []
+        self._blobs = []
         return payload
 
     def _encoded(self, value: Any, where: str) -> Any:

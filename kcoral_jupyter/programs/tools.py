@@ -26,7 +26,7 @@ def pack_inputs(sent: list[Path]) -> list[Payload]:
             if full.name in payloads:
                 raise UsageError(f"--send has two things named {full.name}. Rename one.")
             name = paths.normalised(full.name)
-            payloads[name] = pack_tree(full.parent, name, skip="__pycache__")
+            payloads[name] = pack_tree(full.parent, name, skip=paths.BYTECODE)
         except OSError as error:
             raise CannotMove(f"Cannot send {error.filename}: {error.strerror}.") from None
         except ValueError as error:

@@ -70,17 +70,12 @@ def _ranks(text: str) -> int:
     return int(text)
 
 
-def _port(text: str) -> int:
-    if not (text.strip().isdecimal() and 0 < int(text) < 1 << 16):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port, from 1 to 65535")
-    return int(text)
-
-
 def read_cell(line: str) -> argparse.Namespace:
     """The flags of `%%kcoral`, which must suit each other."""
     args = CELL.read(line)
     given = {f"--{name}" for name, value in vars(args).items() if value}
-    given |= set() if args.ranks is None else {"--ranks"}
+    if args.ranks is not None:  # `--ranks all` gives 0.
+        given.add("--ranks")
     for one, other in _EXCLUSIVE:
         if {one, other} <= given:
             CELL.error(f"{one} cannot be combined with {other}")
@@ -203,9 +198,9 @@ PEEK = Parser(
 )
 
 FORWARD = Parser("%kcoral_forward", "Reach a loopback port of the worker from this machine.")
-FORWARD.add_argument("port", type=_port, metavar="PORT", help="the worker's port")
+FORWARD.add_argument("port", type=options.port, metavar="PORT", help="the worker's port")
 FORWARD.add_argument(
-    "--local", type=_port, metavar="PORT", help="the port here; by default the same, if it is free"
+    "--local", type=options.port, metavar="PORT", help="the port here; by default the same, if free"
 )
 
 SEND = Parser("%kcoral_send", "Copy files and folders of the project to the worker.")

@@ -17,12 +17,12 @@ _NO_SUCH_MAJOR = 30
 INDEX_OPTIONS = ("index_url", "extra_index_url", "find_links")
 
 
-def within(least: int, most: int) -> Callable[[str], int]:
+def within(least: int, most: int, what: str = "a number") -> Callable[[str], int]:
     """An argument type for a whole number from `least` to `most`."""
 
     def number(text: str) -> int:
         if not text.strip().isdecimal() or len(text) > 20 or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what} from {least} to {most}")
         return int(text)
 
     return number
@@ -59,6 +59,7 @@ def positive_duration(text: str) -> float:
 
 
 priority = within(1, TOP_PRIORITY)
+port = within(1, 65535, "a port,")
 
 
 def memory(text: str) -> int:
@@ -129,7 +130,7 @@ def add_request_options(parser: Any) -> None:
 
 
 def resources(args: argparse.Namespace) -> Resources:
-    """What those options ask for."""
+    """What the options of `add_request_options` ask for."""
     of_gpu = args.gpu_memory or 0, args.min_capability or 0
     return Resources(args.gpus, args.gpu_shape or "", args.priority, args.duration, *of_gpu)
 
@@ -177,7 +178,7 @@ def add_index_options(parser: argparse.ArgumentParser) -> None:
 
 
 def index_options(source: object) -> list[tuple[str, str]]:
-    """Those options by pip's names, from an `Address` or from parsed arguments."""
+    """The index options by pip's names, from an `Address` or from parsed arguments."""
     found = []
     for name in INDEX_OPTIONS:
         values = getattr(source, name)

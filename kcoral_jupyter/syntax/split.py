@@ -43,12 +43,13 @@ def split(code: str) -> list[Step]:
     for number, line in enumerate(lines):
         command = _COMMAND.fullmatch(line.rstrip())
         peek = _PEEK.fullmatch(line.rstrip())
-        if (command or peek or _LOAD.fullmatch(line.rstrip())) and _is_complete(
-            lines[start:number]
-        ):
+        is_ours = command or peek or _LOAD.fullmatch(line.rstrip())
+        if is_ours and _is_complete(lines[start:number]):
             steps += _code_step(lines, start, number)
-            steps += [MagicCall(command[1], command[2] or "")] if command else []
-            steps += [PeekCall(*peek.groups(""))] if peek else []
+            if command:
+                steps.append(MagicCall(*command.groups("")))
+            elif peek:
+                steps.append(PeekCall(*peek.groups("")))
             start = number + 1
     return steps + _code_step(lines, start, len(lines)) if start else [code]
 

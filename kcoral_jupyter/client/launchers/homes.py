@@ -11,7 +11,7 @@ from kcoral_jupyter import home
 from kcoral_jupyter.client.launchers.address import Address
 from kcoral_jupyter.errors import KCoralError
 
-_MOST_KEPT = 500
+_MOST_ENTRIES = 500
 
 
 def remember(address: Address, id_and_name: Iterable[str]) -> None:
@@ -23,7 +23,7 @@ def remember(address: Address, id_and_name: Iterable[str]) -> None:
         homes |= dict.fromkeys(keys, address.home)
     if homes != before:
         with contextlib.suppress(KCoralError):  # The session works without it.
-            newest = dict(list(homes.items())[-_MOST_KEPT:])
+            newest = dict(list(homes.items())[-_MOST_ENTRIES:])
             home.store(home.folder("client", "homes.json"), {"homes": newest})
 
 

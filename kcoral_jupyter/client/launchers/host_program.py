@@ -34,7 +34,7 @@ We ask for no terminal, but a host that records its sessions has one, which woul
 """
 
 _MESSAGE = re.compile(r"kcoral-([a-z-]+) (.+)")
-_LINES_KEPT = 20
+_MOST_LINES = 20
 
 
 class StartRequest(TypedDict):
@@ -141,7 +141,7 @@ class HostProgram:
                     with contextlib.suppress(ValueError):
                         self._messages.put((found[1], _decode(*found.groups())))
                         continue
-                self._keep(line)
+                self._note_output(line)
         finally:
             stdout.close()
             self.end(patience=5)
@@ -151,11 +151,11 @@ class HostProgram:
     def _read_errors(self, stderr: IO[bytes]) -> None:
         with stderr:
             for line in stderr:
-                self._keep(line.decode(errors="replace"))
+                self._note_output(line.decode(errors="replace"))
 
-    def _keep(self, line: str) -> None:
+    def _note_output(self, line: str) -> None:
         if line.strip():
-            self.output = [*self.output, line.strip()][-_LINES_KEPT:]
+            self.output = [*self.output, line.strip()][-_MOST_LINES:]
 
 
 def _start_thread(target: Callable[..., None], *args: object) -> threading.Thread:
@@ -165,7 +165,7 @@ def _start_thread(target: Callable[..., None], *args: object) -> threading.Threa
 
 
 def _decode(kind: str, text: str) -> Any:
-    """All values are JSON but the token, which release 0.1.0 prints bare."""
+    """All values are JSON but the token, which is one word."""
     return Token.parse(text, "What the server printed") if kind == "ready" else json.loads(text)
 
 

@@ -4,7 +4,6 @@ import base64
 import functools
 import hashlib
 import importlib.util
-import json
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -56,9 +55,7 @@ def _files() -> dict[str, bytes]:
 
 def requirement() -> str:
     """What to give pip for the server. A checkout or a wheel must first be copied there."""
-    origin = json.loads(
-        metadata.distribution("kcoral-jupyter").read_text("direct_url.json") or "{}"
-    )
+    origin = installed.direct_url(metadata.distribution("kcoral-jupyter"))
     if not origin:
         return f"kcoral-jupyter[server]=={metadata.version('kcoral-jupyter')}"
     parts = urlsplit(origin["url"])

@@ -31,6 +31,7 @@ _PROBE_AFTER = 10
 _PROBE_RAN = 42
 _SSH_FAILED = 255
 _ANSWERS = "#\n" * 20
+# ssh exits with 255 for every failure of its own, so only its output tells a refused login.
 _LOGIN_REFUSED = re.compile(
     r"Permission denied \(|Too many authentication failures|Host key verification failed"
 )
@@ -180,11 +181,14 @@ class Ssh(Launcher):
         address = self.address
         if not (ssh := shutil.which("ssh")):
             raise ConnectError("There is no `ssh` on the PATH. Install an OpenSSH client.")
-        destination = ["-p", str(address.port)] if address.port else []
-        destination += ["-l", address.user] if address.user else []
-        destination += ["--", address.host]
+        destination = ["--", address.host]
+        if address.user:
+            destination = ["-l", address.user, *destination]
+        if address.port:
+            destination = ["-p", str(address.port), *destination]
         command = [ssh, *ssh_options.for_host(ssh, destination)]
-        command += [] if can_ask else ["-oBatchMode=yes"]
+        if not can_ask:
+            command.append("-oBatchMode=yes")
         return [*command, *destination, self._remote_command()]
 
     def _answer(self, console: Console | None, question: str, is_notice: bool) -> str:
@@ -283,7 +287,8 @@ class Ssh(Launcher):
                     f"    {login} {address.python} -m pip install \"'{wanted}'\""
                 )
             case "exit" if not 0 <= value < _SSH_FAILED:
-                raise (LoginRefused if _LOGIN_REFUSED.search(output) else LinkFailed)(
+                failure = LoginRefused if _LOGIN_REFUSED.search(output) else LinkFailed
+                raise failure(
                     f"ssh to {address.host} failed:{output}\n"
                     f"Check that `{login}` works in a terminal."
                 )

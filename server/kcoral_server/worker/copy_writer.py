@@ -34,20 +34,16 @@ class CopyWriter(FileWriter):
 
     def drop_failed(self) -> None:
         """Delete what could not be brought up to date, so that no cell takes it for current."""
-        copy = self._copy
         failures = dict(self.failures)
-        outdated = (
-            path
-            for path in failures
-            if copy.held(path).is_file_or_link
-            and (
-                copy.held(path).origin is not Origin.CELL
-                or is_same(copy.held(path), copy.agreed(path))
-            )
-        )
-        if batch := [Arrival(nothing(path)) for path in outdated]:
+        if batch := [Arrival(nothing(path)) for path in failures if self._is_replaceable(path)]:
             self._place_batch(batch)
         self.failures = failures
+
+    def _is_replaceable(self, path: str) -> bool:
+        """Whether the copy has a file here that is not a result which the laptop still lacks."""
+        held = self._copy.held(path)
+        is_only_here = held.origin is Origin.CELL and not is_same(held, self._copy.agreed(path))
+        return held.is_file_or_link and not is_only_here
 
     def add_placeholders(self, times: dict[str, int]) -> None:
         for path, modified in times.items():
@@ -78,9 +74,8 @@ class CopyWriter(FileWriter):
                 rows = {path: self._before[path] for path in untouched if self._is_as_before(path)}
                 # A folder with results in it is itself a result now.
                 for path in (still_there := self.occupied[occupied:]):
-                    rows[path] = Row(
-                        replace(rows[path].entry, origin=Origin.CELL), rows[path].stamp
-                    )
+                    entry, stamp = rows[path]
+                    rows[path] = Row(replace(entry, origin=Origin.CELL), stamp)
                 copy.end_upload(placed, rows)
                 copy.agree(map(nothing, still_there))
 

@@ -128,9 +128,8 @@ class FileRecord:
     def _lock(self) -> None:
         # Without locks, as on some network disks, one worker at a time is still safe.
         with contextlib.suppress(OSError):
-            if self._lock_file and not _is_at(
-                os.fstat(self._lock_file.fileno()), self.place / "lock"
-            ):
+            place = self.place / "lock"
+            if self._lock_file and not _is_at(os.fstat(self._lock_file.fileno()), place):
                 self._lock_file.close()
                 self._lock_file = None
             if not self._lock_file:
@@ -192,10 +191,9 @@ class FileRecord:
             return FileEntry(path, 0, folder=True)
         if size == LINK or digest.startswith("-> "):
             return FileEntry(path, 0, link=digest.removeprefix("-> "))
-        now = (
-            self._folder.entry(path, with_digest=False) if self._folder.has(path) else nothing(path)
-        )
-        return FileEntry(path, size, digest, False, now.executable, modified)
+        folder = self._folder
+        is_executable = folder.has(path) and folder.entry(path, with_digest=False).executable
+        return FileEntry(path, size, digest, False, is_executable, modified)
 
 
 def _is_at(identity: os.stat_result | None, place: Path) -> bool:

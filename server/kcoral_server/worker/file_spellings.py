@@ -103,7 +103,9 @@ class Spellings(access_hook.AccessListener):
             known = names[folded(name)] = name  # It may be about to be made.
         if (above, known) == (typed, name):
             return place  # To join the parts again would take a slash out of a URL.
-        return os.path.join(above, known) + "/" * place.endswith("/")
+        if place.endswith("/"):
+            known += "/"
+        return os.path.join(above, known)
 
     def _names_in(self, above: str) -> dict[str, str]:
         path = self._folder.path_of(above)
@@ -151,13 +153,13 @@ def _check_shell_escape(command: str) -> str:
 
 
 class _Respelling(access_hook.Announcing):
-    """A function that is given its paths respelled. `home` is its module and name."""
+    """A function that is given its paths respelled. `name` is as `pkgutil.resolve_name` takes."""
 
-    def __init__(self, function: Callable[..., Any], home: str) -> None:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
         super().__init__(function)
-        self._home = home
-        self._count = 2 if home.endswith(_TAKE_TWO) else 1
-        self._respell = _check_shell_escape if home.endswith("system") else respelled
+        self._name = name
+        self._count = 2 if name.endswith(_TAKE_TWO) else 1
+        self._respell = _check_shell_escape if name.endswith("system") else respelled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -166,7 +168,7 @@ class _Respelling(access_hook.Announcing):
         return self._function(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self._home,)
+        return pkgutil.resolve_name, (self._name,)
 
 
 def _wrap(module: ModuleType) -> None:

@@ -169,7 +169,8 @@ class ProjectCopy:
             if self.folder.has(path) and scope in (COPY, self.notebook):
                 self._to_check.add(path)
                 self.unreported.add(path)
-                self.agreed_elsewhere.update([path] if scope != COPY else [])
+                if scope != COPY:
+                    self.agreed_elsewhere.add(path)
 
     def _changed_stamps(self) -> dict[str, Stamp | None]:
         """The stamp of each path that may no longer be as its row says."""
@@ -216,7 +217,10 @@ class ProjectCopy:
                     self._folders_written.add(parent(path))
             if entry.moved_to:
                 self._moved_from[entry.moved_to] = path
-            (self._open.add if entry.writing is Writing.OPEN else self._open.discard)(path)
+            if entry.writing is Writing.OPEN:
+                self._open.add(path)
+            else:
+                self._open.discard(path)
         self.record.update(COPY, {p: row for p, row in rows.items() if row != self.record.row(p)})
 
     def _settle(self) -> None:

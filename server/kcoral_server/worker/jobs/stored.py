@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from stat import S_ISREG
 
 import msgspec
 
@@ -57,11 +58,8 @@ def invoke(channel: Channel, folder: Path) -> None:
 
 def _versions(folder: Path, left_out: list[str]) -> detached.Versions:
     """Each file below a folder, with when it was changed and its size."""
-    files = (
-        path for path in paths.walk(folder, "__pycache__", left_out) if (folder / path).is_file()
-    )
-    found = {path: (folder / path).stat() for path in files}
-    return {path: (each.st_ctime_ns, each.st_size) for path, each in found.items()}
+    found = {path: (folder / path).stat() for path in paths.walk(folder, paths.BYTECODE, left_out)}
+    return {path: (s.st_ctime_ns, s.st_size) for path, s in found.items() if S_ISREG(s.st_mode)}
 
 
 def _pack_written(work: Path, inputs: detached.Versions, packed: set[str]) -> FilePayload:

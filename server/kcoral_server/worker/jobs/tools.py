@@ -85,7 +85,9 @@ def _command(tool: str, words: list[str], reports: Path) -> list[str]:
 
 
 def _environment(message: RunTool, work: Path) -> dict[str, str]:
-    usual = {"PYTHONUNBUFFERED": "1"} | ({"NCU_PROFILE": "1"} if message.tool == "ncu" else {})
+    usual = {"PYTHONUNBUFFERED": "1"}
+    if message.tool == "ncu":
+        usual["NCU_PROFILE"] = "1"
     asked = {name: os.fsdecode(value) for name, value in message.environment.items()}
     if "PATH" in asked:  # So that `python` still means the worker's.
         asked["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), asked["PATH"]])
@@ -120,7 +122,9 @@ def _forward_output(process: "subprocess.Popen[bytes]", channel: Channel, deadli
     kill_at = math.inf
     while True:
         status = process.poll()
-        timeout = 0 if status is not None else 0.05 if streams else 0.002
+        timeout = 0.05 if streams else 0.002  # With its pipes closed, the tool is about to end.
+        if status is not None:
+            timeout = 0
         for pipe in select.select(list(streams), [], [], timeout)[0]:
             if data := os.read(pipe, _PIPE_CAPACITY):
                 streams[pipe].write(data.decode(TOOL_TEXT))
