@@ -54,7 +54,7 @@ _NAMED = re.compile(r"""["'](\w+)["']|\$\{?(\w+)|(?:%env|printenv)[ \t]+(\w+)"""
 assigned: set[str] = set()
 """The variables that the user's code has set, even if to the value that they had."""
 _set_by_cells: set[str] = set()
-"""The same, but never emptied."""
+"""All that has ever been in `assigned`, which the worker empties as it reports."""
 _set_by_libraries: set[str] = set()
 
 
@@ -160,7 +160,7 @@ def named_in(source: str) -> set[str]:
 
 
 def update(changes: Mapping[str, str | None]) -> None:
-    """Set variables, and remove those that are None. Ours take effect at once."""
+    """Set variables, or with None remove them. A time zone or an encoding applies at once."""
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)

@@ -17,7 +17,7 @@ _READ_EVERY = 2.0
 
 
 class LiveBanner:
-    """It is told of changes on the connection's thread, and does nothing until it is shown."""
+    """A banner that hears of changes on the connection's thread. It ignores them until `show`."""
 
     def __init__(self) -> None:
         self._id = uuid.uuid4().hex

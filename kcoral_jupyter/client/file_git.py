@@ -60,6 +60,6 @@ class Repositories:
 
 
 def _within(folder: str, paths: Iterable[str]) -> set[str]:
-    """Those paths that are in a folder, as git spells them from there."""
+    """The paths that are in a folder, as git spells them from there."""
     start = join(folder, "")
     return {unescaped(path.removeprefix(start)) for path in paths if path.startswith(start)}

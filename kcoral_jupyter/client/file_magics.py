@@ -51,7 +51,7 @@ def send(files: FileSync, words: list[str], force: bool) -> None:
 
 
 def _to_send(files: FileSync, word: str, plan: Plan) -> Iterator[str]:
-    """The paths that a word names on either side. What stays at home is added to the plan."""
+    """The paths that a word names on either side. What must stay is added to the plan."""
     folder = files.folder
     place = os.path.expanduser(word)
     is_known = os.path.lexists(place) or files.state.is_known(_path_of(files, word))

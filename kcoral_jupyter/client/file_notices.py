@@ -105,8 +105,8 @@ class FileNotices:
 
     def _flush_removals(self, gone: list[str]) -> None:
         if gone:
-            kept = sorted(self._trashed.keys() & gone)
-            self.say(f"Deleted {self._listed(gone)} here, as on the worker.{self._undo(kept)}")
+            stored = sorted(self._trashed.keys() & gone)
+            self.say(f"Deleted {self._listed(gone)} here, as on the worker.{self._undo(stored)}")
         own = {path for path, is_own in self._trashed.items() if is_own}
         if replaced := sorted(own.difference(gone)):
             self.say(
@@ -137,9 +137,9 @@ class FileNotices:
         if lost:
             self.warn([selection.explain_loss(self._folder, sorted(lost))])
         moved = (each.path for each in report.held if each.moved_to)
-        if kept := [path for path in moved if state.action(path) is Action.LEAVE]:
+        if unmoved := [path for path in moved if state.action(path) is Action.LEAVE]:
             where = "to a place that does not sync, and so stays here under its old name"
-            self.warn([f"{self._listed(kept)} was moved on the worker {where}."])
+            self.warn([f"{self._listed(unmoved)} was moved on the worker {where}."])
         self.failed(report.unwritten, "was not written on the worker")
         here = map(self._here, report.not_found)
         self.warn(_explain_outside(each) for each in here if self._has_unsynced(each))
@@ -168,7 +168,7 @@ class FileNotices:
             self.warn(f"{selection.explain_size(folder, p, magic)} {then}" for p in plan.too_large)
 
     def explain_results(self, plan: Plan) -> None:
-        """Tell of the results that do not come home by themselves."""
+        """Tell of the results that are not downloaded unasked."""
         self.explain(Plan(conflicts=plan.conflicts))
         self.staying(plan.too_large)
         hidden = (path for path, reason in plan.withheld.items() if reason is Reason.HIDDEN)
@@ -181,7 +181,7 @@ class FileNotices:
             )
 
     def refuse_withheld(self, plan: Plan) -> None:
-        """Raise if a local cell would read an outdated file that does not come home by itself."""
+        """Raise if a local cell would read an outdated file that is not downloaded unasked."""
         for path, reason in plan.withheld.items():
             if reason is Reason.HIDDEN and self._state.action(path) is Action.CONFLICT:
                 raise CannotMove(selection.explain_conflict(self._state, [path]))

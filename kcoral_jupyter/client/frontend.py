@@ -48,7 +48,7 @@ class Terminal:
         return False
 
     def ask(self, prompt: str, password: bool) -> str:
-        """In a kernel, these two are ipykernel's while a cell runs."""
+        """While a cell runs, ipykernel replaces `getpass` and `input` with its own prompts."""
         return getpass.getpass(prompt) if password else input(prompt)
 
 

@@ -10,7 +10,7 @@ from kcoral_jupyter import environ, notebook_machine
 from kcoral_jupyter.errors import UsageError
 
 _ADDRESSES = {"MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"}
-"""If one of these stays as a secret, a useless address goes. With none, runs would go elsewhere."""
+"""An address that stays as a secret is replaced by a useless one, lest runs be logged elsewhere."""
 
 
 class NamedEnvironment:
@@ -47,7 +47,7 @@ class NamedEnvironment:
         self._there = inherited
 
     def for_cell(self, code: str, strings: Iterable[str]) -> dict[str, str | None]:
-        """What to send with a cell, whose functions hold these `strings`. None means removed."""
+        """What to send with a cell, whose functions hold the `strings`. None means removed."""
         for name in environ.named_in(code).union(strings):
             if not (name.isidentifier() and name in os.environ):
                 continue

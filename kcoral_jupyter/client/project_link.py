@@ -40,7 +40,7 @@ class ProjectLink:
             copies.get(prefix, ready.folder): each.as_posix()
             for prefix, each in self.folder.roots.items()
         } | {remote: here for here, remote in local.aliases.items()}
-        """By the worker's path for each folder, ours."""
+        """The notebook's path for each folder, by the worker's path for it."""
         self._digest_file = home.folder("client", "digests", f"{ours.key}.json")
         with contextlib.suppress(KCoralError):
             known = (home.load(self._digest_file, "files") or {}).get("files", {})

@@ -11,18 +11,18 @@ from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import KCoralError, UsageError
 from kcoral_jupyter.files.project import LocalProject
-from kcoral_jupyter.files.trash import KEPT_DAYS, Item, Trash
+from kcoral_jupyter.files.trash import RETENTION_DAYS, Item, Trash
 
 _MOST_ROWS = 40
 
 
 def listing(project: LocalProject, words: list[str]) -> Notice:
-    """What the trash has of these paths, or else of the project."""
+    """What the trash has of the paths in `words`, or else of the project."""
     trash = Trash()
     items = trash.items()
     words = words or [str(each) for each in (project.root, *project.mounts)]
     chosen = {item for word in words for item in _matching(items, word, project)}
-    summary = f"{trash.describe(items)}. Your own files stay there for {KEPT_DAYS} days."
+    summary = f"{trash.describe(items)}. Your own files stay there for {RETENTION_DAYS} days."
     if others := len(items) - len(chosen):
         summary += f" It has {formatting.counted(others, 'file')} from elsewhere."
     if not chosen:

@@ -63,7 +63,7 @@ def synchronize() -> None:
 
 def failed_launch() -> str:
     """The CUDA runtime's last error, or "". A `<<<…>>>` that could not start shows only there."""
-    if not started():  # Asking the runtime would start it.
+    if not started():
         return ""
     for runtime in filter(None, map(_if_loaded, _RUNTIMES)):
         if status := runtime.cudaGetLastError():

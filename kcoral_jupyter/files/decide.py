@@ -1,11 +1,8 @@
-"""Decide what happens to one path of a project. The laptop has the original.
+"""Decide what happens to one path of a project. The package's docstring gives the reasons.
 
-A project exists twice: on the laptop, and as a copy on the server. The obvious way to keep two
-folders in step is to treat them as equals, and carry each side's changes to the other. That is
-unsafe, as the server's disk is not the user's. A purge of scratch space, a colleague who is short
-of room and a crash in mid-upload all change the copy, and would be carried home as deletions.
-
-So the copy is a cache, plus results. For each path there are three versions:
+The server's disk is not the user's. A purge of scratch space, a colleague who is short of room and
+a crash in mid-upload all change the copy, and none of them may change the laptop. So each path has
+three versions:
 
     agreed   the last that both sides had, whichever notebook of this laptop moved it
     laptop   what is on the laptop now
@@ -48,18 +45,19 @@ class Action(enum.Enum):
 
 
 def decide(agreed: FileEntry, laptop: FileEntry, copy: FileEntry) -> Action:
-    """The action for a path that has these three versions."""
+    """The action for one path. The first rule that fits wins, so their order matters."""
     may_be_result = copy.origin in (Origin.CELL, Origin.UNEXPLAINED)
     is_edited = not has_same_content(laptop, agreed)
 
     if has_same_content(laptop, copy):
         if laptop.executable == copy.executable:
             return Action.AGREE
+        # Only the executable bit differs. It follows the same rule as content does.
         is_mode_edited = is_edited or laptop.executable != agreed.executable
         return Action.FETCH if may_be_result and not is_mode_edited else Action.SEND
 
     if has_same_content(copy, agreed):
-        return Action.SEND
+        return Action.SEND  # Only the laptop has changed, whoever last wrote the copy's.
 
     if not may_be_result:
         # What the laptop never had may be someone's work, such as a data set put there by scp.
@@ -70,9 +68,10 @@ def decide(agreed: FileEntry, laptop: FileEntry, copy: FileEntry) -> Action:
         return Action.LEAVE  # A cell has made it lead to the GPU machine's own data.
 
     if copy.moved_to == ELSEWHERE:
-        # The new name cannot come home, so the old one must stay.
+        # The new name cannot be downloaded, so the old one must stay.
         return Action.SEND if is_edited else Action.LEAVE
 
+    # An unexplained change may be a cell's or a stranger's, and only the user can say which.
     if is_edited or copy.origin is Origin.UNEXPLAINED:
         return Action.CONFLICT
     return Action.FETCH

@@ -1,4 +1,4 @@
-"""Choose which results come home: by themselves, and when a local cell needs them."""
+"""Choose which results are downloaded: unasked, and when a local cell needs them."""
 
 from collections.abc import Iterable
 
@@ -18,16 +18,17 @@ _LARGEST_GROWING_LOG = 32 << 20
 
 
 class Downloads:
-    """Plans fetches from a `SyncState`."""
+    """Plans downloads from a `SyncState`."""
 
     def __init__(self, state: SyncState, privacy: Privacy) -> None:
         self.fresh: set[str] = set()
-        """What has changed in the copy, and has not been considered for coming home."""
+        """What has changed in the copy, and has not been considered for a download."""
         self.rewritten: set[str] = set()
         """Unfinished files that turned out to be no growth of the laptop's."""
         self._state = state
         self._privacy = privacy
         self._left: dict[str, FileEntry] = {}
+        """The versions that stay on the worker until a cell needs them."""
         self._spent: dict[str, int] = {}
         """The size of each file that has come during this cell, which counts against its budget."""
 
@@ -35,15 +36,15 @@ class Downloads:
         self._spent.clear()
 
     def note_results(self, paths: Iterable[str]) -> None:
-        """Have these considered for coming home, but for a version that was left before."""
+        """Have changed paths considered for a download, unless that very version was left."""
         self.fresh.update(path for path in paths if self._left.get(path) != self._state.copy(path))
 
     def leave(self, paths: Iterable[str]) -> None:
-        """Have these versions stay on the worker until they are needed."""
+        """Leave the copy's present version of each path on the worker until a cell needs it."""
         self._left.update((path, self._state.copy(path)) for path in paths)
 
     def automatic(self, is_cell_running: bool) -> Plan:
-        """What comes home by itself of the fresh results, smallest first.
+        """The fresh results that are downloaded unasked, smallest first.
 
         Small files have a budget of their own, so that checkpoints do not keep logs from coming.
         """
@@ -57,7 +58,7 @@ class Downloads:
         for entry in sorted(entries, key=lambda each: each.size or 0):
             path = entry.path
             size = entry.size or 0
-            growth = size - self._spent.get(path, 0)
+            growth = size - self._spent.get(path, 0)  # A log that comes each second counts once.
             if reason := self._why_it_stays(entry):
                 plan.withheld[path] = reason
             elif state.action(path) is Action.CONFLICT:
@@ -85,6 +86,7 @@ class Downloads:
             found = list(state.newer.find(name, deep=is_guess and not is_listing))
             found += PathSet(state.lost).find(name, deep=is_guess)
             group = []
+            # A listing needs only names, so it is not held up by a file that both sides have.
             for entry in map(state.copy, found):
                 is_on_both_sides = entry.is_file and entry.path in state.index.stamps
                 if reason := self._why_it_stays(entry):
@@ -110,7 +112,7 @@ class Downloads:
         return self.with_prerequisites([each for each in due if not self._why_it_stays(each)])
 
     def with_prerequisites(self, entries: list[FileEntry]) -> list[FileEntry]:
-        """These, with the emptying of each folder that is to go, and each moved file's new name."""
+        """`entries`, the content of each folder that is to go, and each moved file's new name."""
         state = self._state
         found = {entry.path for entry in entries}
         for entry in entries:
@@ -120,7 +122,11 @@ class Downloads:
         return [state.copy(path) for path in sorted(found)]
 
     def ready(self, paths: set[str]) -> set[str]:
-        """Those that can come now. A moved file's old name stays until the new one is safe."""
+        """The paths that can be downloaded in this round. The caller asks again for the rest.
+
+        A moved file's old name stays until the new one is safe, and so do the folders above it.
+        Otherwise a link that broke between the two would leave the laptop with neither.
+        """
         state = self._state
         moved = {path for path in paths if state.copy(path).moved_to in state.newer.paths}
         above = {each for path in moved for each in parents(path) if not state.copy(each).folder}

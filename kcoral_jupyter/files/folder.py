@@ -25,7 +25,7 @@ from kcoral_jupyter.wire.project import SKELETON
 
 
 class Stamp(NamedTuple):
-    """What changes whenever a file does. The times are those of its content and of its inode."""
+    """What changes whenever a file does. `modified` is its mtime, and `changed` its ctime."""
 
     size: int
     modified: int = 0
@@ -124,12 +124,12 @@ class Folder:
         return None
 
     def path_of_name(self, place: str) -> str | None:
-        """As `resolve`, but a link at the end is the thing meant, and not where it leads."""
+        """The path for a place, following all links but one at its end, as a removal does."""
         above, name = os.path.split(os.path.abspath(place))
         return self.path_of(os.path.join(os.path.realpath(above), name))
 
     def resolve(self, place: str) -> str | None:
-        """As `path_of`, for where any links lead."""
+        """The path for a place, with every link followed. None if that is outside."""
         real = os.path.realpath(place)
         found = self.path_of(real)
         if found is None and self._follows_links and (path := self.path_of(place)):
@@ -222,7 +222,7 @@ class Folder:
     # Folders' times, by which programs find the latest run
 
     def times(self, folders: Iterable[str]) -> dict[str, int]:
-        """When each of these folders was last modified. What is no folder is left out."""
+        """When each folder was last modified. A path that is no folder is left out."""
         found = {}
         for path in folders:
             with contextlib.suppress(OSError, ValueError):
@@ -232,7 +232,7 @@ class Folder:
 
     @contextlib.contextmanager
     def keeping_times(self, theirs: Mapping[str, int]) -> Iterator[None]:
-        """Around writes in these folders. Each ends with the later of its two sides' times."""
+        """Around writes in some folders, each of which ends with the later of its two times."""
         before = self.times(theirs)
         try:
             yield
@@ -304,7 +304,7 @@ class Folder:
             return known[1]
         if not may_read:
             return ""
-        may_keep = is_settled(stamp)
+        may_cache = is_settled(stamp)  # Asked before the read, during which the file may change.
         hasher = xxhash.xxh3_128()
         try:
             with open(self.place(path), "rb", 0) as file:
@@ -312,7 +312,7 @@ class Folder:
                     hasher.update(chunk)
         except OSError:
             return ""
-        if may_keep:
+        if may_cache:
             self.digests[path] = stamp, hasher.hexdigest()
         return hasher.hexdigest()
 

@@ -26,7 +26,7 @@ class Git:
         self._tracked_as_of: Stamp | None = None
 
     def ignored(self, paths: Collection[str]) -> set[str]:
-        """Those of the root's paths that git ignores. If git cannot say, that is all of them."""
+        """The paths that git ignores. If git cannot say, all count as ignored, which is safer."""
         if not paths:
             return set()
         # The prefix keeps git from reading a leading colon as magic.
@@ -87,7 +87,7 @@ class Git:
 
 
 def ignored_in(roots: Mapping[str, Git], paths: Collection[str]) -> set[str]:
-    """Those paths, of the project or of a mount, that git ignores. `roots` is by prefix."""
+    """The paths, of the project or of a mount, that git ignores. `roots` is by prefix."""
     found: set[str] = set()
     for root, git in roots.items():
         inside = [p.removeprefix(root).lstrip("/") for p in paths if root_of(p) == root]

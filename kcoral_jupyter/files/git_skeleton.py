@@ -90,6 +90,7 @@ class Skeleton:
         )
         settings = self._settings(exclude)
 
+        # The two halves are slow to make, so each is made again only if what it depends on changes.
         folder = Folder(self.top)
         edited = (row[-1] for row in changes if row[0] != "?" or "/.git" in f"/{row[-1]}")
         stamps = [(folder.stamp(path), self._stays(path)) for path in edited]
@@ -209,7 +210,7 @@ class Skeleton:
         return files | {"worktree.json": json.dumps(described).encode()}
 
     def _contents(self, versions: set[tuple[str, str]], largest: int) -> dict[str, bytes]:
-        """By hash, the content of those versions of files that may go. The smallest go first."""
+        """By hash, the content of each version of a file that may go. The smallest go first."""
         asked = "".join(f"{oid}\n" for path, oid in versions if not self._stays(path))
         listed = self._run("cat-file", "--batch-check", stdin=asked).decode()
         room = selection.BUDGET
@@ -230,7 +231,7 @@ class Skeleton:
         return {path: fields.split()[1] for fields, path in rows}
 
     def _objects(self, names: Iterable[str]) -> Iterator[tuple[str, str, bytes]]:
-        """The hash, kind and content of each of these objects that exists."""
+        """The hash, kind and content of each named object that exists."""
         output = self._run("cat-file", "--batch", stdin="".join(f"{each}\n" for each in names))
         start = 0
         while start < len(output):

@@ -39,6 +39,7 @@ class Index:
         self._children: dict[str, set[str]] = {}
         self._changed: set[str] = set()
         self._unsettled: set[str] = set()
+        """Files so new that a second write may have left the stamp as it was."""
         self._unwatched: set[str] = set()
         """Files for which the system had no watch left."""
         self._identities: dict[str, tuple[int, int] | None] = {}
@@ -55,7 +56,7 @@ class Index:
             self._events = None
 
     def open(self, path: str) -> None:
-        """Track what is in a folder and in those above it, as far down as they exist."""
+        """Track what is in a folder and in its parents, as far down as they exist."""
         if path not in self._children:
             for each in [*parents(path), path]:
                 if each not in self._children and self.stamps.get(each) == FOLDER:
@@ -66,7 +67,7 @@ class Index:
         if self.mapped:
             self._touch_mapped()
         events = self._events.read() if self._events else None
-        if events is None:
+        if events is None:  # There are no events here, or some were dropped, so list everything.
             self._changed |= self._unsettled
             self._unsettled.clear()
             for root in self._folder.roots:
@@ -88,7 +89,7 @@ class Index:
                 self._unwatched.discard(path)
 
     def refresh_paths(self, paths: Iterable[str]) -> None:
-        """As `refresh`, but where that would take a `stat` of every file, only for these paths."""
+        """Look for changes at least at `paths`. Without events, the rest need no `stat`."""
         if self._events:
             self.refresh()
             return

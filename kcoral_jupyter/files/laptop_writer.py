@@ -18,20 +18,20 @@ from kcoral_jupyter.wire.files import FileEntry, Origin, Writing, nothing
 
 
 class Demand(enum.Enum):
-    """Who wants a file home, which decides what it may replace."""
+    """Who wants a file downloaded, which decides what it may replace."""
 
     NOBODY = enum.auto()
-    """It comes by itself, and replaces a finished file only if it is finished too."""
+    """The file comes unasked, and replaces a finished file only if it is finished too."""
     CELL = enum.auto()
-    """A local cell needs it. It may be unfinished, if no code is writing to it right now."""
+    """A local cell needs the file, which may be unfinished if no code is writing to it now."""
     USER = enum.auto()
-    """`%kcoral_fetch` names it. It may be unfinished, and need not be a result."""
+    """`%kcoral_fetch` names the file, which may be unfinished, and need not be a result."""
     FORCE = enum.auto()
-    """`%kcoral_fetch --force` names it. It replaces the user's own changes too."""
+    """`%kcoral_fetch --force` names the file, which replaces the user's own changes too."""
 
 
 class LaptopWriter(FileWriter):
-    """Decides each path again just before it changes, and keeps what was there in the trash.
+    """Decides each path again just before it changes, and puts what was there in the trash.
 
     `is_busy` says whether code is running on the server.
     """
@@ -39,7 +39,7 @@ class LaptopWriter(FileWriter):
     def __init__(self, state: SyncState, trash: Trash, demand: Demand, is_busy: bool) -> None:
         super().__init__(state.folder, force=demand is Demand.FORCE)
         self.trashed: dict[str, bool] = {}
-        """The paths that went to the trash, each with whether it is kept as the user's own."""
+        """The paths that went to the trash, each with whether it counts as the user's own."""
         self.held_back: list[str] = []
         """Unfinished files that did not replace finished ones."""
         self._state = state
@@ -61,7 +61,7 @@ class LaptopWriter(FileWriter):
             if os.path.lexists(target) and not os.path.samefile(source, target):
                 if not (state.on_disk(new.path).is_file and self._may_place(Arrival(new))):
                     return False
-                self._keep_old(new.path, is_overwritten=False)
+                self._back_up(new.path, is_overwritten=False)
             os.replace(source, target)
         except (OSError, CannotMove):
             return False
@@ -69,7 +69,7 @@ class LaptopWriter(FileWriter):
         return True
 
     def respell(self, new_spellings: dict[str, str], deletions: list[FileEntry]) -> dict[str, str]:
-        """Give files and folders the letter case that cells have. Returns those that have it now.
+        """Give files and folders the letter case that cells have. Returns the renames made.
 
         This disk cannot hold the new name beside the old one, so the name changes first. Any change
         of content is then an ordinary one. The `deletions` are of what such folders have lost.
@@ -111,6 +111,7 @@ class LaptopWriter(FileWriter):
                 state.note_agreed(nothing(path))  # The folder now counts as a new one of ours.
 
     def _may_place(self, arrival: Arrival) -> bool:
+        """Decide again from the disk itself, as the user may have saved during the download."""
         state = self._state
         entry = arrival.entry
         agreed = state.agreed(entry.path)
@@ -163,16 +164,19 @@ class LaptopWriter(FileWriter):
         self._is_own = True  # It may be the only whole one.
         return True
 
-    def _keep_old(self, path: str, is_overwritten: bool) -> None:
+    def _back_up(self, path: str, is_overwritten: bool) -> None:
         if is_overwritten and not self._is_own:  # A log would be copied at each line.
             return
         is_own = self._is_own or self._force
-        is_kept = self._trash.keep(Path(self._folder.place(path)), is_own, is_overwritten)
-        if is_kept and not is_overwritten:  # An append is not worth a notice.
+        is_stored = self._trash.put(Path(self._folder.place(path)), is_own, is_overwritten)
+        if is_stored and not is_overwritten:  # An append is not worth a notice.
             self.trashed[path] = is_own
 
     def _draft_folder(self, path: str) -> Path:
-        """Ours, if it is on the same disk, so that a killed kernel leaves no draft behind."""
+        """Our folder of drafts, so that a killed kernel leaves none in the project.
+
+        A rename cannot cross disks, so on another disk the draft is beside its file after all.
+        """
         beside = super()._draft_folder(path)
         with contextlib.suppress(OSError):
             ours = home.make_private(home.folder("client", "drafts"))

@@ -125,7 +125,7 @@ def mentioned_in(folder: Folder, path: str) -> set[str]:
 
 
 def follow(folder: Folder, paths: Iterable[str], seen: set[str]) -> set[str]:
-    """What is mentioned in those of the files that have not been `seen`, which they then are."""
+    """The paths that some files mention. A file in `seen` is skipped, and the rest are added."""
     unseen = {path for path in paths if may_name_files(path) and not patterns.is_pattern(path)}
     unseen = set(filter(folder.exists, unseen - seen))
     seen |= unseen

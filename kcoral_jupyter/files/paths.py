@@ -66,7 +66,7 @@ def is_hidden(path: str) -> bool:
 
 
 def is_transient(path: str) -> bool:
-    """Whether a path is Python's bytecode or a draft of ours. Sync never even sees those."""
+    """Whether a path is Python's bytecode or a draft of ours. Sync never lists either."""
     return f"/{BYTECODE}/" in f"/{path}/" or f"/{atomic.DRAFT}" in f"/{path}"
 
 

@@ -54,7 +54,7 @@ class FilePayload(Payload):
                 self.entries[index] = replace(entry, digest=hasher.hexdigest())
 
     def pieces_or_files(self, smallest: int) -> Iterator[Buffer | tuple[str, int]]:
-        """As `pieces`, but a file of this size or more is given as its place and its size."""
+        """The payload for a disk. A file from `smallest` bytes on is given as a place to link."""
         yield framed(self.entries)
         for entry in (each for each in self.entries if each.is_file):
             if entry.path in self._contents:
@@ -84,6 +84,7 @@ class FilePayload(Payload):
     def _read_ahead(self, entry: FileEntry, content: bytes) -> FileEntry:
         self._contents[entry.path] = content
         digest = xxhash.xxh3_128_hexdigest(content)
+        # What differs from the scan's version is being written, and must not pass for finished.
         has_changed = len(content) != entry.size or entry.digest not in ("", digest)
         writing = Writing.OPEN if has_changed else entry.writing
         return replace(entry, size=len(content), digest=digest, writing=writing)

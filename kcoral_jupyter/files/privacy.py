@@ -1,4 +1,4 @@
-"""Which of the laptop's paths stay where they are, and why."""
+"""Decide which of the laptop's paths stay where they are, and why."""
 
 import contextlib
 import enum

@@ -24,7 +24,7 @@ class LocalProject:
     start: Path
     """The working directory that it was found from."""
     is_marked: bool = False
-    """Whether it is known to be a project, so that its files may go before they are needed."""
+    """Whether the root is known to be a project, so that its files may be prefetched."""
     mounts: tuple[Path, ...] = ()
     aliases: dict[str, str] = field(default_factory=dict)
     """Folders that the worker has already, and its paths for them."""

@@ -31,7 +31,7 @@ class Plan:
 
 
 def refuse_unsettled(state: SyncState, paths: list[str]) -> None:
-    """Raise if a cell cannot have the current version of one of these paths."""
+    """Raise if a cell cannot have the current version of one of `paths`."""
     if lost := sorted(state.lost.intersection(paths)):
         state.forget_lost(lost)
         then = "Run the cell again to go on with what this machine has."

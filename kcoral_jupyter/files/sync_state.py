@@ -28,7 +28,7 @@ class SyncState:
         self.actions: dict[str, Action] = {}
         """The action for each path that is not in step."""
         self.newer = CaselessPathSet() if folder.ignores_case else PathSet()
-        """The paths for which the laptop lacks a result: those to fetch, and conflicts."""
+        """The paths for which the laptop lacks a result, conflicts included."""
         self.absent: set[str] = set()
         """The paths that a remote cell must ask for before it uses them."""
         self.absent_changes: dict[str, bool] | None = None
@@ -36,11 +36,11 @@ class SyncState:
         self.unconfirmed: dict[str, tuple[FileEntry, FileEntry]] = {}
         """The changes to agreed versions that the worker has yet to hear: from which, to which."""
         self.lost: set[str] = set()
-        """Results that were destroyed on the server before they came home."""
+        """Results that were destroyed on the server before they were downloaded."""
         self.compared: set[str] = set()
         """The paths that `compare` has looked at since they were last considered for sending."""
         self.results = PathSet()
-        """The files in the copy that cells have made, whether or not they have come home."""
+        """The files in the copy that cells have made, whether or not they were downloaded."""
         self.removed: set[str] = set()
         """The paths at which a cell has deleted something, or from which it has moved it."""
         self._privacy = privacy
@@ -99,7 +99,7 @@ class SyncState:
     # Changes
 
     def look_again(self, paths: Iterable[str] | None = None) -> None:
-        """Bring the actions up to date with the laptop's disk, for all paths or at least these."""
+        """Bring the actions up to date with the laptop's disk: all, or at least for `paths`."""
         if self._privacy.reload():
             self._to_compare.update(self._copy, self.index.stamps)
         if paths is None:
@@ -114,6 +114,7 @@ class SyncState:
             return set()
         held = [e for e in report.held if self.folder.has(e.path) and not is_transient(e.path)]
         affected = self.newer.paths if report.is_complete else {each.path for each in held}
+        # Noted before the report replaces them, to tell afterwards which have been destroyed.
         awaited = [self.copy(path) for path in self.newer.paths & affected]
         remembered = self._agreed
         if report.is_complete:
@@ -142,7 +143,7 @@ class SyncState:
         return lost
 
     def note_sent(self, entries: Iterable[FileEntry]) -> None:
-        """Record that the copy has these versions. The next report tells of any that it refused."""
+        """Record uploads as made. The next report tells of any that the worker refused."""
         for entry in entries:
             self._agreed[entry.path] = entry
             self._set_copy(entry)
@@ -179,13 +180,14 @@ class SyncState:
             self.folder.digests[entry.path] = stamp, entry.digest
 
     def forget_lost(self, paths: Iterable[str]) -> None:
-        """Let cells go on with what the laptop has of these."""
+        """Let cells go on with the laptop's older version of lost results."""
         self._to_compare.update(paths := set(paths))
         self.lost -= paths
         self.compare()
 
     def compare(self) -> None:
         """Decide anew for each path that has changed on either side."""
+        # Comparing a folder may open it in the index, which brings more paths to compare.
         while paths := self.index.take_changes() | self._to_compare:
             self._to_compare = set()
             for path in paths:
@@ -199,6 +201,7 @@ class SyncState:
         agreed = self.agreed(path)
         laptop = self.laptop(path)
         copy = self.copy(path)
+        # A move to a private name would delete the old name here, and never bring the new one.
         if copy.moved_to and self._privacy.why_it_stays(copy.moved_to, is_folder=False):
             copy = replace(copy, moved_to=ELSEWHERE)
         action = decide(agreed, laptop, copy)
@@ -247,7 +250,11 @@ class SyncState:
                 paths.discard(entry.path)
 
     def _with_unconfirmed(self, reported: FileEntry) -> FileEntry:
-        """The agreed version. Ours stands, unless another notebook has agreed on one since."""
+        """The agreed version, given the one that the worker has reported.
+
+        A report may cross our confirmation of a download, and then still names the version before.
+        So the unconfirmed one stands, unless another notebook has agreed on a third one since.
+        """
         if reported.path in self.unconfirmed:
             recorded, ours = self.unconfirmed[reported.path]
             if is_same(recorded, reported):
@@ -256,7 +263,7 @@ class SyncState:
         return reported
 
     def _is_lost(self, result: FileEntry) -> bool:
-        """Whether a finished result that was yet to come home is now on neither side."""
+        """Whether a finished result that was yet to be downloaded is now on neither side."""
         now = self._copy.get(result.path)
         is_destroyed = now is None or now.origin in DAMAGE
         was_awaited = result.is_file and result.is_finished

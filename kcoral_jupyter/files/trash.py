@@ -22,10 +22,10 @@ from urllib.parse import quote, unquote
 from kcoral_jupyter import formatting, home
 from kcoral_jupyter.errors import CannotMove, UsageError
 
-KEPT_DAYS = 30
+RETENTION_DAYS = 30
 SIZE_VARIABLE = "KCORAL_TRASH_GIB"
 _DEFAULT_GIB = 20
-_KEPT_NS = KEPT_DAYS * 86400 * 10**9
+_RETENTION_NS = RETENTION_DAYS * 86400 * 10**9
 _BATCH = re.compile(r"(\d+)-(own|result)")
 _MEASURE_EVERY = 300.0
 
@@ -64,8 +64,8 @@ class Trash:
         """Have what comes next stand apart, as one cell's work that can be undone together."""
         self._batch_ns = max(time.time_ns(), self._batch_ns + 1)
 
-    def keep(self, place: Path, is_own: bool, must_copy: bool = False) -> bool:
-        """Keep the file or link at `place`, which the caller then replaces or deletes.
+    def put(self, place: Path, is_own: bool, must_copy: bool = False) -> bool:
+        """Store the file or link at `place`, which the caller then replaces or deletes.
 
         Returns whether there was room. If there is none for the user's own content, this raises.
         """
@@ -153,11 +153,13 @@ class Trash:
         return Item(place, stored, self._batch_ns, found.st_size, is_own)
 
     def _make_room(self, size: int, superseded: Path | None) -> bool:
+        """Drop old results until `size` more bytes fit. The user's own content is never dropped."""
         if time.monotonic() - self._measured_at > _MEASURE_EVERY:  # Other notebooks add to it.
             self._measure()
         if superseded in self._droppable:
             self._drop(self._droppable.pop(superseded))
         excess = self._size + size - limit()
+        # Asked first, so that no result is dropped for a file that would not fit anyway.
         if excess > 0 and excess > sum(item.size for item in self._droppable.values()):
             return False
         while self._size + size > limit():
@@ -169,7 +171,7 @@ class Trash:
         self._measured_at = time.monotonic()
         for batch in self._batches():
             with contextlib.suppress(FileNotFoundError):  # Another notebook may have been first.
-                if time.time_ns() - batch.stat().st_mtime_ns > _KEPT_NS:
+                if time.time_ns() - batch.stat().st_mtime_ns > _RETENTION_NS:
                     shutil.rmtree(batch, ignore_errors=True)
         items = self.items()
         self._size = sum(item.size for item in items)
@@ -207,7 +209,7 @@ def _items_in(batch: Path) -> Iterator[Item]:
 
 
 def _files_at(place: Path) -> Iterator[Path]:
-    """The file or link at a place, or all those in the folder there."""
+    """The file or link at a place, or every file and link below the folder there."""
     if place.is_symlink() or place.is_file():
         yield place
     elif place.is_dir():

@@ -1,4 +1,4 @@
-"""Choose what goes to the worker: ahead of a cell, and when a cell needs it."""
+"""Choose what is uploaded: prefetched before a cell, and when a cell needs it."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -18,9 +18,9 @@ _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
 class Uploads:
-    """Plans sends from a `SyncState`. With `sends_ahead`, files go before a cell needs them.
+    """Plans uploads from a `SyncState`. If it `prefetches`, files go before a cell needs them.
 
-    `git_ignored` gives those of some paths that git ignores.
+    `git_ignored` takes paths, and returns the ones that git ignores.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Uploads:
         state: SyncState,
         privacy: Privacy,
         git_ignored: Callable[[Collection[str]], set[str]],
-        sends_ahead: bool,
+        prefetches: bool,
     ) -> None:
         self.unmovable: set[str] = set()
         """Files that failed to go. They are tried again only when a cell needs them."""
@@ -36,7 +36,7 @@ class Uploads:
         self._folder = state.folder
         self._privacy = privacy
         self._git_ignored = git_ignored
-        self._sends_ahead = sends_ahead
+        self._prefetches = prefetches
         self._followed: set[str] = set()
         """Folders that went whole, so that what is added to them goes too."""
 
@@ -59,10 +59,14 @@ class Uploads:
         return plan
 
     def updates(self, paths: Iterable[str]) -> Plan:
-        """What keeps the copy from holding an outdated or a private version of these paths."""
+        """The uploads and deletions that leave no outdated or private version at `paths`."""
         return Plan(list(filter(None, map(self._update, sorted(paths)))))
 
     def _update(self, path: str) -> FileEntry | None:
+        """The version to upload, if any. Where content cannot go now, that is a deletion.
+
+        A missing file makes a cell ask for it, whereas an outdated one would be read in silence.
+        """
         state = self._state
         copy = state.copy(path)
         action = state.action(path)
@@ -80,7 +84,11 @@ class Uploads:
         return self._folder.entry(path, with_digest=False)
 
     def _eligible(self) -> set[str]:
-        """Of what was just compared, all that may go ahead. Its folders are opened on the way."""
+        """The newly compared paths that may be prefetched.
+
+        The tree is opened a level at a time, so that git is asked once for each level, and an
+        ignored folder with a million files is never listed.
+        """
         state = self._state
         found: set[str] = set()
         if all(state.is_known(path) for path in state.compared & state.absent):
@@ -90,7 +98,7 @@ class Uploads:
             seen |= unseen
             present = unseen & state.index.stamps.keys()
             followed = {path for path in present if parent(path) in self._followed}
-            others = {p for p in present - followed if self._sends_ahead and p[0] != "/"}
+            others = {p for p in present - followed if self._prefetches and p[0] != "/"}
             for path in followed | (others - self._ignored(others)):
                 if len(found) >= selection.MOST_FILES or self.why_withheld(path):
                     continue
@@ -103,7 +111,7 @@ class Uploads:
         return found
 
     def _ignored(self, paths: Collection[str]) -> set[str]:
-        """Those that go only when a cell uses or names them."""
+        """The paths that are not prefetched, and go only when a cell uses or names them."""
         folders = {each for path in paths for each in parents(path)}
         folders.update(path for path in paths if self._state.index.stamps.get(path) == FOLDER)
         left_out = set(filter(self._is_bulky, folders))
@@ -138,6 +146,7 @@ class Uploads:
             if reason := self.why_withheld(path):
                 plan.withheld[path] = reason
         movable = [path for path in absent if path not in plan.withheld]
+        # A conflict over content does not change a listing, if both sides have the name.
         only_listed = listed.intersection(movable)
         same_names = filter(self._is_on_both_sides, only_listed)
         selection.refuse_unsettled(self._state, list(set(movable).difference(same_names)))
@@ -256,7 +265,7 @@ class Uploads:
         return found
 
     def _module_files(self, module: str) -> list[str]:
-        """A module's file, or a package with its data files if those are small, else without."""
+        """A module's file, or a package's code. A small package brings its data files too."""
         if self._folder.exists(f"{module}.py"):
             return [f"{module}.py"]
         inside = dict(itertools.islice(self._below(module), selection.MOST_FILES))

@@ -69,6 +69,7 @@ class FileWriter:
         gone = sorted((each for each in entries if not each.exists), key=lambda e: -len(e.path))
         batch: list[Arrival] = []
         size = 0
+        # A batch is placed under one lock and one scan, which would be slow for each small file.
         for entry in [*gone, *(each for each in entries if each.exists)]:
             content = reader.pieces(entry.size or 0)
             with self._noting_failure(entry.path):
@@ -95,7 +96,7 @@ class FileWriter:
         """The last check before a path changes. It may raise `CannotMove` with a reason."""
         return True
 
-    def _keep_old(self, path: str, is_overwritten: bool) -> None:
+    def _back_up(self, path: str, is_overwritten: bool) -> None:
         """Called before a file or a link is replaced or deleted, or is overwritten in place."""
 
     def _draft_folder(self, path: str) -> Path:
@@ -169,7 +170,7 @@ class FileWriter:
             return
         link = None if entry.link is None else self._link_text(entry.link, target)
         if os.path.lexists(target):
-            self._keep_old(entry.path, is_overwritten=False)
+            self._back_up(entry.path, is_overwritten=False)
             os.unlink(target)
         if entry.folder:
             os.mkdir(target)
@@ -185,7 +186,7 @@ class FileWriter:
         is_root = path == f"/{name}"
         if is_root or name in ("", ".", "..") or os.path.basename(name) != name or "\0" in name:
             raise CannotMove("its name cannot be used on this machine")
-        if above not in self._parents:
+        if above not in self._parents:  # Resolving is slow, so it is done once for a batch.
             place = self._folder.locate(above)
             if place != Path(self._folder.place(above)):
                 raise CannotMove(f"{self._folder.shown(above)} is a link here, and not a folder")
@@ -208,7 +209,7 @@ class FileWriter:
             raise _Occupied
         for below, stamp in list(self._folder.walk(path)):
             if stamp != FOLDER:
-                self._keep_old(below, is_overwritten=False)
+                self._back_up(below, is_overwritten=False)
         shutil.rmtree(target)
 
     def _create(self, target: str, entry: FileEntry, data: bytes) -> bool:
@@ -239,7 +240,7 @@ class FileWriter:
             old = target.lstat() if os.path.lexists(target) else None
             is_in_place = bool(old and self._suits_in_place(arrival, target, old))
             if old:
-                self._keep_old(entry.path, is_overwritten=is_in_place)
+                self._back_up(entry.path, is_overwritten=is_in_place)
             if is_in_place:
                 _overwrite(draft, target)
             else:

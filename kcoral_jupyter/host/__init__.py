@@ -7,4 +7,4 @@ and import each other only as `from kcoral_jupyter.host.MODULE import NAME`.
 MODULES = (
     "messages", "room", "places", "login", "indexes", "get_uv", "progress", "private_env", "start",
 )  # fmt: skip
-"""Each comes after those that it imports."""
+"""Each module comes after the modules that it imports."""

@@ -147,7 +147,7 @@ class PrivateEnv:
         return {name: version for name, (version, _) in self._entries().items()}
 
     def matched(self) -> "dict[str, str]":
-        """For each of those, the digest of the notebook's package that it stands for, or ""."""
+        """For each package of ours, the digest of the notebook's one that it stands for, or ""."""
         return {name: digest for name, (_, digest) in self._entries().items()}
 
     def changed_at(self) -> int:
@@ -229,7 +229,7 @@ class PrivateEnv:
     def resolve(
         self, requirements: "list[str]", preferred: "dict[str, str]", options: "list[str]"
     ) -> "list[str]":
-        """Pins for these and all that they need, each at its `preferred` version if that fits."""
+        """Pins for `requirements` and all they need, at the `preferred` versions where they fit."""
         versions = {**self.installed(), **preferred, **self.chosen()}
         with tempfile.TemporaryDirectory() as folder:
             asked = Path(folder, "requirements.in")
@@ -244,7 +244,7 @@ class PrivateEnv:
     def install(
         self, pins: "list[str]", digests: "dict[str, str]", stale: "list[str]", options: "list[str]"
     ) -> None:
-        """Install exactly these, once the `stale` packages have gone, and enter the `digests`."""
+        """Uninstall the `stale` packages, install exactly the `pins`, and enter the `digests`."""
         entries = self._entries()
         # Another notebook may have been quicker.
         done = [f"{n}==={at}" for n, (at, digest) in entries.items() if digests.get(n) == digest]

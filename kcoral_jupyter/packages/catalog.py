@@ -12,7 +12,7 @@ from kcoral_jupyter.packages.contents import Contents
 from kcoral_jupyter.wire.packages import CatalogEntry, Origin
 
 APPLE_ONLY = re.compile(r"mlx(-.+)?|pyobjc(-.+)?|.+-metal|appnope|applaunchservices|rubicon-objc")
-"""These have no use on Linux, though some install there. transformers then breaks on `mlx`."""
+"""Packages with no use on Linux. Some install there, and transformers then breaks on `mlx`."""
 _OF_A_MACHINE = re.compile(
     r"nvidia-(cu(?!tlass|dnn-frontend)|nccl|nv(?!idia)).*|cuda-toolkit|jax-cuda.+"
 )
@@ -38,7 +38,7 @@ def forget() -> None:
 
 
 def prepare() -> None:
-    """Do most of the work of `describe` ahead, on any thread. It can take a second."""
+    """Do most of the work of `describe` early, on any thread. It can take a second."""
     with _scanning:
         _scan((_edition, installed.state()))
 

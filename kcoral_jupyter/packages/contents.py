@@ -121,7 +121,7 @@ class Contents:
 def wheel(
     package: metadata.Distribution, files: Mapping[str, bytes], beside: Mapping[str, bytes] = {}
 ) -> tuple[str, bytes]:
-    """The name and content of a wheel that has these files, and the metadata of `package`."""
+    """The name and content of a wheel that has the `files`, and the metadata of `package`."""
     header = dict(installed.fields(package))
     stem = "-".join(re.sub(r"[^\w.+!]+", "_", header[key]) for key in ("Name", "Version"))
     about = {

@@ -39,7 +39,7 @@ def distributions(folders: Iterable[str] | None = None) -> dict[str, metadata.Di
 
 
 def own_metadata(folders: tuple[Path, ...]) -> dict[str, str]:
-    """The files that describe each package which was installed from within these folders.
+    """The files that describe each package which was installed from within the `folders`.
 
     They are named as in `site-packages`. It is the same dict until something is installed, or the
     import path changes.
@@ -48,7 +48,7 @@ def own_metadata(folders: tuple[Path, ...]) -> dict[str, str]:
 
 
 def providing(modules: Iterable[str], among: Iterable[_P]) -> list[_P]:
-    """Those of the packages that have one of `modules`."""
+    """The packages that have one of `modules`."""
     wanted = set(modules)
     return [each for each in among if not wanted.isdisjoint(each.modules)]
 
@@ -108,7 +108,7 @@ def modules_of(installed: metadata.Distribution) -> list[str]:
 
 
 def modules_in(record: str) -> list[str]:
-    """The same, for a text in which each line begins with a file's path and a comma."""
+    """The outermost modules in a `RECORD`, each line of which has a path and then a comma."""
     files = _MODULE_FILE.findall(record)
     regular = {folder for folder, stem in files if stem == "__init__"}
     found = set()

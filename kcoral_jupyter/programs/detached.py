@@ -76,7 +76,7 @@ class JobReader:
 
     @property
     def has_ended(self) -> bool:
-        """Whether its folder is complete."""
+        """Whether the job has ended, and the server has stored all of its result."""
         return self.info.kept_until is not None
 
     @property

@@ -31,7 +31,7 @@ class Experiment:
     is_profiled: bool
     unused: list[str]
     hints: list[str] = field(default_factory=list)
-    """For those that look like a misspelling, what may have been meant."""
+    """For each unused field that looks like a misspelling, what may have been meant."""
 
 
 def read(path: Path) -> list[Experiment]:

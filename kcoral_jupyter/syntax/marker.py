@@ -17,7 +17,7 @@ def as_magic(lines: list[str]) -> list[str]:
 
 
 def near_miss(cell: str) -> str:
-    """A warning of a misplaced or misspelled marker, which leaves its cell at home, or ""."""
+    """A warning of a misplaced or misspelled marker, which leaves its cell local, or ""."""
     first = cell.lstrip().partition("\n")[0].rstrip()
     if first.startswith("%%") or MAGIC_LINE.match(first):
         return ""

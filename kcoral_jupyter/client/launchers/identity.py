@@ -22,7 +22,7 @@ _TEMPORARY = re.compile(r"[/\\](\.tmp\w+|(archive|builds)-v\d+[/\\].+)$")
 
 @functools.cache
 def names() -> tuple[str, list[str]]:
-    """The name, and those that release 0.2.0 gave under each host name that we know of."""
+    """The environment's name, and the names that release 0.2.0 gave it under each host name."""
     first = _first_host_name()
     hosts = [socket.gethostname(), first, *_name_off_the_network()]
     return _name(_laptop(first), _lasting_prefix()), [_name(each, sys.prefix) for each in hosts]

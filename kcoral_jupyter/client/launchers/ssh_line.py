@@ -18,7 +18,7 @@ _DESTINATION = re.compile(
 
 
 def refuse(line: str) -> None:
-    """Raise if `line` is an ssh command, or a host with ssh's options. Ours are passed over."""
+    """Raise if `line` is an ssh command, or a host with ssh's options. `--flags` are skipped."""
     words: list[str] = []
     with contextlib.suppress(ValueError):
         words = shlex.split(line.replace("\\", "/"), comments=True)  # ssh takes `/` on Windows too.

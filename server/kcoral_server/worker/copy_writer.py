@@ -59,6 +59,7 @@ class CopyWriter(FileWriter):
             copy.scan(only=[each.path for each in entries])
             there_already = [each for each in entries if is_same(each, copy.held(each.path))]
             others = {each.path for each in entries}.difference(e.path for e in there_already)
+            # The notebook decided without knowing of these changes, which may be results.
             in_doubt = {each for path in copy.unreported for each in (*parents(path), path)}
             may_change = others - in_doubt if self._is_notebook_informed else set()
             self._before = {path: copy.record.row(path) for path in may_change}
@@ -85,11 +86,11 @@ class CopyWriter(FileWriter):
     def _may_place(self, arrival: Arrival) -> bool:
         return arrival.entry.path in self._before
 
-    def _keep_old(self, path: str, is_overwritten: bool) -> None:
+    def _back_up(self, path: str, is_overwritten: bool) -> None:
         """Set a damaged file aside, in case it is someone's work after all."""
         old = self._before[path].entry if path in self._before else nothing(path)
         if old.size and old.origin in (Origin.OUTSIDE, Origin.UNEXPLAINED):
-            kept = self._copy.record.place / "set-aside" / unescaped(path.lstrip("/"))
+            backup = self._copy.record.place / "set-aside" / unescaped(path.lstrip("/"))
             with contextlib.suppress(OSError):
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy2(self._folder.place(path), kept)
+                backup.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(self._folder.place(path), backup)

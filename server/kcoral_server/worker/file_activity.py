@@ -1,4 +1,10 @@
-"""When a session's code may be writing in the copy, and where there are signs that it does."""
+"""When a session's code may be writing in the copy, and where there are signs that it does.
+
+Workers that share a copy must not take each other's results for damage, and may be in sandboxes
+that hide their processes. So each worker holds a lock on a file in the record, its *mark*, and
+writes the signs of its run there. A mark that has signs is of a run. If anyone can lock it, its
+worker has died, and the mark's time says when. `run_marks` has the format.
+"""
 
 import contextlib
 import fcntl
@@ -27,10 +33,10 @@ class OtherRuns(NamedTuple):
 
     live: set[str]
     died_at: dict[str, float]
-    """When the last of those that died while running did so, in seconds."""
+    """When a worker last died in the midst of a run, in seconds."""
     dead_marks: list[Path]
     lines: list[bytes]
-    """The signs of those runs, live or dead."""
+    """The signs of the other workers' runs, live or dead."""
 
 
 class Activity:

@@ -70,7 +70,7 @@ class Inquiry:
         }
 
     def _match_inodes(self) -> dict[str, str]:
-        """The new name of each file that was renamed. Its digest is kept, if it is unchanged."""
+        """The new name of each file that was renamed. An unchanged one need not be hashed again."""
         gone = (self._record.row(path) for path, stamp in self._stamps.items() if not stamp)
         by_inode = {row.stamp.inode: row for row in gone if row.stamp and row.entry.is_file}
         found = {}
@@ -91,7 +91,7 @@ class Inquiry:
         is_open = stamp.size >= 0 and self._writers.has(self._folder.place(path))
         entry = self._folder.entry(path, with_digest=_is_worth_hashing(before, stamp, is_open))
         is_dead_ones = self._is_dead_ones(path, stamp)
-        if old_stamp == UNKNOWN:
+        if old_stamp == UNKNOWN:  # `begin_upload` entered the row, and `end_upload` never came.
             origin = Origin.CUT_UPLOAD
         elif is_same(entry, before):
             origin = before.origin
@@ -122,11 +122,14 @@ class Inquiry:
         return Origin.OUTSIDE if is_foreign else Origin.UNEXPLAINED
 
     def _deletion(self, before: FileEntry, old_stamp: Stamp | None) -> FileEntry:
+        """The version of a path that has gone. Origin `CELL` lets it delete the laptop's file."""
         path = before.path
         if old_stamp == UNKNOWN:
             return replace(nothing(path), origin=Origin.CUT_UPLOAD)
         new_name = self._new_names.get(path, "")
         is_seen = bool(new_name) or any(each.has(Sign.REMOVED, path) for each in self._signs)
+        # A dead worker's deletion needs proof. A live run's needs only a sign, unless the file was
+        # a cell's own, when nothing of the user's is at stake.
         is_cells = bool(self._died_at(path) and (is_seen or self._was_written_over(path)))
         if self._is_in_a_run(path) and not (is_cells or self._is_unreadable(path)):
             is_cells = is_seen or not self._is_users(before) or self._has_signs(path)
@@ -181,7 +184,7 @@ class Inquiry:
 
 
 def _is_worth_hashing(before: FileEntry, stamp: Stamp, is_open: bool) -> bool:
-    """A large file that will not come home by itself is known by its size and time instead."""
+    """A large file that is not downloaded unasked is known by its size and time instead."""
     if stamp.size <= CHUNK or stamp[:2] == (before.size, before.modified_ns):
         return stamp.size <= CHUNK or bool(before.digest)
     return stamp.size <= selection.BUDGET and not (is_open or before.path.startswith("."))

@@ -14,13 +14,13 @@ class Sign(enum.Enum):
     """What the code has done with a path."""
 
     WROTE = "wrote"
-    """Python code has opened it for writing."""
+    """Python code has opened the path for writing."""
     REMOVED = "removed"
-    """Python code has deleted it, or moved it away."""
+    """Python code has deleted the path, or moved it away."""
     NAMED = "named"
-    """It is a path or a pattern in a string, which C code or a program may have been given."""
+    """A string has the path or a pattern for it, which C code or a program may have been given."""
     RAN_COMMAND = "ran a command"
-    """This one has no path. A command may write anywhere."""
+    """This sign has no path, since a command may write anywhere."""
 
 
 _LINE = msgspec.json.Decoder(tuple[Sign, str])

@@ -5,7 +5,7 @@ deleted, and it has others in a form that only the laptop's filters can read. So
 looks at the working tree runs in a scratch one. That holds only what differs from the index: first
 as the laptop has it, and over that what the worker has changed since.
 
-A command that would change the repository is refused, since nothing in `.git` goes home.
+A command that would change the repository is refused, since nothing in `.git` is downloaded.
 
 This file runs as a script, with only the standard library. Its first argument is the real git.
 """

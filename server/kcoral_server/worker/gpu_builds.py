@@ -95,7 +95,7 @@ class Builds:
     """The major version of CUDA that the environment has already, and keeps."""
 
     def conflict(self, resolved: Collection[str]) -> str:
-        """Why the packages with these names cannot be installed, or "" if they can."""
+        """Why the `resolved` packages cannot be installed, or "" if they can."""
         majors = self._majors(set(resolved) - self.left_out(resolved))
         if len(majors) < 2:
             return ""
@@ -163,9 +163,9 @@ def choose(
     runnable = [major for major in (13, 12) if _runs(major, gpus)]
     present = installed.get("torch", "")
     is_usable = present in fitting or not gpus
-    is_kept = "torch" in chosen or (is_usable and present.partition("+")[0] == release)
-    settled = None
-    if present and is_kept:
+    torch_stays = "torch" in chosen or (is_usable and present.partition("+")[0] == release)
+    settled = None  # The major version of CUDA that what is installed has decided on.
+    if present and torch_stays:
         settled = _cuda_of(present)
         fitting = {present: settled}
     elif not present:  # xgboost brings NCCL alone, which settles nothing.
@@ -175,6 +175,7 @@ def choose(
     needed = _named_majors(name for name in wanted if name.startswith("cupy"))
     if "tensorflow" in wanted or not _has_jax_for_13(wanted):
         needed.add(12)
+    # Best first: no change, then what another framework needs, then PyPI's build, then the newest.
     order = [settled, *needed.intersection(runnable), fitting.get(release), *runnable, 11]
 
     refusals = {}
@@ -198,10 +199,10 @@ def choose(
         label = versions[0].partition("+")[2] if versions else ""
         if _UV_BACKEND.fullmatch(label) and not last_resort:
             ways.append(replace(pinned[0], uv_options=[f"--torch-backend={label}"]))
-        elif release in versions and not is_kept:
+        elif release in versions and not torch_stays:
             # PyPI's build fits. A cluster's own wheels have labels such as `+computecanada`.
             last_resort = [unpinned]
-        if versions and is_kept:
+        if versions and torch_stays:
             break
     return ways + last_resort
 

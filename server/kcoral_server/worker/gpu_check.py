@@ -171,7 +171,7 @@ def _has_code(code: list[str], arch: str) -> bool:
 
 
 def _torch_version() -> str:
-    """That of the imported torch, which always has its label, or else of the installed one."""
+    """The version of the imported torch, which always has its label, or of the installed one."""
     imported = getattr(sys.modules.get("torch"), "__version__", "")
     return str(imported or _versions().get("torch", ""))
 
@@ -182,7 +182,7 @@ def _torch_cuda() -> str | None:
 
 
 def _versions() -> dict[str, str]:
-    """Of the installed packages that bear on the choice of a build."""
+    """The versions of the installed packages that bear on the choice of a build."""
     found = {}
     for name in ("torch", "torchvision", "torchaudio", "jax", "tensorflow"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):

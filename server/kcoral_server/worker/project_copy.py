@@ -43,18 +43,22 @@ class ProjectCopy:
         self.unreported: set[str] = set()
         """The paths that have changed since that notebook's last report."""
         self.agreed_elsewhere: set[str] = set()
-        """Those of them for which another notebook on the same folder has moved a version."""
+        """The unreported paths that another notebook on the same folder has synced."""
         self.was_wiped = False
         """Whether the copy has been deleted or replaced since that report."""
         self.is_busy = False
         """Whether, at the last scan, code was running other than this worker's cell."""
         self._runs = 0
+        """How many `running` blocks are open."""
         self._is_alone = True
         self._trusts_deletions = True
+        """False from the first sign of a purge until the end of the run."""
         self._is_local_disk = not any(map(inotify.is_networked, folder.roots.values()))
         self._to_check: set[str] = set()
         self._open: set[str] = set()
+        """Files that were open for writing. Each scan asks again, as closing changes no stamp."""
         self._doubted: set[str] = set()
+        """Deletions that only C code can have made. They are judged when the cell has ended."""
         self._folders_written: set[str] = set()
         """The folders in which this run has written a file."""
         self._moved_from: dict[str, str] = {}
@@ -261,7 +265,7 @@ class ProjectCopy:
     def _distrust_deletions(self, is_wiped: bool) -> None:
         """Take this run's deletions for damage, as a purge takes time to be recognised.
 
-        Those that Python code has made stand, unless the whole copy `is_wiped`.
+        Deletions by Python code stand, unless the whole copy `is_wiped`.
         """
         self._trusts_deletions = False
         held = map(self.held, filter(self.folder.has, self.record.paths()))
@@ -307,7 +311,7 @@ class ProjectCopy:
         self._to_check.update(rows)
 
     def end_upload(self, placed: list[FileEntry], as_before: dict[str, Row]) -> None:
-        """Enter the uploads that were made, and take back the entries of those that were not."""
+        """Enter the uploads that were made, and restore the rows of the rest."""
         self.index.refresh_paths(entry.path for entry in placed)
         for entry in placed:
             self.index.open(parent(entry.path))

@@ -48,7 +48,7 @@ class UnsyncedPaths:
         """Note a path that Python code uses. Libraries' own hidden folders are of no interest."""
         if len(self._used) >= _MOST or place.startswith(_SYSTEM):
             return
-        if not is_hidden(self._as_at_home(place).replace("../", "")):
+        if not is_hidden(self._as_on_laptop(place).replace("../", "")):
             self._note(place)
 
     def note_misspelled(self, word: str, spelling: str, cwd: str) -> None:
@@ -56,8 +56,8 @@ class UnsyncedPaths:
         self._misspelled[os.path.abspath(cwd), word] = spelling
 
     def not_found(self) -> list[str]:
-        """Those that are not here, for the notebook to check against its own disk."""
-        return [escaped(at_home) for place, at_home in self._used.items() if self._lacks(place)]
+        """The used places that the worker lacks, for the notebook to check on its own disk."""
+        return [escaped(theirs) for place, theirs in self._used.items() if self._lacks(place)]
 
     def warnings(self) -> list[str]:
         """Warn, once for each, of what was written there or was read too late."""
@@ -99,10 +99,10 @@ class UnsyncedPaths:
             return ""
         if f"{here}/".startswith(_SYSTEM) or here in ("/", "/tmp"):
             return ""
-        self._used[here] = self._as_at_home(place)
+        self._used[here] = self._as_on_laptop(place)
         return here
 
-    def _as_at_home(self, place: str) -> str:
+    def _as_on_laptop(self, place: str) -> str:
         """A place as the notebook would have it: from the root, from the home, or absolute."""
         here = os.path.abspath(place)
         if not os.path.isabs(place):

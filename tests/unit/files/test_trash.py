@@ -3,7 +3,7 @@ import time
 import pytest
 
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.files.trash import KEPT_DAYS, SIZE_VARIABLE, Trash
+from kcoral_jupyter.files.trash import RETENTION_DAYS, SIZE_VARIABLE, Trash
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def discard(tmp_path, monkeypatch):
 
     def discard_(name, size, is_own):
         (place := tmp_path / name).write_bytes(bytes(size))
-        Trash().keep(place, is_own)
+        Trash().put(place, is_own)
         place.unlink()
         return sorted((item.place.name, item.size) for item in Trash().items())
 
@@ -42,7 +42,9 @@ def test_only_the_last_result_of_a_path_is_kept(discard):
     assert kept == [("a", 1), ("a", 2), ("a", 4)]
 
 
-@pytest.mark.parametrize(("days", "is_kept"), [(KEPT_DAYS - 0.01, True), (KEPT_DAYS + 0.01, False)])
+@pytest.mark.parametrize(
+    ("days", "is_kept"), [(RETENTION_DAYS - 0.01, True), (RETENTION_DAYS + 0.01, False)]
+)
 def test_the_users_own_stay_thirty_days(days, is_kept, discard, monkeypatch):
     discard("old", 1, is_own=True)
     later = time.time_ns() + int(days * 86400e9)
@@ -53,16 +55,16 @@ def test_the_users_own_stay_thirty_days(days, is_kept, discard, monkeypatch):
 def test_a_second_name_cannot_change_what_is_kept(discard, tmp_path):
     (place := tmp_path / "a").write_text("kept")
     (tmp_path / "b").hardlink_to(place)
-    Trash().keep(place, is_own=True)
+    Trash().put(place, is_own=True)
     (tmp_path / "b").write_text("changed")
     assert [item.stored.read_text() for item in Trash().items()] == ["kept"]
 
 
 def test_the_days_count_from_the_files_arrival(discard, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        earlier = time.time_ns() - (KEPT_DAYS + 1) * 86400 * 10**9
+        earlier = time.time_ns() - (RETENTION_DAYS + 1) * 86400 * 10**9
         patch.setattr(time, "time_ns", lambda: earlier)
         of_a_long_cell = Trash()
     (place := tmp_path / "late").write_text("1")
-    of_a_long_cell.keep(place, is_own=True)
+    of_a_long_cell.put(place, is_own=True)
     assert ("late", 1) in discard("new", 1, is_own=True)

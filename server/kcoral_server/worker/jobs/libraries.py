@@ -39,7 +39,7 @@ class Library:
 
 @functools.cache
 def _import_runtime() -> Any:
-    """Import `tvm_ffi`. Libraries from TVM and CuTe DSL also need those, if they are installed."""
+    """Import `tvm_ffi`. Also load the runtimes of TVM and CuTe DSL, which their libraries need."""
     try:
         tvm_ffi = importlib.import_module("tvm_ffi")
     except ImportError as error:

@@ -11,7 +11,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from importlib import invalidate_caches, machinery
 from importlib.machinery import FileFinder, ModuleSpec, PathFinder
 from types import FrameType
@@ -129,10 +129,8 @@ class _Placeholder(ModuleSpec):
 def is_the_users(module: str) -> bool:
     """Whether a file of the project would be imported in place of the package."""
     packages = _place("")
-    ahead: Sequence[str] = (
-        sys.path[: sys.path.index(packages)] if packages in sys.path else sys.path
-    )
-    spec = PathFinder.find_spec(module.partition(".")[0], ahead)
+    earlier = sys.path[: sys.path.index(packages)] if packages in sys.path else sys.path
+    spec = PathFinder.find_spec(module.partition(".")[0], earlier)
     return bool(spec and spec.origin)
 
 

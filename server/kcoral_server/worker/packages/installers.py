@@ -14,7 +14,7 @@ from kcoral_server import private_installs
 
 
 class Installer:
-    """That of our private environment. `PrivateEnv` describes the methods, and their options."""
+    """The installer of our private environment. `PrivateEnv` describes the methods."""
 
     def __init__(self, options: list[tuple[str, str]], progress: Callable[[str], None]) -> None:
         self.progress = progress

@@ -16,7 +16,7 @@ from kcoral_server.worker.packages.plan import Situation, requirements
 
 
 def find(catalog: Catalog, situation: Situation) -> list[str]:
-    """The packages to uninstall. Those that the notebook still has will be offered again."""
+    """The packages to uninstall. Any that the notebook still has will be offered again."""
     ours = {name for name, stamp in situation.matched.items() if stamp} & situation.present.keys()
     if not (absent := ours - situation.notebook.keys()):
         return []

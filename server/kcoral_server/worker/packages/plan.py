@@ -101,7 +101,7 @@ class Plan:
         self._foreign: dict[str, Requirement] = {}
 
     def carry_out(self, names: Iterable[str]) -> list[str]:
-        """Match these packages. Returns the names of all that were added or replaced."""
+        """Match the named packages. Returns the names of all that were added or replaced."""
         self._follow({(name, "") for name in names})
         if self._foreign:
             self._follow(self._resolve_foreign())
@@ -151,7 +151,7 @@ class Plan:
                 self._foreign[str(requirement)] = requirement
 
     def _resolve_foreign(self) -> set[_Need]:
-        """Pin the foreign requirements. Returns the notebook's packages that those need in turn."""
+        """Pin the foreign requirements. Returns the notebook's packages that the pins need."""
         preferred = {name: entry.release for name, entry in self._notebook.items()}
         try:
             pins = self._installer.resolve(list(self._foreign), preferred, self._builds.uv_options)
