@@ -44,6 +44,8 @@ class SyncState:
         self.removed: set[str] = set()
         """The paths at which a cell has deleted something, or from which it has moved it."""
         self._privacy = privacy
+        self._unacknowledged: dict[str, tuple[FileEntry, FileEntry]] = {}
+        """The entries of `unconfirmed`, and those that were sent after the worker's last report."""
         self._agreed: dict[str, FileEntry] = {}
         self._copy: dict[str, FileEntry] = {}
         self._outward_links: set[str] = set()
@@ -56,6 +58,7 @@ class SyncState:
         for path in self._copy:
             self.newer.add(path)
         self.unconfirmed = earlier.unconfirmed
+        self._unacknowledged = earlier._unacknowledged
         self.lost = earlier.lost
 
     # The three versions
@@ -110,6 +113,7 @@ class SyncState:
 
     def apply(self, report: Report) -> set[str]:
         """Take in a report. Returns the results that it shows to be lost."""
+        self._check_confirmations(report)
         if not report.has_news:
             return set()
         held = [e for e in report.held if self.folder.has(e.path) and not is_transient(e.path)]
@@ -148,6 +152,7 @@ class SyncState:
             self._agreed[entry.path] = entry
             self._set_copy(entry)
             self.unconfirmed.pop(entry.path, None)
+            self._unacknowledged.pop(entry.path, None)
             is_dropped = not entry.exists and entry.path in self.index.stamps
             self._set_action(entry.path, Action.SEND if is_dropped else Action.AGREE)
 
@@ -159,7 +164,7 @@ class SyncState:
         """Record a version that both sides have. With `nothing`, they have none in common."""
         before = self.agreed(entry.path)
         recorded, _ = self.unconfirmed.get(entry.path, (before, entry))
-        self.unconfirmed[entry.path] = recorded, entry
+        self.unconfirmed[entry.path] = self._unacknowledged[entry.path] = recorded, entry
         self._agreed[entry.path] = entry
         self._to_compare.add(entry.path)
 
@@ -249,6 +254,18 @@ class SyncState:
             else:
                 paths.discard(entry.path)
 
+    def _check_confirmations(self, report: Report) -> None:
+        """Make the last confirmations again, if the worker may not have read them.
+
+        They may have gone in the answer to a call that the worker gave up at a cell's end. Its next
+        report is then a complete one. A download that it never heard of would pass for the user's
+        own file, and so outlive its deletion: a database's journal would then undo a commit.
+        """
+        if report.is_complete:
+            for path in self._unacknowledged.keys() & (each.path for each in report.held):
+                self.unconfirmed.setdefault(path, self._unacknowledged[path])
+        self._unacknowledged = dict(self.unconfirmed)
+
     def _with_unconfirmed(self, reported: FileEntry) -> FileEntry:
         """The agreed version, given the one that the worker has reported.
 
@@ -260,6 +277,7 @@ class SyncState:
             if is_same(recorded, reported):
                 return ours
             del self.unconfirmed[reported.path]
+            self._unacknowledged.pop(reported.path, None)
         return reported
 
     def _is_lost(self, result: FileEntry) -> bool:
