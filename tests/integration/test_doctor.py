@@ -155,6 +155,7 @@ def test_the_embedded_server_has_no_sandbox_and_saves_nothing(doctor):
     assert set(run.named("skipped")) == {"sandbox", "saved session", *GPU_ONLY}
 
 
+@pytest.mark.system
 def test_a_gpu_that_torch_cannot_use_fails_the_driver_row(gpu_server, run_checks):
     server = gpu_server("--device", "gpu")
     chosen = checks.BUILD, checks.DRIVER, checks.MEMORY, checks.SEEDS
@@ -165,6 +166,7 @@ def test_a_gpu_that_torch_cannot_use_fails_the_driver_row(gpu_server, run_checks
     assert seeds == "skipped It needs a torch that can use the GPU."
 
 
+@pytest.mark.system
 def test_room_and_headers(gpu_server, run_checks, tmp_path):
     (tmp_path / "bin").mkdir()
     quota = tmp_path / "bin" / "quota"
