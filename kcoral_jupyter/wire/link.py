@@ -196,6 +196,11 @@ class BlockingStream:
     def write(self, pieces: Iterable[Buffer], waiter: Waiter, is_last: bool = True) -> None:
         """Send bytes. Any error aborts this direction."""
         state = self.state
+
+        def may_write() -> bool:
+            # A direction that has been aborted gets no more room, and writing to it raises.
+            return state.has_sent_all or (state.has_room and not state.is_cancelled)
+
         with self.aborting_on_failure():
             batches = self._batched(pieces)
             batch: Frames = next(batches, [b""])
@@ -203,7 +208,7 @@ class BlockingStream:
                 following = next(batches, ())
                 if self.sent.plain >= state.window:
                     waiter.check(self.link)
-                    self.wait(lambda: state.has_room and not state.is_cancelled, waiter)
+                    self.wait(may_write, waiter)
                 self._write_chunk(batch, is_last and not following)
                 batch = following
 

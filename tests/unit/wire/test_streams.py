@@ -10,6 +10,7 @@ import pytest
 
 from kcoral_jupyter.wire import streams
 from kcoral_jupyter.wire.chunks import CHUNK
+from kcoral_jupyter.wire.link import Link, Waiter
 from kcoral_jupyter.wire.packets import Chunk
 from kcoral_jupyter.wire.streams import Aborted, Priority, Streams
 
@@ -129,3 +130,17 @@ def test_a_bulk_stream_fills_the_link_and_leaves_a_short_queue(megabits, round_t
 
 def test_an_urgent_stream_would_leave_a_long_one():
     assert flood(Priority.URGENT, 30e6 / 8, 0.04)[1] > 3
+
+
+def test_a_write_after_an_abort_does_not_wait_for_room():
+    """A worker whose answer was cut off goes on to send its error, with nobody reading."""
+
+    class Impatient(Waiter):
+        def pause(self):
+            raise TimeoutError
+
+    stream = Link(lambda *packet: None, print, is_client=True).open("test")
+    with pytest.raises(TimeoutError):
+        stream.write([random.randbytes(CHUNK)] * 20, Impatient())
+    with pytest.raises(Aborted):
+        stream.write([b"why"], Impatient())
