@@ -22,7 +22,6 @@ from kcoral_server.settings import MAX_JOB_LOG
 from kcoral_server.tokens import User
 
 QUEUED = Ended("It is queued.", saved=True)
-_FINISHED = "The job has finished."
 
 
 class DetachedJob(Session):
@@ -39,7 +38,7 @@ class DetachedJob(Session):
         self._link = Link(lambda *_: None, lambda _: None, is_client=True)
         self._cell = self._link.open(rpc.CELL)
         self._uploaded = self._logged = 0
-        self._has_answer = self._is_cell_over = False
+        self._has_answer = self._is_cell_over = self._has_finished = False
 
     @property
     def is_busy(self) -> bool:
@@ -101,7 +100,11 @@ class DetachedJob(Session):
             self.outbox.accept(Packet(packets.Ping(), 0, packet.number), ())
             self._on_worker_packet(packet.body, payload)
         if self._has_answer and self._is_cell_over and self.state is State.OPEN:
-            self.end(_FINISHED, "released" if self._outcome.exit_code is not None else "failed")
+            self._has_finished = True
+            self.end(
+                "The job has finished.",
+                "released" if self._outcome.exit_code is not None else "failed",
+            )
         self.outbox.flush()
 
     def _on_worker_packet(self, body: Body, payload: Frames) -> None:
@@ -157,7 +160,7 @@ class DetachedJob(Session):
             problems.append(
                 f"Its log was cut at {formatting.size(MAX_JOB_LOG)}, or by a full disk."
             )
-        if self.end_message.reason != _FINISHED:
+        if not self._has_finished:
             problems.append(self.end_message.reason)
         self.session_dir.job = replace(self._outcome, problems=problems)
         if not self.request.is_ready:

@@ -318,7 +318,7 @@ class Session:
         elif is_abandoned and self.is_busy:
             self._give_up_on_client()
         elif is_abandoned and not self.session_dir.is_reserved:
-            self._end_unused(WAS_AWAY)
+            self._end_unused(WAS_AWAY, is_abandoned=True)
         elif left and should_warn and left < min(_WARN_BEFORE_END, (request.duration or 0) / 2):
             self._warned_of = request.deadline
             then = _HOW_TO_EXTEND if request.can_extend else "The next cell then submits a new job."
@@ -338,7 +338,7 @@ class Session:
         if self.relay.awaits_input:  # Any other cell runs on.
             self.relay.interrupt()
 
-    def _end_unused(self, reason: str) -> None:
+    def _end_unused(self, reason: str, is_abandoned: bool = False) -> None:
         """Take the next step in ending an unused session, which is only done once it is saved."""
         assert self.relay
         relay = self.relay
@@ -350,7 +350,7 @@ class Session:
         if relay.saver.is_current or not relay.worker:
             self._save(reason, "expired")
         elif relay.saver.is_ready:
-            if self.outbox.silence > AWAY or reason == WAS_AWAY:
+            if is_abandoned or self.outbox.silence > AWAY:
                 relay.send(packets.ClientAway())
             relay.saver.save(Kind.BACKUP, on_report)
 
