@@ -26,7 +26,7 @@ _LONGEST_REQUEST = 1 << 16
 _MOST_DESCRIPTORS = 32
 _IMPORTED_BY_A_KERNEL = (
     "kcoral_jupyter.values.libraries.tensors", "ipykernel.debugger", "IPython.core.magics",
-    "sqlite3",
+    "sqlite3", "kcoral_server.worker.jobs.dispatch",
 )  # fmt: skip
 
 

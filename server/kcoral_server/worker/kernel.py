@@ -18,7 +18,6 @@ from kcoral_jupyter.host.private_env import is_private
 from kcoral_jupyter.interrupt_guard import InterruptGuard
 from kcoral_jupyter.syntax.registry import KCoral
 from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.jobs import STEP
 from kcoral_jupyter.wire.jupyter import SAVING, SERVING
 from kcoral_jupyter.wire.link import BlockingStream
 from kcoral_jupyter.wire.packets import Ready, Save
@@ -30,7 +29,6 @@ from kcoral_server.worker import gpu_state, proxy_magics
 from kcoral_server.worker.cell import Cell
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.environment import WorkerEnvironment
-from kcoral_server.worker.jobs import dispatch
 from kcoral_server.worker.main_thread import MainThread
 from kcoral_server.worker.notebook import NotebookService
 from kcoral_server.worker.server_socket import ServerSocket
@@ -143,8 +141,10 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
                 self.shell.user_ns.pop("debugpy", None)
             return reply
         if self._metadata.job:
+            from kcoral_server.worker.jobs import dispatch
+
             stored_in = self._saves_folder if self._metadata.is_stored else None
-            dispatch.serve(self._channel, self._announce_step, stored_in)
+            dispatch.serve(self._channel, self._publish, stored_in)
             return {"status": "ok", "execution_count": 0, "user_expressions": {}, "payload": []}
         cell_id = self.get_parent("shell")["header"]["msg_id"]
         cell = Cell(self._service, cell_id, code)
@@ -159,8 +159,8 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
             reply = self._fail(error)
         return cell.finish(reply)
 
-    def _announce_step(self, index: int) -> None:
-        self.session.send(self.iopub_socket, STEP, {"index": index}, self.get_parent("shell"))
+    def _publish(self, kind: str, content: dict[str, Any]) -> None:
+        self.session.send(self.iopub_socket, kind, content, self.get_parent("shell"))
 
     async def _run(self, code: str, *args: Any, **kwargs: Any) -> Reply:
         try:

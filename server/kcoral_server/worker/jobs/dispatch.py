@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire import rpc
+from kcoral_jupyter.wire import jobs, rpc
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.jobs import programs, stored, tools
 
@@ -13,11 +13,18 @@ from kcoral_server.worker.jobs import programs, stored, tools
 _NOTEBOOKS_OWN = ("CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR", "MPLBACKEND", "TERM")
 
 
-def serve(channel: Channel, announce: Callable[[int], None], stored_in: Path | None) -> None:
-    """`announce` tells the client which step begins. The first starts the job's timeout.
+def serve(
+    channel: Channel, publish: Callable[[str, dict[str, int]], None], stored_in: Path | None
+) -> None:
+    """`publish` sends a message on iopub.
 
     A detached job has no client, and is `stored_in` a folder.
     """
+
+    def announce(index: int) -> None:
+        """Tell the client which step begins. The first starts the job's timeout."""
+        publish(jobs.STEP, {"index": index})
+
     channel.has_client = True
     for name in _NOTEBOOKS_OWN:
         os.environ.pop(name, None)
