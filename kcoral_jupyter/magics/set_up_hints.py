@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 
 from kcoral_jupyter.syntax.split import magic_line
+from kcoral_jupyter.values.virtual_subclasses import all_classes
 
 _SET_UP_CALL = re.compile(
     r"^[ \t]*@?((?:\w+\.)*\w*(?:register|patch|install|enable|activate|initiali[sz]e|set_?up"
@@ -43,10 +44,6 @@ def _library_has(owner: str, attribute: str) -> bool:
     """Whether a module, or a class that is not the notebook's, has this attribute here."""
     if attribute in getattr(sys.modules.get(owner), "__dict__", ()):
         return True
-    classes: list[type] = [object]
-    for cls in classes:
-        below: list[type] = type.__subclasses__(cls)
-        classes += (each for each in below if each.__base__ is cls)
-    named = (cls for cls in classes if cls.__name__ == owner.rpartition(".")[2])
+    named = (cls for cls in all_classes() if cls.__name__ == owner.rpartition(".")[2])
     bases = (base for cls in named for base in cls.__mro__ if base.__module__ != "__main__")
     return any(attribute in vars(base) for base in bases)

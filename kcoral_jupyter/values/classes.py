@@ -89,7 +89,7 @@ class ClassCodec(DefinitionCodec):
         state = _attributes_to_send(obj, context), recipe, registered, _member_fields(obj)
         make = class_replay.reduce(statement, obj, context) if statement else _bare(obj, context)
         if key := context.set_up_keys.get(id(obj)):
-            make = Reduction(library.find_set_up_value, (context, key))
+            make = Reduction(library.find_fixture, (context, key))
         extras = class_statements.ranks.get(obj), _registrations(obj, context)
         return make._replace(fill=_fill_and_register, state=(state, *extras))
 

@@ -101,7 +101,7 @@ class Codec:
     def reference(self, obj: Any, context: Context) -> Reduction | None:
         """How the other side finds its own `obj`, if it has one. Then `obj` itself is not sent."""
         if key := context.set_up_keys.get(id(obj)):
-            return Reduction(library.find_set_up_value, (context, key))
+            return Reduction(library.find_fixture, (context, key))
         found = library.locate_instance(obj, context) if self.may_be_singleton else None
         return Reduction(library.resolve, (*found, type(obj).__name__)) if found else None
 

@@ -25,8 +25,8 @@ def resolve(module: str, path: str, kind: str = "") -> Any:
     return found
 
 
-def find_set_up_value(context: Context, key: str) -> Any:
-    """This side's own of a value that a `--both` cell made on each side."""
+def find_fixture(context: Context, key: str) -> Any:
+    """Return this side's shell or kernel, or its own of a value that a `--both` cell made."""
     return context.fixtures[key]
 
 

@@ -20,6 +20,8 @@ RENAMED = {
     "kcoral_jupyter.values.tensors": "kcoral_jupyter.values.libraries.tensors",
     "kcoral_jupyter.values.triton_kernels": "kcoral_jupyter.values.libraries.triton_kernels",
     "kcoral_jupyter.values.wandb_runs": "kcoral_jupyter.values.libraries.wandb_runs",
+    "kcoral_jupyter.values.library:find_set_up_value": "kcoral_jupyter.values.library:find_fixture",
+    "kcoral_jupyter.values.standard:_find_fixture": "kcoral_jupyter.values.library:find_fixture",
 }
 """Maps an old `module`, or an old `module:name`, to the present one in the same form.
 

@@ -219,11 +219,7 @@ class FixtureCodec(ImmovableCodec):
 
     def reference(self, obj: Any, context: Context) -> Reduction | None:
         names = [name for name, fixture in context.fixtures.items() if fixture is obj]
-        return Reduction(_find_fixture, (context, names[0])) if names else None
-
-
-def _find_fixture(context: Context, name: str) -> object:
-    return context.fixtures[name]
+        return Reduction(library.find_fixture, (context, names[0])) if names else None
 
 
 class MemoryViewCodec(Codec):

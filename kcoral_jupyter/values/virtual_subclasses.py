@@ -34,14 +34,20 @@ def registered(cls: type) -> list[type]:
     return sorted(filter(None, found), key=lambda each: each.__qualname__)
 
 
-@functools.lru_cache(maxsize=1)
-def _search(token: object) -> dict[int, list[weakref.ref[type]]]:
-    """By the id of each registered class, its abstract classes. It keeps no class alive."""
-    found: dict[int, list[weakref.ref[type]]] = {}
+def all_classes() -> list[type]:
+    """Return every class in the process. Each has one `__base__`, and so is found once."""
     classes: list[type] = [object]
     for cls in classes:
         subclasses: list[type] = type.__subclasses__(cls)
         classes += (each for each in subclasses if each.__base__ is cls)
+    return classes
+
+
+@functools.lru_cache(maxsize=1)
+def _search(token: object) -> dict[int, list[weakref.ref[type]]]:
+    """By the id of each registered class, its abstract classes. It keeps no class alive."""
+    found: dict[int, list[weakref.ref[type]]] = {}
+    for cls in all_classes():
         for subclass in registered(cls):
             found.setdefault(id(subclass), []).append(weakref.ref(cls))
     return found

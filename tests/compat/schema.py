@@ -9,7 +9,7 @@ import msgspec
 # A pickle holds these by module and name, so moving one takes a row in `values/renames.py`.
 PICKLED = {
     "values.pickling": "_numbered _this_site",
-    "values.library": "resolve find_set_up_value",
+    "values.library": "resolve find_fixture",
     "values.objects": "State make fill",
     "values.raw_state": "make",
     "values.class_replay": "replay",
@@ -19,7 +19,7 @@ PICKLED = {
     "values.libraries.jax_arrays": "_make_wide",
     "values.libraries.numba_functions": "_make _fill",
     "values.instances": "Content refill _make_bare",
-    "values.standard": "refill import_module _find_fixture _make_error _make_view _make_weak "
+    "values.standard": "refill import_module _make_error _make_view _make_weak "
     "_match_again _refill_weak",
     "values.classes": "_fill _make_alias _make_class _make_namedtuple _make_typeddict "
     "_fill_and_register Deleted",
