@@ -21,7 +21,7 @@ from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import WorkerDied, as_content
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import Failure, Reach
+from kcoral_jupyter.wire.background import Failure, WriteSet
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.transfer import Aborted, Received
@@ -44,11 +44,11 @@ class BackgroundCell:
         frontend: SplitFrontend,
         files: FileSync | None,
         options: rpc.RunCell,
-        reach: Reach,
+        write_set: WriteSet,
     ) -> None:
         self.id = client.resume.cell
         self.count = options.count
-        self.reach = reach
+        self.write_set = write_set
         self.results: Received | None = None
         self.error: dict[str, Any] | None = None
         """The content of its `error` message, once it has failed."""
@@ -85,7 +85,9 @@ class BackgroundCell:
         """Its error, unless the user has caused that by cancelling it."""
         if self.error and not self._cancellation.was_pressed:
             return Failure(
-                self.count, replace(self.reach, generators=[], settings=[], paths=[]), self.error
+                self.count,
+                replace(self.write_set, generators=[], settings=[], paths=[]),
+                self.error,
             )
         return None
 
@@ -220,6 +222,9 @@ class Failures:
     def note_bound(self, names: set[str]) -> None:
         """These names have new values, which owe nothing to a failed cell."""
         self.unseen = [
-            replace(each, reach=replace(each.reach, names=sorted(set(each.reach.names) - names)))
+            replace(
+                each,
+                write_set=replace(each.write_set, names=sorted(set(each.write_set.names) - names)),
+            )
             for each in self.unseen
         ]

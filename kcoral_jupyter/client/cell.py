@@ -43,13 +43,13 @@ def run_steps(session: Session, request: Message, options: rpc.RunCell) -> Reply
         cancellation = session.client.cancellation
         cancellation.set_timeout(options.timeout, time.monotonic())
         # Meanwhile, the cell's output is shown, and the worker asks for whatever it still lacks.
-        message, reach = session.finish_cell(is_late=False)
-        if not reach:
+        message, write_set = session.finish_cell(is_late=False)
+        if not write_set:
             session.catch_up()  # Downloads its files, and any results that were cut off.
     reply = message.content
-    if reach:
+    if write_set:
         session.background = BackgroundCell(
-            session.client, session.frontend, session.files, options, reach
+            session.client, session.frontend, session.files, options, write_set
         )
         session.background.start()
     _note_failures_seen(session, reply)

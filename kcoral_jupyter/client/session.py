@@ -39,7 +39,7 @@ from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
 from kcoral_jupyter.syntax.options import index_options
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.jupyter import Message
 from kcoral_jupyter.wire.packets import Ready
@@ -222,10 +222,10 @@ class Session:
     def note_handed_over(self) -> None:
         self._replication.fire("handed over")
 
-    def finish_cell(self, is_late: bool) -> tuple[Message, Reach | None]:
+    def finish_cell(self, is_late: bool) -> tuple[Message, WriteSet | None]:
         """Wait for the cell's reply, and apply its results. They are late after local cells.
 
-        A background cell is waited for only until it has its inputs. Its reach is returned too.
+        A background cell is waited for only until it has its inputs. Its write set is returned too.
         """
         client = self.client
 
@@ -247,7 +247,7 @@ class Session:
         detached, self._detached = self._detached, None
         if detached and client.cell:
             self.variables.detach(detached.receipt)
-            return reply, detached.reach
+            return reply, detached.write_set
         client.cancellation = Cancellation()
         return reply, None
 

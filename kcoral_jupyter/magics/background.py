@@ -9,7 +9,7 @@ from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, imitation
 from kcoral_jupyter.magics.local_files import shared_with_background
 from kcoral_jupyter.magics.variables import NamespaceSync
-from kcoral_jupyter.namespace import reach, results
+from kcoral_jupyter.namespace import results, write_sets
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.delta.writer import Delta
@@ -18,7 +18,7 @@ from kcoral_jupyter.syntax import magics
 from kcoral_jupyter.values import copies
 from kcoral_jupyter.values.codec import Immovable
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 
 
 class _MustWait(Exception):
@@ -47,8 +47,8 @@ class BesideBackground:
             walk = self._walk(wanted)
             rebound = variables.rebound()
             unknown = wanted.deletes - self._sync.replica.table.bindings.keys()
-            walk.names |= set(cell.reach.names) if wanted.lists_names else unknown
-            if touched := reach.touched(cell.reach, walk, rebound):
+            walk.names |= set(cell.write_set.names) if wanted.lists_names else unknown
+            if touched := write_sets.touched(cell.write_set, walk, rebound):
                 raise _MustWait(touched)
             if wanted.runs_shell and (path := shared_with_background(session, walk.usage.texts)):
                 raise _MustWait(f"`{path}`")
@@ -78,7 +78,7 @@ class BesideBackground:
         self._sync.process_state.note_used_early(usage.modules)
         variables.doubts.note_early_cell(usage)
         may_bind = set(filter(results.is_users, usage.writes - usage.names - wanted.deletes))
-        variables.set_aside(may_bind.intersection(cell.reach.names) - {"_"})
+        variables.set_aside(may_bind.intersection(cell.write_set.names) - {"_"})
         return usage
 
     def refuse_if_failed(self, wanted: CellUsage) -> None:
@@ -88,7 +88,7 @@ class BesideBackground:
             return
         walk = self._walk(wanted)
         for failure in failures.unseen:
-            if touched := reach.touched(failure.reach, walk, ()):
+            if touched := write_sets.touched(failure.write_set, walk, ()):
                 failures.take(failure.count)
                 raise imitation(failure.error_for(touched))
         failures.note_bound(wanted.writes)
@@ -109,9 +109,9 @@ class BesideBackground:
                 else:
                     session.hand_over(self._sync.replica.hand_over(CellUsage(names=names)))
                 shared = table.shared_classes()
-                newer = self._newer_here(names, cell.reach) if cell else {}
-                in_reach = table.targets(cell.reach.objects if cell and newer else ())
-                given = copies.Copy(newer, self._sync.context, shared | in_reach)
+                newer = self._newer_here(names, cell.write_set) if cell else {}
+                may_be_written = table.targets(cell.write_set.objects if cell and newer else ())
+                given = copies.Copy(newer, self._sync.context, shared | may_be_written)
                 answer = session.call(rpc.Peek(expression, list(shared)), given)
                 data = b"".join(map(bytes, answer.payload.rest()))
         except CannotMove as error:
@@ -120,7 +120,7 @@ class BesideBackground:
             raise UsageError(f"Cannot send what `{expression}` uses: names{why}.") from None
         return copies.load(data, self._sync.context, shared)
 
-    def _newer_here(self, names: set[str], cell: Reach) -> dict[str, Any]:
+    def _newer_here(self, names: set[str], cell: WriteSet) -> dict[str, Any]:
         """Of what these names lead to, the variables that the notebook has the say on."""
         namespace = self._sync.shell.user_ns
         theirs = set(cell.names) - self._variables.rebound()
@@ -131,4 +131,4 @@ class BesideBackground:
 
     def _walk(self, wanted: CellUsage) -> Walk:
         self._sync.replica.names.refresh()
-        return reach.walk_all(self._sync.context, self._sync.replica.table, wanted)
+        return write_sets.walk_all(self._sync.context, self._sync.replica.table, wanted)

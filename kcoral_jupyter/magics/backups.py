@@ -128,7 +128,9 @@ class Backups:
 
     def _stale_copies(self) -> set[Key]:
         table = self._sync.replica.table
-        return self._stale([*table.objects, *(k for k, b in table.bindings.items() if b.unchecked)])
+        return self._stale(
+            [*table.objects, *(k for k, b in table.bindings.items() if b.possibly_changed)]
+        )
 
     def _stale(self, keys: Iterable[Key]) -> set[Key]:
         found = self._sync.replica.table.get_all(list(keys))

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.namespace import mirrors, reach, results
+from kcoral_jupyter.namespace import mirrors, results, write_sets
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.mirrors import Place
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 
 _DEFINITIONS = ModuleType, FunctionType, type
 
@@ -44,7 +44,7 @@ class Doubts:
     def __bool__(self) -> bool:
         return bool(self._doubts)
 
-    def lose_worker(self, threads: Reach, offer: str) -> None:
+    def lose_worker(self, threads: WriteSet, offer: str) -> None:
         """Doubt the older copies that are left here, and what the worker's threads were changing.
 
         `offer` says how to get a save back.
@@ -84,7 +84,7 @@ class Doubts:
         """Note a local cell that does not wait for a background cell, and what it could spoil."""
         is_seeded = any("seed" in word for word in usage.words | usage.names | usage.writes)
         may_draw = usage.modules and not is_seeded
-        if may_draw or reach.file_names(usage) or usage.names & self._made_early:
+        if may_draw or write_sets.file_names(usage) or usage.names & self._made_early:
             self._made_early |= usage.writes
 
     def end_background(self, disorder: str) -> None:
@@ -114,7 +114,9 @@ class Doubts:
             return
         sync.replica.names.refresh()
         sync.results.require(cell)
-        read = reach.walk_all(sync.context, sync.replica.table, cell).names & self._doubts.keys()
+        read = (
+            write_sets.walk_all(sync.context, sync.replica.table, cell).names & self._doubts.keys()
+        )
         if not read:
             return
         explanations = {self._doubts[name].explanation for name in read}

@@ -51,7 +51,9 @@ class Extension:
         self._session = commands.new_session(
             self._frontend, self._variables, self._variables.rescue, Destination(target)
         )
-        self._local = LocalCells(shell, self._session, self._variables, self._frontend, self._look)
+        self._local = LocalCells(
+            shell, self._session, self._variables, self._frontend, self._show_remotely
+        )
         self._config = registry.register(shell, self._cell, self._line, self._peek, self._command)
         registry.register_cuda(shell, self._cuda)
         made = patches.of(shell)
@@ -159,11 +161,11 @@ class Extension:
         self._fetch(["_kcoral_value"])
         return self._shell.user_ns.pop("_kcoral_value")
 
-    def _look(self, statement: str) -> None:
+    def _show_remotely(self, statement: str) -> None:
         """Have the worker show a value as a local cell would, and wait for no GPU."""
         count = prompt(self._shell)
-        self._variables.sync.results.of_looks.add(f"_{count}")
-        self._run(statement, RunCell(count=count, cards=False, use="none", is_look=True))
+        self._variables.sync.results.shown_for_notebook.add(f"_{count}")
+        self._run(statement, RunCell(count=count, cards=False, use="none", is_partial_fetch=True))
 
     def _fetch(self, names: list[str]) -> None:
         lifecycle.connect(self._session)

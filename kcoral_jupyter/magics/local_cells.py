@@ -14,7 +14,7 @@ from kcoral_jupyter.errors import KCoralError, WorkerDied, as_content, imitation
 from kcoral_jupyter.magics.background import BesideBackground
 from kcoral_jupyter.magics.frontend import ShellFrontend
 from kcoral_jupyter.magics.local_files import LocalFiles
-from kcoral_jupyter.magics.look_runner import LookRunner
+from kcoral_jupyter.magics.partial_fetch_runner import PartialFetchRunner
 from kcoral_jupyter.magics.variable_views import VariableViews
 from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace.analysis import cells
@@ -45,7 +45,9 @@ class LocalCells:
         self.files = LocalFiles(session)
         self.background = BesideBackground(session, variables)
         self.views = VariableViews(session, variables)
-        self._looks = LookRunner(shell, session, variables, self._prepare_again, run_remotely)
+        self._partial_fetches = PartialFetchRunner(
+            shell, session, variables, self._prepare_again, run_remotely
+        )
         self._trees: list[ast.AST] = []
         self._depth = 0
         self._events = {
@@ -85,10 +87,10 @@ class LocalCells:
                 if (
                     is_outermost
                     and isinstance(tree, ast.Module)
-                    and self._looks.rewrite(tree, wanted)
+                    and self._partial_fetches.rewrite(tree, wanted)
                 ):
                     self._prepare(self._read(tree))
-                    self._looks.fetch()
+                    self._partial_fetches.fetch()
                 else:
                     self._prepare(wanted)
                 self._variables.doubts.check(wanted)
@@ -111,7 +113,7 @@ class LocalCells:
         for wanted in self.running():
             wanted.names |= wanted.writes if with_writes else set()
             wanted.needs.clear()
-            self._prepare(self._looks.extend(wanted))
+            self._prepare(self._partial_fetches.extend(wanted))
 
     def _user_expressions(self, expressions: dict[str, str]) -> dict[str, Any]:
         """Evaluate the expressions that a request asks for after its code, each as a cell."""
@@ -194,7 +196,7 @@ class LocalCells:
         self._trees.clear()
         self._note_error(result and result.error_in_exec)
         self._variables.restore_set_aside()
-        self._looks.finish()
+        self._partial_fetches.finish()
         self.files.after_cell()
         session = self._session
         if session.is_saved:

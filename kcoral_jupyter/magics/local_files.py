@@ -193,7 +193,7 @@ def shared_with_background(session: Session, texts: Iterable[str], cwd: str = ".
         folder = files.folder if files else Folder(session.target.project.root)
         ours = path_literals.inside(folder, texts, cwd)
     # A listing, or a pattern that begins with `*`, would match nearly anything.
-    named = cell.reach.paths if cell else []
+    named = cell.write_set.paths if cell else []
     theirs = [path for path in named if not (path_literals.is_listing(path) or path[0] == "*")]
     for path in sorted(itertools.filterfalse(path_literals.is_listing, ours)):
         has_results = files and any(files.state.results.find(path, deep=True))

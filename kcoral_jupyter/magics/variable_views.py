@@ -23,7 +23,7 @@ from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.patches import Patch, Patches
 from kcoral_jupyter.syntax.editor_requests import Purpose
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 
 _THREAD_TIMEOUT = 10
 _MOST_WALKED = 2000
@@ -98,17 +98,17 @@ class VariableViews:
         if not binding or replica.names.is_rebound(name):
             return None
         session = self._session
-        reach = self._variables.threads.reach or Reach()
+        write_set = self._variables.threads.write_set or WriteSet()
         if session.background:
-            reach = session.background.reach
-        is_in_reach = name in reach.names and name not in reach.imports
-        is_away = is_in_reach and name not in replica.table.unannounced
+            write_set = session.background.write_set
+        may_be_written = name in write_set.names and name not in write_set.imports
+        is_away = may_be_written and name not in replica.table.unannounced
         is_away |= name not in self._sync.shell.user_ns
-        if is_away or mentions.outdated([name], replica.table) or self._holds_any(name, reach):
+        if is_away or mentions.outdated([name], replica.table) or self._holds_any(name, write_set):
             return _stand_in_class(f"{binding.type_name} on the worker")(None)
         return None
 
-    def _holds_any(self, name: str, reach: Reach) -> bool:
+    def _holds_any(self, name: str, write_set: WriteSet) -> bool:
         """Whether a value, even one that has never moved, holds an object that is the worker's."""
         if threading.current_thread() is not threading.main_thread():
             return False  # A walk must not run beside a cell's.
@@ -116,7 +116,7 @@ class VariableViews:
         walk = Walk(self._sync.context, table, frozenset(SyncStatus), limit=_MOST_WALKED)
         known = {tracked.key for tracked in walk.from_names([name]).known}
         self._sync.context.scratch.clear()
-        return bool(walk.stale or known.intersection(reach.objects))
+        return bool(walk.stale or known.intersection(write_set.objects))
 
     def begin(self) -> None:
         """Bind the stand-ins, but not under a cell or a thread of the user's that is running."""
@@ -126,7 +126,7 @@ class VariableViews:
         self._is_showing.set()
         if classes := {name: type(each) for name, each in self._stand_ins().items()}:
             self._earlier_threads = set(threading.enumerate())
-            in_use = (self._sync.threads.check() or Reach()).reads
+            in_use = (self._sync.threads.check() or WriteSet()).reads
             classes = self._readers_of(classes.keys() - in_use) | classes
             for name in sorted(classes.keys() - in_use):
                 self._sync.replica.names.cover(name, classes[name](self._is_showing))

@@ -24,7 +24,7 @@ from kcoral_jupyter.magics.worker_threads import WorkerThreads
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
-from kcoral_jupyter.namespace.analysis.looks import Chain
+from kcoral_jupyter.namespace.analysis.partial_fetches import Chain
 from kcoral_jupyter.namespace.budgets import BUDGET
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.shell_sync import ShellSync
@@ -33,7 +33,7 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import windows_paths
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 from kcoral_jupyter.wire.chunks import Reader
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.rpc import VariableInfo
@@ -130,7 +130,7 @@ class NamespaceSync(VariableSync):
 
         summary = replica.receive(received.payload, winner)
         if isinstance(received.message, rpc.Done):
-            self.threads.reach = received.message.threads
+            self.threads.write_set = received.message.threads
         self.sync.arrivals.check_parts(summary.arrived)
         self._workers_names.update(summary.arrived, summary.stayed)
         for group in (self._lost, *self._changes.values()):
@@ -176,9 +176,11 @@ class NamespaceSync(VariableSync):
         with session.turn():
             self.exchange(session)
             names = {name for group in self.sync.absent_and_outdated() for name in group}
-            in_doubt = self.sync.only_unchecked(names)
+            in_doubt = self.sync.only_possibly_changed(names)
             try:
-                self._prepare(session, CellUsage(names=names | self.sync.results.of_looks))
+                self._prepare(
+                    session, CellUsage(names=names | self.sync.results.shown_for_notebook)
+                )
             except CannotMove:  # One name must not cost the others.
                 for name in sorted(names):
                     with contextlib.suppress(CannotMove):  # It will be named as lost.
@@ -197,10 +199,10 @@ class NamespaceSync(VariableSync):
     def lose_worker(self, offer: str) -> None:
         self.sync.replica.unbind_unfilled()
         absent, outdated = self.sync.absent_and_outdated()
-        in_doubt = self.sync.only_unchecked(outdated)
+        in_doubt = self.sync.only_possibly_changed(outdated)
         plain = set(self.sync.holding_stand_ins()).difference(absent)
-        self.doubts.lose_worker(self.threads.reach or Reach(), offer)
-        self.threads.reach = None
+        self.doubts.lose_worker(self.threads.write_set or WriteSet(), offer)
+        self.threads.write_set = None
         self._backups.lose_worker(self._session, self._epoch, absent, outdated)
         self._workers_names.clear()
         self._newer_here = self.sync.replica.newer_here()

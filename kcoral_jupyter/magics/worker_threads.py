@@ -1,28 +1,28 @@
 """The notebook's half of `namespace.threads`: which local cells concern the worker's threads."""
 
-from kcoral_jupyter.namespace import reach
+from kcoral_jupyter.namespace import write_sets
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 
 
 class WorkerThreads:
     """The threads that remote cells have left running, as of the worker's last turn."""
 
     def __init__(self, sync: ShellSync) -> None:
-        self.reach: Reach | None = None
+        self.write_set: WriteSet | None = None
         self._sync = sync
         self._is_concerned = False
 
     def note_cell(self, cell: CellUsage) -> bool:
         """Note a local cell that is about to run. Returns whether it uses what the threads use."""
-        if not self.reach:
+        if not self.write_set:
             return False
         sync = self._sync
         sync.replica.names.refresh()
-        walk = reach.walk_all(sync.context, sync.replica.table, cell)
-        is_written = not walk.usage.writes.isdisjoint(self.reach.reads)
-        self._is_concerned |= is_written or bool(reach.touched(self.reach, walk, ()))
+        walk = write_sets.walk_all(sync.context, sync.replica.table, cell)
+        is_written = not walk.usage.writes.isdisjoint(self.write_set.reads)
+        self._is_concerned |= is_written or bool(write_sets.touched(self.write_set, walk, ()))
         return self._is_concerned
 
     def end_cell(self) -> bool:
@@ -33,7 +33,7 @@ class WorkerThreads:
 
     def inputs(self) -> CellUsage | None:
         """What must go with every hand-over, since the threads cannot ask for it."""
-        if not self.reach:
+        if not self.write_set:
             return None
-        objects = self._sync.replica.table.targets(self.reach.objects)
-        return CellUsage(names=set(self.reach.reads), objects=list(objects.values()))
+        objects = self._sync.replica.table.targets(self.write_set.objects)
+        return CellUsage(names=set(self.write_set.reads), objects=list(objects.values()))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from kcoral_jupyter.namespace import chains
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
-from kcoral_jupyter.namespace.analysis.looks import Chain
+from kcoral_jupyter.namespace.analysis.partial_fetches import Chain
 from kcoral_jupyter.namespace.delta.format import PART
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.replica import Replica

@@ -64,7 +64,7 @@ class Results:
     def __init__(self, shell: Any, replica: Replica) -> None:
         self._shell = shell
         self._replica = replica
-        self.of_looks: set[str] = set()
+        self.shown_for_notebook: set[str] = set()
         """Results that a local cell has had the worker show. They last as a local cell's do."""
         self._measurements: dict[str, tuple[int, bool, bool]] = {}
 
@@ -129,7 +129,7 @@ class Results:
             return (
                 (has_tensors or is_large)
                 if deleting
-                else (has_tensors and is_large and name not in self.of_looks)
+                else (has_tensors and is_large and name not in self.shown_for_notebook)
             )
 
         self._forget(lambda name: name not in cell.names and is_heavy(name))

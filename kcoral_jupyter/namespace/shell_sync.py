@@ -273,7 +273,7 @@ class ShellSync:
             return absent, []
         return absent, list(self.replica.find_unavailable(set(names) - set(absent)))
 
-    def only_unchecked(self, names: Iterable[str]) -> set[str]:
+    def only_possibly_changed(self, names: Iterable[str]) -> set[str]:
         """Return, of some outdated names, each whose value is only possibly changed."""
         return {name for name in names if not self._has_certain_change(self.stale_in(name))}
 

@@ -84,10 +84,6 @@ class TrackedItem:
         """Whether neither side knows of a difference between the two copies."""
         return self.status is SyncStatus.SHARED or self.possibly_changed
 
-    @property
-    def unchecked(self) -> bool:
-        return self.possibly_changed
-
 
 @dataclass(slots=True, eq=False)
 class Binding(TrackedItem):

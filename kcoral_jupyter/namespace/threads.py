@@ -13,12 +13,12 @@ thread changes values with no cell, and during the other side's turn. So while o
 
 from msgspec.structs import replace
 
-from kcoral_jupyter.namespace import reach, running_code
+from kcoral_jupyter.namespace import running_code, write_sets
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.table import Key, SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 
 _MOST_SHARED = 500
 _MOST_WALKED = 20_000
@@ -31,7 +31,7 @@ class ThreadWatch:
         self._replica = replica
         self._reached: list[Key] = []
 
-    def check(self) -> Reach | None:
+    def check(self) -> WriteSet | None:
         """Have the next hand-over compare what threads use. Returns their write set, if any run."""
         replica = self._replica
         usage = running_code.find(replica.context)
@@ -46,7 +46,7 @@ class ThreadWatch:
         walk = self.give_identity(usage)
         self._reached = [*walk.names, *(tracked.key for tracked in walk.known)]
         names = walk.names & replica.table.bindings.keys()
-        return replace(reach.find(walk, CellUsage(), 0), reads=sorted(names))
+        return replace(write_sets.find(walk, CellUsage(), 0), reads=sorted(names))
 
     def give_identity(self, usage: CellUsage) -> Walk:
         """Enter in the table the objects that some code can reach, and have them compared."""

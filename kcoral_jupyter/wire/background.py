@@ -10,7 +10,7 @@ BOUND = "kcoral_bound"
 """Likewise, that of the names of a `Failure` that the cell has bound anew."""
 
 
-class Reach(Struct, frozen=True, omit_defaults=True):
+class WriteSet(Struct, frozen=True, omit_defaults=True):
     """All that a cell may change."""
 
     names: list[str] = []
@@ -39,7 +39,7 @@ class Failure(Struct, frozen=True):
     """The error of a background cell that nobody has waited for, and what it could change."""
 
     count: int
-    reach: Reach
+    write_set: WriteSet
     error: dict[str, Any]
     """The content of Jupyter's `error` message."""
 

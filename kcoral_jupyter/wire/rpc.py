@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct, structs
 
-from kcoral_jupyter.wire.background import Failure, Reach
+from kcoral_jupyter.wire.background import Failure, WriteSet
 from kcoral_jupyter.wire.dedup import Segment
 from kcoral_jupyter.wire.environment import Environment
 from kcoral_jupyter.wire.files import FileEntry, Need, Report
@@ -124,7 +124,7 @@ class RunCell(_Rpc, frozen=True):
     """The `--both` cells so far. The worker first runs those that it has not."""
     both: bool = False
     """Whether this cell is one."""
-    is_look: bool = False
+    is_partial_fetch: bool = False
     """Whether it is a statement of a local cell, which only shows values."""
     catalog: Catalog | None = None
     """As in `Join`, when it has changed."""
@@ -161,7 +161,7 @@ class Done(_Rpc, frozen=True):
     """In answer to `Join`: if values are missing, the age in seconds of a backup to try."""
     must_finish: bool = False
     """At the end of a turn: whether the worker needs a `Sync` that `is_last` before it is ended."""
-    threads: Reach | None = None
+    threads: WriteSet | None = None
     """At the end of a turn: what the threads that cells have left running may use."""
 
 
@@ -349,7 +349,7 @@ class RunMagic(_Rpc, frozen=True):
 class Detach(_Rpc, frozen=True):
     """A background cell has its inputs, so the notebook need not wait. Answered by `Done`."""
 
-    reach: Reach
+    write_set: WriteSet
     receipt: Receipt
 
 

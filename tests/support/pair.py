@@ -7,7 +7,7 @@ import itertools
 import linecache
 
 from kcoral_jupyter.namespace import checkpoint, parts
-from kcoral_jupyter.namespace.analysis import cells, looks
+from kcoral_jupyter.namespace.analysis import cells, partial_fetches
 from kcoral_jupyter.namespace.budgets import BUDGET, Budgets
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.values.context import Context
@@ -47,16 +47,18 @@ class Pair:
 
         tree, namespace = ast.parse(code), self.notebook.context.namespace
         large = parts.worth_reading_in_part(self.notebook, cells.of_tree(tree, str))
-        chains = looks.rewrite(tree, large, looks.Display(set(), False, bool)).chains
+        chains = partial_fetches.rewrite(
+            tree, large, partial_fetches.Display(set(), False, bool)
+        ).chains
         self.notebook.prepare(cells.of_tree(tree, str), ask)
         reader = parts.PartReader(self.notebook, lambda request, _: ask(request()), prepare)
         for chain in chains:
             reader.fetch(chain)
-        namespace[looks.READ_PART] = lambda index: reader.read(chains[index])
+        namespace[partial_fetches.READ_PART] = lambda index: reader.read(chains[index])
         try:
             return execute(code, namespace, tree)
         finally:
-            del namespace[looks.READ_PART]
+            del namespace[partial_fetches.READ_PART]
             reader = None
             self.notebook.settle()
 

@@ -23,13 +23,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from kcoral_jupyter.errors import CannotMove, KCoralError, imitation
-from kcoral_jupyter.namespace import reach
+from kcoral_jupyter.namespace import write_sets
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import BOUND, INHERITED, Failure, Reach
+from kcoral_jupyter.wire.background import BOUND, INHERITED, Failure, WriteSet
 from kcoral_jupyter.wire.chunks import Reader, framed
 from kcoral_jupyter.wire.link import BlockingStream, Waiter
 from kcoral_server.worker.channel import Channel, Handler
@@ -46,7 +46,7 @@ class Background:
         self._sync = sync
         self._channel = channel
         self._answer = answer
-        self._reach: Reach | None = None
+        self._write_set: WriteSet | None = None
         self._objects: dict[int, object] = {}
         """By id, what the cell may change. They are held so that a walk takes them for shared."""
         self._lock = threading.RLock()
@@ -54,9 +54,9 @@ class Background:
 
     def refuse_if_failed(self, failures: list[Failure], cell: CellUsage) -> None:
         """Raise the error of an earlier background cell that this one depends on."""
-        walk = reach.walk_all(self._sync.context, self._sync.replica.table, cell)
+        walk = write_sets.walk_all(self._sync.context, self._sync.replica.table, cell)
         for failure in failures:
-            if touched := reach.touched(failure.reach, walk, ()):
+            if touched := write_sets.touched(failure.write_set, walk, ()):
                 self.for_reply = {INHERITED: failure.count}
                 raise imitation(failure.error_for(touched))
         self.for_reply = {BOUND: sorted(cell.writes)}
@@ -64,19 +64,19 @@ class Background:
     def detach(self, cell: CellUsage, count: int, paths: set[str]) -> None:
         """Tell the notebook what a cell that names `paths` may change. It then waits no longer."""
         replica = self._sync.replica
-        walk = reach.walk_all(self._sync.context, replica.table, cell)
-        found = replace(reach.find(walk, cell, count), paths=sorted(paths))
-        self._objects = {id(each): _hold(each) for each in reach.mutable_objects(walk)}
+        walk = write_sets.walk_all(self._sync.context, replica.table, cell)
+        found = replace(write_sets.find(walk, cell, count), paths=sorted(paths))
+        self._objects = {id(each): _hold(each) for each in write_sets.mutable_objects(walk)}
         del walk
         self._sync.context.scratch.clear()
         replica.in_background = True
-        self._reach = found
+        self._write_set = found
         self._channel.ask(rpc.Detach(found, rpc.Receipt(replica.ack, list(replica.table.refused))))
 
     def finish(self) -> None:
         """At the end of any cell, wait for the call that is being answered, and take no more."""
         with self._lock:
-            self._reach = None
+            self._write_set = None
             self._objects = {}
             self._sync.replica.in_background = False
         self._sync.shell.user_ns.update(self._to_bind)
@@ -90,29 +90,29 @@ class Background:
 
     def bind(self, name: str, value: Any) -> None:
         """Bind a name, but not before the background cell has ended."""
-        (self._to_bind if self._reach else self._sync.shell.user_ns)[name] = value
+        (self._to_bind if self._write_set else self._sync.shell.user_ns)[name] = value
 
     def check_request(self) -> None:
         """Refuse to send what the notebook has just asked for, if the cell may change it."""
-        if self._reach:
+        if self._write_set:
             replica = self._sync.replica
             walk = Walk(replica.context, replica.table, frozenset(SyncStatus), follow_reach=True)
             walk.from_items(list(replica.table.get_all(replica.last_received.wanted)))
-            if not self._objects.keys().isdisjoint(map(id, reach.mutable_objects(walk))):
+            if not self._objects.keys().isdisjoint(map(id, write_sets.mutable_objects(walk))):
                 raise CannotMove("The background cell uses it.")
 
     def lend_turn(self, stream: BlockingStream) -> None:
         """Serve a stream for `rpc.TURN` on a new thread."""
-        arguments = stream, self._reach
+        arguments = stream, self._write_set
         threading.Thread(target=self._lend, args=arguments, name="kcoral turn", daemon=True).start()
 
-    def _lend(self, stream: BlockingStream, cell: Reach | None) -> None:
+    def _lend(self, stream: BlockingStream, cell: WriteSet | None) -> None:
         with contextlib.suppress(KCoralError), contextlib.closing(stream):
             request = Reader(stream.read(Waiter()))
             with_files = request.value(bool)
-            while cell and cell is self._reach:  # Until its code begins, it waits for the GPU.
+            while cell and cell is self._write_set:  # Until its code begins, it waits for the GPU.
                 with self._lock, self._channel.calling(with_files) as is_running:
-                    if is_running and cell is self._reach:
+                    if is_running and cell is self._write_set:
                         self._serve_turn(stream, request)
                         return
                 time.sleep(_POLL)

@@ -111,8 +111,8 @@ class Cell:
 
     def _analyse_code(self) -> None:
         run = self._worker.run
-        if run.is_look:
-            self._sync.results.of_looks.add(f"_{run.count}")
+        if run.is_partial_fetch:
+            self._sync.results.shown_for_notebook.add(f"_{run.count}")
         self._usage = self._sync.read(self._code)
         self._usage.needs.update(run.inputs)
         self._usage.names.update(run.inputs)

@@ -7,7 +7,7 @@ from typing import Any
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.namespace import reach
+from kcoral_jupyter.namespace import write_sets
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus, Table
 from kcoral_jupyter.values import copies
@@ -44,7 +44,7 @@ def evaluate(sync: ShellSync, expression: str, given: dict[str, Any]) -> Any:
     table = sync.replica.table
     usage = sync.read(expression)
     usage.names -= given.keys()
-    reached = reach.walk_all(sync.context.apart(), table, usage).names
+    reached = write_sets.walk_all(sync.context.apart(), table, usage).names
     bindings = table.get_all(reached - sync.shell.user_ns.keys())
     if lacking := [b.key for b in bindings if b.status is SyncStatus.STALE]:
         raise KCoralError(f"The worker lacks {formatting.names(map(str, lacking))}.")

@@ -11,9 +11,9 @@ from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.states import Replication
 from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace import parts
-from kcoral_jupyter.namespace.analysis import looks
+from kcoral_jupyter.namespace.analysis import partial_fetches
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
-from kcoral_jupyter.namespace.analysis.looks import READ_PART, SHOW, Chain, Looks
+from kcoral_jupyter.namespace.analysis.partial_fetches import READ_PART, SHOW, Chain, PartialFetches
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.values.codec import ATOMS
 
@@ -22,7 +22,7 @@ _SHOWING_FUNCTIONS = ("print", "display", "str", "repr")
 _SHOWING_LAST = ("last_expr", "last_expr_or_assign", "all")
 
 
-class LookRunner:
+class PartialFetchRunner:
     """Rewrites the running cell, and provides the functions that it then calls.
 
     `prepare` syncs the cell, with the usage that `extend` gives. `run_remotely` runs a statement.
@@ -41,7 +41,7 @@ class LookRunner:
         self._variables = variables
         self._prepare = prepare
         self._run_remotely = run_remotely
-        self._looks = Looks()
+        self._partial_fetches = PartialFetches()
         self._reader: parts.PartReader | None = None
 
     def rewrite(self, tree: ast.Module, cell: CellUsage) -> bool:
@@ -53,13 +53,13 @@ class LookRunner:
             return False
         if not (large := parts.worth_reading_in_part(self._variables.sync.replica, cell)):
             return False
-        self._looks = looks.rewrite(tree, large, self._display(cell))
+        self._partial_fetches = partial_fetches.rewrite(tree, large, self._display(cell))
         self._shell.user_ns.update({READ_PART: self._read, SHOW: self._show})
         return True
 
     def fetch(self) -> None:
         """Fetch the parts ahead, so that a cell which cannot have one does not begin."""
-        for chain in self._looks.chains:
+        for chain in self._partial_fetches.chains:
             lifecycle.retry_if_saved(self._session, functools.partial(self._fetch, chain))
 
     def extend(self, cell: CellUsage) -> CellUsage:
@@ -67,12 +67,12 @@ class LookRunner:
 
     def finish(self) -> None:
         """Let go of all that the cell has needed."""
-        self._looks = Looks()
+        self._partial_fetches = PartialFetches()
         self._reader = None
         for name in (READ_PART, SHOW):
             self._shell.user_ns.pop(name, None)
 
-    def _display(self, cell: CellUsage) -> looks.Display:
+    def _display(self, cell: CellUsage) -> partial_fetches.Display:
         namespace = self._shell.user_ns
 
         def is_small(name: str) -> bool:
@@ -87,7 +87,9 @@ class LookRunner:
 
         shows_last = self._shell.ast_node_interactivity in _SHOWING_LAST
         shows_last &= not self._shell.displayhook.quiet()
-        return looks.Display(set(filter(is_built_in, _SHOWING_FUNCTIONS)), shows_last, is_small)
+        return partial_fetches.Display(
+            set(filter(is_built_in, _SHOWING_FUNCTIONS)), shows_last, is_small
+        )
 
     def _current_reader(self) -> parts.PartReader:
         replica = self._variables.sync.replica
@@ -105,7 +107,7 @@ class LookRunner:
 
     def _read(self, index: int) -> Any:
         __tracebackhide__ = True
-        return self._current_reader().read(self._looks.chains[index])
+        return self._current_reader().read(self._partial_fetches.chains[index])
 
     def _show(self, index: int) -> None:
-        self._run_remotely(self._looks.statements[index])
+        self._run_remotely(self._partial_fetches.statements[index])

@@ -21,7 +21,7 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.codec import ATOMS, Identity
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.registry import Codecs
-from kcoral_jupyter.wire.background import Reach
+from kcoral_jupyter.wire.background import WriteSet
 
 _RESULTS = ("_", "__", "___", "Out", "_oh")
 _FILE_NAME = re.compile(r"[^\W_].*\.[A-Za-z]\w{0,10}$")
@@ -42,7 +42,7 @@ def walk_all(context: Context, table: Table, cell: CellUsage) -> Walk:
     return walk.from_names(cell.names)
 
 
-def find(walk: Walk, cell: CellUsage, count: int) -> Reach:
+def find(walk: Walk, cell: CellUsage, count: int) -> WriteSet:
     """Return the write set of cell number `count`, from the cell's `walk_all`."""
     context = walk.context
     usage = walk.usage
@@ -58,7 +58,7 @@ def find(walk: Walk, cell: CellUsage, count: int) -> Reach:
     imports = {name: at for name, at in cell.origins.items() if at and name not in names}
     names |= usage.writes
     modules = filter(None, map(sys.modules.get, usage.modules))
-    return Reach(
+    return WriteSet(
         sorted({f"_{count}", *_RESULTS, *(name for name in names if not mirrors.is_mirror(name))}),
         [each.key for each, obj in walk.known.items() if not _is_constant(obj, context)],
         [each.__name__ for each in modules if context.is_own(each) and _has_state(each)],
@@ -76,17 +76,19 @@ def mutable_objects(walk: Walk) -> list[Any]:
     return [obj for obj in found if not _is_constant(obj, walk.context)]
 
 
-def touched(reach: Reach, walk: Walk, rebound: Collection[object]) -> str:
+def touched(write_set: WriteSet, walk: Walk, rebound: Collection[object]) -> str:
     """Name a member of a write set that a cell may use, or return "". `walk` is its `walk_all`.
 
     The names in `rebound` have been bound since, and no longer lead to the background cell's.
     """
     usage = walk.usage
-    names = set(reach.names).difference(rebound)
-    names -= {name for name, at in reach.imports.items() if _has_already(walk.context, name, at)}
+    names = set(write_set.names).difference(rebound)
+    names -= {
+        name for name, at in write_set.imports.items() if _has_already(walk.context, name, at)
+    }
     if found := names if usage.everything else names & walk.names:
         return f"`{min(found, key=lambda name: (name.startswith('_'), name))}`"
-    objects = set(reach.objects)
+    objects = set(write_set.objects)
 
     def has_any(found: Walk) -> bool:
         return any(tracked.key in objects for tracked in found.known)
@@ -98,19 +100,21 @@ def touched(reach: Reach, walk: Walk, rebound: Collection[object]) -> str:
         )
         holders = (f"`{name}`" for name, each in alone if has_any(each.from_names([name])))
         return next(holders, "an object")
-    for module in usage.modules.intersection(reach.modules):
+    for module in usage.modules.intersection(write_set.modules):
         return f"`{module}`"
-    for path in reach.attributes:
+    for path in write_set.attributes:
         if any(_overlap(path, chain) for chain in usage.chains):
             return f"`{'.'.join(path)}`"
     for ours in sorted(file_names(usage)):
-        if any(fnmatch.fnmatch(ours, each) or fnmatch.fnmatch(each, ours) for each in reach.files):
+        if any(
+            fnmatch.fnmatch(ours, each) or fnmatch.fnmatch(each, ours) for each in write_set.files
+        ):
             return f"the file `{ours}`"
-    for library in _generators(usage).intersection(reach.generators):
+    for library in _generators(usage).intersection(write_set.generators):
         return f"the random numbers of `{library}`"
-    for library in _packages(usage.modules).intersection(reach.settings):
+    for library in _packages(usage.modules).intersection(write_set.settings):
         return f"the settings of `{library}`"
-    if "os" in reach.settings and file_names(usage):
+    if "os" in write_set.settings and file_names(usage):
         return "the working directory"
     return ""
 

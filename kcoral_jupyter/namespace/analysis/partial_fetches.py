@@ -33,7 +33,7 @@ class Chain(NamedTuple):
 
 
 @dataclass
-class Looks:
+class PartialFetches:
     """What a rewritten cell refers to by index."""
 
     chains: list[Chain] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Display(NamedTuple):
     """Whether a name holds a number or a short text, which the worker would show alike."""
 
 
-def rewrite(tree: ast.Module, large: Set[str], display: Display) -> Looks:
+def rewrite(tree: ast.Module, large: Set[str], display: Display) -> PartialFetches:
     """Rewrite a cell in place, for each `large` name that the cell only shows or reads part of."""
     shown = {node: names for node, names in _showing(tree, display) if names & large}
     shown = {n: names for n, names in shown.items() if all(map(display.is_small, names - large))}
@@ -62,18 +62,18 @@ def rewrite(tree: ast.Module, large: Set[str], display: Display) -> Looks:
     other_uses = Counter(name for each in tree.body if each not in shown for name in _names(each))
     other_uses -= Counter(chain.name for chain in chains.values())
     only_looked_at = large - other_uses.keys()
-    looks = Looks()
+    fetches = PartialFetches()
     calls: dict[ast.AST, ast.expr] = {}
     for statement, names in shown.items():
         if names & large <= only_looked_at:
-            calls[statement.value] = _call(SHOW, len(looks.statements), statement)
-            looks.statements.append("\n" * (statement.lineno - 1) + ast.unparse(statement))
+            calls[statement.value] = _call(SHOW, len(fetches.statements), statement)
+            fetches.statements.append("\n" * (statement.lineno - 1) + ast.unparse(statement))
     for node, chain in chains.items():
         if chain.name in only_looked_at:
-            calls[node] = _call(READ_PART, len(looks.chains), node)
-            looks.chains.append(chain)
+            calls[node] = _call(READ_PART, len(fetches.chains), node)
+            fetches.chains.append(chain)
     _Replacer(calls).visit(tree)
-    return looks
+    return fetches
 
 
 class _Replacer(ast.NodeTransformer):
