@@ -14,7 +14,7 @@ from kcoral_jupyter.host.places import Running, environment_of, running_sessions
 from kcoral_jupyter.host.private_env import PrivateEnv
 from kcoral_jupyter.host.room import advice_for, require_room, require_runnable
 
-_HAS_SERVER = "import importlib.util as u, sys; sys.exit(not u.find_spec('kcoral_server'))"
+_PRINT_RELEASE = "import kcoral_jupyter; print(kcoral_jupyter.__version__)"
 _FIRST_SET_UP = 500_000_000
 """The bytes of uv, a Python and our dependencies."""
 
@@ -36,25 +36,38 @@ def main(request: "dict[str, Any]") -> None:
 
 
 def _find(request: "dict[str, Any]", plain_path: "str | None") -> "list[str] | None":
-    """The command of an installation that the user has made."""
+    """The command of an installation that the user has made, and has named or is of our release."""
     if request["python"]:
         python = shutil.which(os.path.expanduser(request["python"]))
-        if not (python and _has_server(python)):
+        if not (python and _release([python, "-c", _PRINT_RELEASE])):
             tell("not-installed" if python else "no-python")
             raise SystemExit(1)
         return _server_of(python, request)
-    for path in (plain_path, None):
-        command = shutil.which("kcoral-jupyter", path=path)
-        if command:
-            return [command, f"serve-over-{request['scheme']}"]
-    for python in dict.fromkeys(shutil.which("python3", path=path) for path in (plain_path, None)):
-        if python and _has_server(python):
-            return _server_of(python, request)
+    for name, asks_release in (
+        ("kcoral-jupyter", ["--version"]),
+        ("python3", ["-c", _PRINT_RELEASE]),
+    ):
+        found = dict.fromkeys(shutil.which(name, path=path) for path in (plain_path, None))
+        for program in filter(None, found):
+            release = _release([program, *asks_release])
+            if release == request["version"] and name == "python3":
+                return _server_of(program, request)
+            if release == request["version"]:
+                return [program, f"serve-over-{request['scheme']}"]
+            if release:
+                ours = request["version"]
+                tell("note", f"{program} is not used: it has kcoral-jupyter {release}, not {ours}.")
     return None
 
 
-def _has_server(python: str) -> bool:
-    return subprocess.call([python, "-c", _HAS_SERVER], cwd="/", stdin=subprocess.DEVNULL) == 0
+def _release(command: "list[str]") -> str:
+    """The last line that a command prints, or "" if it fails."""
+    try:
+        quiet = subprocess.DEVNULL
+        printed = subprocess.check_output(command, cwd="/", stdin=quiet, stderr=quiet)
+    except (OSError, subprocess.CalledProcessError):
+        return ""
+    return printed.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def _server_of(python: str, request: "dict[str, Any]") -> "list[str]":
@@ -81,7 +94,7 @@ def _private_python(envs: Path, request: "dict[str, Any]") -> str:
         path = in_use[0]
     tell("environment", str(path))
     env = PrivateEnv(path, request["index_options"], lambda line: tell("progress", line))
-    _refuse_other_release(env, laptop["version"], running)
+    _refuse_other_release(env, request["version"], running)
     if not (in_use and env.record):
         if not env.record:
             require_room(path, _FIRST_SET_UP, "an environment")

@@ -44,6 +44,16 @@ def test_one_line_is_the_whole_set_up(host, open_notebook, kernel):
     assert "nstall" not in said
 
 
+def test_another_release_on_the_hosts_path_is_passed_over(open_notebook, tmp_path):
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "kcoral-jupyter").write_text("#!/bin/sh\necho 0.2.0\n")
+    (programs / "kcoral-jupyter").chmod(0o755)
+    with Host(tmp_path, PATH=f"{programs}:/usr/bin:/bin", **wheelhouse()).running() as host:
+        notebook = open_notebook(**host.env)
+        assert "is not used: it has kcoral-jupyter 0.2.0" in notebook.run(CONNECT).notices
+        assert "/.cache/kcoral-jupyter/" in notebook.remote("import sys\nsys.prefix").result
+
+
 def test_a_dropped_tunnel_is_opened_again_though_versions_differ(host, open_notebook):
     notebook = open_notebook(**host.env)
     notebook.run(CONNECT)

@@ -41,6 +41,7 @@ class StartRequest(TypedDict):
     """What `host.start` is to do."""
 
     scheme: str
+    version: str
     python: str
     home: str
     attach: str

@@ -151,6 +151,7 @@ class Ssh(Launcher):
         address = self.address
         request = StartRequest(
             scheme=self._server_mode,
+            version=__version__,
             python=self._python(),
             home=address.home,
             attach=self._attach,
