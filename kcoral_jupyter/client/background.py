@@ -156,7 +156,7 @@ class BackgroundCell:
         assert cell
         reply = self._client.finish_cell(self._keep_results).content
         if self._files:
-            self._files.bring_home()
+            self._files.download_results()
             self._warn_of_early_use(self._files.take_written_since())
         if reply["status"] == "ok":
             self._finish("Done")

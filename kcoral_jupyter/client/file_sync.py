@@ -67,7 +67,7 @@ class FileSync:
         if earlier and earlier.folder.roots == self.folder.roots:
             self.state.continue_from(earlier.state)
         ignored = functools.partial(ignored_in, gits)
-        self.uploads = Uploads(self.state, self.privacy, ignored, link.sends_ahead)
+        self.uploads = Uploads(self.state, self.privacy, ignored, link.prefetches)
         self.downloads = Downloads(self.state, self.privacy)
         self.notices = FileNotices(self.state, notify)
         self._repositories = Repositories(self.state, self.privacy)
@@ -109,10 +109,10 @@ class FileSync:
         """For the banner: the project, and how much of it goes ahead."""
         with self.working():
             self.state.look_again()
-            files = [entry for entry in self.uploads.ahead().entries if entry.is_file_or_link]
+            files = [entry for entry in self.uploads.prefetch().entries if entry.is_file_or_link]
         size = formatting.size(sum(entry.size or 0 for entry in files))
         ahead = f"{formatting.counted(len(files), 'file')} ({size}) to send ahead"
-        if not (files or self.link.sends_ahead):
+        if not (files or self.link.prefetches):
             ahead = "files go as cells need them"
         elif not (files or self._git.is_installed):
             ahead = "files go as cells need them, as there is no git to say what is ignored"
@@ -133,7 +133,7 @@ class FileSync:
                 self.poll()
             state.look_again()
             for _ in range(_MOST_ROUNDS):  # An answer may report more that needs sending.
-                plan = self._plan_ahead()
+                plan = self._plan_prefetch()
                 if not (plan.entries or state.unconfirmed or state.absent_changes != {}):
                     break
                 self.exchange(plan)
@@ -165,11 +165,11 @@ class FileSync:
             self._is_returning = True
             self.uploads.unmovable.update(report.unwritten)
 
-    def bring_home(self) -> None:
+    def download_results(self) -> None:
         """Fetch the new results, within the budget, and list what stays."""
         with self.working():
             try:
-                paths = {entry.path for entry in self._plan_home(is_cell_running=False)}
+                paths = {entry.path for entry in self._plan_downloads(is_cell_running=False)}
                 self._fetch(paths, Demand.NOBODY)
             except (Aborted, CannotMove) as error:
                 self.notices.warn([f"Some new files stay on the worker until needed. {error}"])
@@ -192,7 +192,7 @@ class FileSync:
             if message.is_before_cell or message.need:
                 self.state.look_again()
             if message.is_before_cell:
-                plan = self._plan_ahead()
+                plan = self._plan_prefetch()
             elif message.need:
                 plan = self.uploads.needed(message.need)
                 self.notices.explain(plan, "%kcoral_send")
@@ -201,16 +201,18 @@ class FileSync:
                 damaged = (each.path for each in message.report.held if each.origin in DAMAGE)
                 plan = self.uploads.updates(filter(self.state.is_known, damaged))
                 if not requested:  # Or a log that keeps growing would keep us here.
-                    self._requested = {each.path for each in self._plan_home(is_cell_running=True)}
+                    self._requested = {
+                        each.path for each in self._plan_downloads(is_cell_running=True)
+                    }
             self._send(plan, answer, wanted=sorted(self._requested))
 
-    def _plan_ahead(self) -> Plan:
-        plan = self.uploads.ahead()
+    def _plan_prefetch(self) -> Plan:
+        plan = self.uploads.prefetch()
         self.state.compared = set()
         self.notices.explain(plan)
         return plan
 
-    def _plan_home(self, is_cell_running: bool) -> list[FileEntry]:
+    def _plan_downloads(self, is_cell_running: bool) -> list[FileEntry]:
         if not self.downloads.fresh:
             return []
         self.state.look_again(self.downloads.fresh)

@@ -15,7 +15,7 @@ from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.wire.chunks import CHUNK
 from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.transfer import Progress
+from kcoral_jupyter.wire.link import Progress
 
 
 class Asker(Protocol):

@@ -234,7 +234,7 @@ def rescue(session: Session, discard: bool, magic: str) -> str:
             if session.files and not session.client.is_down:
                 with session.turn():
                     session.files.poll()
-                    session.files.bring_home()
+                    session.files.download_results()
                     session.files.fetch_outdated()
         except WorkerDied as error:
             if session.client.was_saved:

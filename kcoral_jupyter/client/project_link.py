@@ -26,7 +26,7 @@ class ProjectLink:
         ours = local.for_server()
         theirs = ready.project
         self.is_own = bool(theirs and theirs.key == ours.key)
-        self.sends_ahead = self.is_own and local.is_marked
+        self.prefetches = self.is_own and local.is_marked
         copies = dict(zip(theirs.prefixes, ready.copies, strict=True)) if theirs else {}
         mounts = dict(zip(ours.prefixes[1:], local.mounts, strict=True))
         self.unmounted = [str(each) for prefix, each in mounts.items() if prefix not in copies]

@@ -202,7 +202,7 @@ class Session:
         if self.replication is Replication.BEHIND:
             self._apply_results(self.exchange(rpc.Sync(turn=True, empty=True)), is_late=True)
         if self.files:
-            self.files.bring_home()
+            self.files.download_results()
 
     def exchange(self, message: rpc.Rpc, *payloads: Payload) -> Received:
         """As `call`, inside `waiting`, for a worker that is known to be ready."""

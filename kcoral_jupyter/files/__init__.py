@@ -77,3 +77,6 @@ cell, the thread for files about once a second, and any thread of a cell's when 
 thread on the worker waits for the notebook while it holds that lock. Both locks suspend
 `access_hook`, so that sync does not take its own reads and writes for a cell's.
 """
+
+LISTING = "?*"
+"""The end of a pattern that asks for the names in a folder, and for nothing below them."""

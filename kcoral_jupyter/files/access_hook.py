@@ -16,10 +16,9 @@ from types import FrameType
 from typing import Any
 
 from kcoral_jupyter import patches
+from kcoral_jupyter.files import LISTING
 from kcoral_jupyter.patches import Patch
 
-LISTING = "?*"
-"""The end of a pattern that asks for the names in a folder, and for nothing below them."""
 _USES = {
     "open": [""], "os.chdir": [""], "os.chmod": [""], "os.mkdir": [""], "os.remove": [""],
     "os.truncate": [""], "os.utime": [""], "os.link": [""], "ctypes.dlopen": [""],

@@ -8,8 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from kcoral_jupyter.files import patterns
-from kcoral_jupyter.files.access_hook import LISTING
+from kcoral_jupyter.files import LISTING, patterns
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.paths import is_transient, join, parent, parents
 

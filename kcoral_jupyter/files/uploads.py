@@ -42,7 +42,7 @@ class Uploads:
 
     # Before a cell
 
-    def ahead(self) -> Plan:
+    def prefetch(self) -> Plan:
         """What goes before any cell: new files that are in the budget, and every edit."""
         state = self._state
         room = selection.BUDGET

@@ -1,5 +1,6 @@
 """How a notebook's project is named to a server, which keeps a copy of it for that user."""
 
+from pathlib import Path
 from typing import Annotated
 
 import xxhash
@@ -32,3 +33,8 @@ class Project(Struct, frozen=True, omit_defaults=True):
 
 def short_hash(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def skeleton_place(record: Path, folder: str) -> Path:
+    """Where workers keep the skeleton of the git repository that holds a folder of the copy."""
+    return record / "git" / short_hash(folder) / SKELETON

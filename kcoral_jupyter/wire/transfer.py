@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from kcoral_jupyter.wire import dedup
 from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.link import BlockingStream, Volume, Waiter
-from kcoral_jupyter.wire.link import Progress as Progress
+from kcoral_jupyter.wire.link import BlockingStream, Progress, Volume, Waiter
 from kcoral_jupyter.wire.packets import Buffer
 from kcoral_jupyter.wire.rpc import Rpc, RpcHeader
 from kcoral_jupyter.wire.streams import Aborted as Aborted

@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kcoral_jupyter import home
-from kcoral_jupyter.wire.project import SKELETON, Project, short_hash
+from kcoral_jupyter.wire.project import Project, short_hash
 
 Listing = dict[Path, tuple[int, int]]
 _DISCARDED = ".discarded-"
@@ -68,11 +68,6 @@ def with_existing_copy(owner: str, project: Project) -> Project:
             if all(os.readlink(root / path) == to for path, to in project.aliases.items()):
                 return plain
     return project
-
-
-def skeleton_place(record: Path, folder: str) -> Path:
-    """Where workers keep the skeleton of the git repository that holds a folder of the copy."""
-    return record / "git" / short_hash(folder) / SKELETON
 
 
 def every() -> list[Path]:

@@ -13,9 +13,10 @@ import msgspec
 import psutil
 
 from kcoral_jupyter import home
+from kcoral_jupyter.wire.project import skeleton_place
 from kcoral_server import keeper
 from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.project_store import ProjectDir, skeleton_place
+from kcoral_server.project_store import ProjectDir
 from kcoral_server.runner.sandbox import Sandbox
 
 _NOT_INHERITED = ("KCORAL_TOKEN", "KCORAL_URL", "JPY_PARENT_PID", "JPY_INTERRUPT_EVENT")

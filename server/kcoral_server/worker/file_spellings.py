@@ -20,7 +20,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from kcoral_jupyter.files import access_hook
+from kcoral_jupyter.files import LISTING, access_hook
 from kcoral_jupyter.files.folder import Folder, unescaped
 from kcoral_jupyter.files.paths import folded
 from kcoral_jupyter.files.patterns import is_pattern
@@ -113,7 +113,7 @@ class Spellings(access_hook.AccessListener):
             return {}
         if path not in self._names:
             if os.getpid() != self._pid:  # A fork does not hear of what is absent.
-                access_hook.tell("before_access", os.path.join(above, access_hook.LISTING), False)
+                access_hook.tell("before_access", os.path.join(above, LISTING), False)
             absent = map(unescaped, self._files.absent.children(path))
             names = [*map(os.path.basename, absent), *os.listdir(above)]
             self._names[path] = {folded(name): name for name in names}

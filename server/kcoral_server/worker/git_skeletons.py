@@ -25,8 +25,7 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.folder import unescaped
 from kcoral_jupyter.files.paths import join
 from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.project import SKELETON
-from kcoral_server.project_store import skeleton_place
+from kcoral_jupyter.wire.project import SKELETON, skeleton_place
 from kcoral_server.worker.channel import Channel
 from kcoral_server.worker.file_signs import Sign
 from kcoral_server.worker.file_sync import WorkerFileSync

@@ -27,7 +27,7 @@ def test_an_unmarked_folder_sends_only_what_is_named(server, notebook_in, kernel
     assert "ran on the worker" in failed.traceback
 
 
-def test_a_project_sends_ahead_what_git_would_not_ignore(server, notebook_in, kernel, tmp_path):
+def test_a_project_prefetches_what_git_would_not_ignore(server, notebook_in, kernel, tmp_path):
     files = {
         "a.py": "12345", "a.log": "", "sub/keep.log": "", "sub/b.txt": "", "private/c": "",
         "venv/pyvenv.cfg": "", "n.ipynb": "", ".gitignore": "*.log\n",
