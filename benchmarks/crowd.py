@@ -10,17 +10,17 @@ import psutil
 from msgspec.structs import replace
 
 from benchmarks.bench import Bench
-from kcoral_jupyter.client import cell, lifecycle
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers import schemes, url
-from kcoral_jupyter.client.session import Session
-from kcoral_jupyter.client.target import Destination, Target
-from kcoral_jupyter.client.variable_sync import VariableSync
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.files.project import LocalProject
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Hello
-from kcoral_jupyter.wire.rpc import RunCell
+from kcoral_jupyter.hosts.launchers import schemes, url
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Hello
+from kcoral_jupyter.link.rpc import RunCell
+from kcoral_jupyter.notebook import cell, lifecycle
+from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.notebook.target import Destination, Target
+from kcoral_jupyter.notebook.variable_sync import VariableSync
 
 SLOTS, CELLS = 6, 200
 

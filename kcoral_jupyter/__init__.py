@@ -7,11 +7,11 @@ from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from kcoral_jupyter.programs.client import Client, ProtocolError, TransportError
-    from kcoral_jupyter.programs.functions import RemoteFunction
-    from kcoral_jupyter.programs.program import Program, Register
-    from kcoral_jupyter.programs.result import ProgramResult, RemoteExecutionError
-    from kcoral_jupyter.programs.returned import ReturnedFile, ReturnedFolder
+    from kcoral_jupyter.jobs.client import Client, ProtocolError, TransportError
+    from kcoral_jupyter.jobs.functions import RemoteFunction
+    from kcoral_jupyter.jobs.program import Program, Register
+    from kcoral_jupyter.jobs.result import ProgramResult, RemoteExecutionError
+    from kcoral_jupyter.jobs.returned import ReturnedFile, ReturnedFolder
     from kcoral_jupyter.timing import benchmark
 
 __all__ = [
@@ -58,13 +58,13 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Register the magics. IPython calls this for `%load_ext kcoral_jupyter`."""
-    from kcoral_jupyter.magics import extension
+    from kcoral_jupyter.notebook.magics import extension
 
     extension.load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
     """Disconnect and remove the magics. IPython calls this for `%unload_ext`."""
-    from kcoral_jupyter.magics import extension
+    from kcoral_jupyter.notebook.magics import extension
 
     extension.unload(shell)

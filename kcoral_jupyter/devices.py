@@ -9,8 +9,8 @@ import pynvml
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.wire.admin import Device
-from kcoral_jupyter.wire.packets import Gauge
+from kcoral_jupyter.link.admin import Device
+from kcoral_jupyter.link.packets import Gauge
 
 _UUID_PREFIXES = ("GPU-", "MIG-")
 _READ_ERRORS = (pynvml.NVMLError, UnicodeDecodeError)

@@ -6,7 +6,7 @@ through a `Patches`. So this page is the whole list, and `%unload_ext` can undo 
     patches.of(shell).replace(Patch.TRACEBACKS, shell, "showtraceback", ours)
     patches.of(shell).undo()
 
-A worker makes most of these patches too, and more of its own in `kcoral_server.worker`. It never
+A worker makes most of these patches too, and more of its own in `kcoral_jupyter.worker`. It never
 undoes them, since it is our process. We register nothing with `copyreg`, so the user's own pickles
 are as without us.
 

@@ -13,18 +13,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client.file_sync import FileSync
+from kcoral_jupyter.background.messages import Failure, WriteSet
 from kcoral_jupyter.client.frontend import LiveLine, SplitFrontend
 from kcoral_jupyter.client.resume import ResumeState
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import WorkerDied, as_content
 from kcoral_jupyter.files import access_hook
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import Failure, WriteSet
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.transfer import Aborted, Received
+from kcoral_jupyter.files.notebook.sync import FileSync
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.transfer import Aborted, Received
 
 _POLL = 0.05
 _HARMLESS = ("len", "min", "max", "sum", "sorted", "list", "dict", "float", "int", "str", "round")

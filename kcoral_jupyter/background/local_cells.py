@@ -3,22 +3,22 @@
 import copy
 from typing import Any
 
-from kcoral_jupyter.client import lifecycle
-from kcoral_jupyter.client.background import Failures
-from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.background.follower import Failures
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, imitation
-from kcoral_jupyter.magics.local_files import shared_with_background
-from kcoral_jupyter.magics.variables import NamespaceSync
+from kcoral_jupyter.files.notebook.local_cells import shared_with_background
+from kcoral_jupyter.link import rpc
 from kcoral_jupyter.namespace import results, write_sets
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.notebook import lifecycle
+from kcoral_jupyter.notebook.magics.variables import NamespaceSync
+from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.syntax import magics
 from kcoral_jupyter.values import copies
 from kcoral_jupyter.values.codec import Immovable
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import WriteSet
 
 
 class _MustWait(Exception):

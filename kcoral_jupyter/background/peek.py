@@ -7,14 +7,14 @@ from typing import Any
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.namespace import write_sets
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus, Table
 from kcoral_jupyter.values import copies
 from kcoral_jupyter.values.codec import Immovable
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import Reader
 
 
 def answer(

@@ -22,17 +22,17 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kcoral_jupyter.background.messages import BOUND, INHERITED, Failure, WriteSet
 from kcoral_jupyter.errors import CannotMove, KCoralError, imitation
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.blocking import BlockingStream, Waiter
+from kcoral_jupyter.link.chunks import Reader, framed
 from kcoral_jupyter.namespace import write_sets
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import BOUND, INHERITED, Failure, WriteSet
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.link import BlockingStream, Waiter
-from kcoral_server.worker.channel import Channel, Handler
+from kcoral_jupyter.worker.channel import Channel, Handler
 
 _POLL = 0.02
 

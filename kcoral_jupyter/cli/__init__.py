@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from kcoral_jupyter.cli import doctor, jobs, kernel, queries, run, server
-from kcoral_jupyter.client.launchers import askpass
 from kcoral_jupyter.errors import KCoralError, UsageError
+from kcoral_jupyter.hosts.launchers import askpass
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.version import __version__
 

@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from kcoral_jupyter.cli import queries
-from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.errors import UsageError
+from kcoral_jupyter.hosts.launchers import url as urls
 from kcoral_jupyter.syntax.options import duration
 
 # This command, in this Python, whether or not it is on the PATH.

@@ -10,11 +10,11 @@ from typing import Any
 from kcoral_jupyter import formatting
 from kcoral_jupyter.cli import queries, run
 from kcoral_jupyter.errors import ConnectError, UsageError
-from kcoral_jupyter.programs import detached, tools
-from kcoral_jupyter.programs.job import say
+from kcoral_jupyter.jobs import detached, tools
+from kcoral_jupyter.jobs.job import say
+from kcoral_jupyter.jobs.job_folder import StoredJob
+from kcoral_jupyter.link.rpc import RunTool
 from kcoral_jupyter.syntax import options
-from kcoral_jupyter.wire.detached import StoredJob
-from kcoral_jupyter.wire.rpc import RunTool
 
 
 def add_commands(commands: Any) -> None:
@@ -36,7 +36,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _submit(args: argparse.Namespace) -> None:
-    from kcoral_jupyter.programs import manifests
+    from kcoral_jupyter.jobs import manifests
 
     experiments = manifests.read(args.file)
     tools.pack_inputs(args.send)  # Refuse a missing file before any job has started.

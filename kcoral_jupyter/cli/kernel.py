@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from kcoral_jupyter.client.launchers import url as urls
+from kcoral_jupyter.hosts.launchers import url as urls
 from kcoral_jupyter.syntax import options
 
 
@@ -19,7 +19,7 @@ def add_commands(commands: Any) -> None:
 
 
 def _install_kernel(args: argparse.Namespace) -> None:
-    from kcoral_jupyter.kernel import spec
+    from kcoral_jupyter.notebook.proxy import spec
 
     target = urls.parse(args.url.strip() or "local").with_flags(args)
     print(spec.install(target.with_query if args.url.strip() else "", args.name, args.env))

@@ -10,13 +10,13 @@ import msgspec
 from kcoral_jupyter import formatting
 from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers import url as urls
-from kcoral_jupyter.client.launchers.base import Launcher
-from kcoral_jupyter.client.launchers.schemes import launcher_for
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import ConnectError, UsageError
+from kcoral_jupyter.hosts.launchers import url as urls
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.hosts.launchers.schemes import launcher_for
+from kcoral_jupyter.link import admin
 from kcoral_jupyter.syntax import options
-from kcoral_jupyter.wire import admin
 
 
 def add_command(commands: Any, name: str, run: Any, summary: str, otherwise: str = "") -> Any:

@@ -12,18 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers import url as urls
-from kcoral_jupyter.client.launchers.schemes import launcher_for
-from kcoral_jupyter.client.launchers.tcp import DEFAULT_PORT
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.files import paths
-from kcoral_jupyter.programs import detached, tools
-from kcoral_jupyter.programs.job import DEFAULT_TIMEOUT, say
+from kcoral_jupyter.hosts.launchers import url as urls
+from kcoral_jupyter.hosts.launchers.schemes import launcher_for
+from kcoral_jupyter.hosts.launchers.tcp import DEFAULT_PORT
+from kcoral_jupyter.jobs import detached, tools
+from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT, say
+from kcoral_jupyter.jobs.job_folder import StoredJob
+from kcoral_jupyter.link.admin import Resources
+from kcoral_jupyter.link.rpc import RunTool
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.syntax.options import duration, within
-from kcoral_jupyter.wire.admin import Resources
-from kcoral_jupyter.wire.detached import StoredJob
-from kcoral_jupyter.wire.rpc import RunTool
 
 _TOOLS = {
     "python": ("the worker's Python", "SCRIPT [ARGS]"),

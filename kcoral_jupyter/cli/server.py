@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter.errors import UsageError
+from kcoral_jupyter.link.admin import TOP_PRIORITY
 from kcoral_jupyter.syntax.options import duration, positive_duration, priority, within
-from kcoral_jupyter.wire.admin import TOP_PRIORITY
 from kcoral_server.settings import Settings
 
 

@@ -1,8 +1,7 @@
-"""The notebook's end: reach a server, hold a session, run cells and move files.
+"""A client of a server, as a notebook's session and a job both need one.
 
-From the top down: `manager` owns the session, `notebook_session` runs a cell with its variables
-and files, `worker_client` blocks on the worker, and `connection` owns the socket. `exchange` is
-the protocol itself, and `states` has every transition. `cancellation` escalates an interrupt.
+From the top down: `worker_client` runs cells and calls, `worker_events` has the one wait in which
+all that arrives is handled, and `connection` owns the socket. `cancellation` escalates Stop.
 """
 
 import logging

@@ -10,8 +10,8 @@ from dataclasses import replace
 from kcoral_jupyter.client.frontend import NotebookFrontend, Sink
 from kcoral_jupyter.display import status
 from kcoral_jupyter.display.status import Facts, Link
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Usage
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Usage
 
 _READ_EVERY = 2.0
 

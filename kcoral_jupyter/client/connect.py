@@ -6,11 +6,11 @@ import msgspec
 
 from kcoral_jupyter.client.connection import Connection, HandshakeFailed, Sorter, Watcher
 from kcoral_jupyter.client.frontend import Asker
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.errors import TokenError
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.link.admin import AdminRequest, ServerInfo
+from kcoral_jupyter.link.packets import Body, Chunk, Frames, Hello, Welcome
 from kcoral_jupyter.version import __version__
-from kcoral_jupyter.wire.admin import AdminRequest, ServerInfo
-from kcoral_jupyter.wire.packets import Body, Chunk, Frames, Hello, Welcome
 
 
 def open_connection(

@@ -12,15 +12,15 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from kcoral_jupyter import interrupts, zmq_io
-from kcoral_jupyter.client.launchers.base import Launcher, NoServer, SessionOver
+from kcoral_jupyter import interrupts
 from kcoral_jupyter.errors import ConnectError, KCoralError, ProtocolError, TokenError, describe
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.link import BlockingStream
-from kcoral_jupyter.wire.packets import Body, Frames, Hello, Packet, Ping, Welcome
-from kcoral_jupyter.wire.replay import ReplayBuffer
-from kcoral_jupyter.wire.tokens import Token
+from kcoral_jupyter.hosts.launchers.base import Launcher, NoServer, SessionOver
+from kcoral_jupyter.link import packets, zmq_io
+from kcoral_jupyter.link.blocking import BlockingStream
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Body, Frames, Hello, Packet, Ping, Welcome
+from kcoral_jupyter.link.replay import ReplayBuffer
+from kcoral_jupyter.link.tokens import Token
 
 _log = logging.getLogger(__name__)
 _MOST_WAITING = 200

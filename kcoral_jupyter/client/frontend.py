@@ -13,9 +13,9 @@ from typing import Protocol
 
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.link import Progress
+from kcoral_jupyter.link.blocking import Progress
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.jupyter import Message
 
 
 class Asker(Protocol):

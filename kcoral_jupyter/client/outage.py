@@ -2,8 +2,8 @@
 
 from kcoral_jupyter import interrupts
 from kcoral_jupyter.client.frontend import Console, LiveLine
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.display import notices
+from kcoral_jupyter.hosts.launchers.base import Launcher
 
 
 class OutageNotice:

@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from kcoral_jupyter.wire import jupyter
-from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.link import jupyter
+from kcoral_jupyter.link.jupyter import Message
 
 _UNFINISHED = "The session was saved before this cell had finished, and it may not have run."
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from kcoral_jupyter.wire import jupyter
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.link import BlockingStream
+from kcoral_jupyter.link import jupyter
+from kcoral_jupyter.link.blocking import BlockingStream
+from kcoral_jupyter.link.jupyter import Message
 
 
 @dataclass

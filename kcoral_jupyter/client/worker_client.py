@@ -12,17 +12,17 @@ from kcoral_jupyter import interrupts
 from kcoral_jupyter.client.banner import LiveBanner
 from kcoral_jupyter.client.cancellation import Cancellation
 from kcoral_jupyter.client.frontend import Console, Frontend, ProgressBar
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.resume import ResumeState
 from kcoral_jupyter.client.running_cell import RunningCell
 from kcoral_jupyter.client.worker_events import WorkerEvents
 from kcoral_jupyter.errors import CannotMove, UsageError, WorkerDied
-from kcoral_jupyter.wire import packets, rpc, transfer
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.link import BlockingStream, Link, Volume, Waiter
-from kcoral_jupyter.wire.packets import Hello
-from kcoral_jupyter.wire.transfer import Aborted, Payload, Received
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.link import packets, rpc, transfer
+from kcoral_jupyter.link.blocking import BlockingStream, Link, Volume, Waiter
+from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Hello
+from kcoral_jupyter.link.transfer import Aborted, Payload, Received
 
 Answer = Callable[..., None]
 """Sends the answer to one of the worker's calls: an RPC, and any payloads."""

@@ -24,18 +24,18 @@ from kcoral_jupyter.client.banner import LiveBanner
 from kcoral_jupyter.client.cancellation import SILENT_FOR, Action, Cancellation
 from kcoral_jupyter.client.connection import Arrival
 from kcoral_jupyter.client.frontend import Frontend, LiveLine, Pacer, ProgressBar
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.outage import OutageNotice
-from kcoral_jupyter.client.ports import Ports
 from kcoral_jupyter.client.resume import ResumeState
 from kcoral_jupyter.client.running_cell import RunningCell
 from kcoral_jupyter.display import notices, status
 from kcoral_jupyter.errors import SessionEnded, UsageError, WorkerDied
-from kcoral_jupyter.wire import jupyter, packets
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.link import BlockingStream, Link, Waiter
-from kcoral_jupyter.wire.packets import Body, Frames, Hello, JupyterChannel
-from kcoral_jupyter.wire.shared_memory import Rings
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.link import jupyter, packets
+from kcoral_jupyter.link.blocking import BlockingStream, Link, Waiter
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Body, Frames, Hello, JupyterChannel
+from kcoral_jupyter.link.shared_memory import Rings
+from kcoral_jupyter.ports.listeners import Ports
 
 _DOWN_AFTER = 5.0
 _OFFER_KILL = (

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from kcoral_jupyter.cuda import toolkit
+from kcoral_jupyter import cuda_toolkit
 from kcoral_jupyter.cuda.source import readable
 from kcoral_jupyter.errors import KCoralError
 
@@ -84,7 +84,7 @@ class Nvcc:
     name = "nvcc"
 
     def __init__(self, *, links: bool) -> None:
-        if not (path := toolkit.find("nvcc")):
+        if not (path := cuda_toolkit.find("nvcc")):
             raise KCoralError(_NO_NVCC)
         self._path = path
         self._links = links

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from kcoral_jupyter import formatting
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import AMBER, FAINT, TEAL, Notice, plain
-from kcoral_jupyter.wire.environment import Environment, release
-from kcoral_jupyter.wire.packets import Gauge, Usage, Welcome
-from kcoral_jupyter.wire.rpc import VariableInfo
+from kcoral_jupyter.link.environment import Environment, release
+from kcoral_jupyter.link.packets import Gauge, Usage, Welcome
+from kcoral_jupyter.link.rpc import VariableInfo
 
 _MOST_NAMES = 200
 _SHOWN_VERSIONS = ("torch", "numpy", "kcoral-jupyter")

@@ -55,8 +55,8 @@ BUILD = Check("build", "", [
 own = {'torch': version('torch')} if find_spec('torch') else {}""",
     """%%kcoral
 from importlib.metadata import distributions
-from kcoral_jupyter.host.private_env import is_private
-from kcoral_server.worker import gpu_builds
+from kcoral_jupyter.hosts.bootstrap.private_env import is_private
+from kcoral_jupyter.hosts.packages.worker import gpu_builds
 if not (gpus := gpu_builds.gpus_here()): raise SkipTest('The session has no GPU.')
 there = {'torch': each.version for each in distributions(name='torch')}
 if not there and not (own and is_private(sys.prefix)): raise SkipTest('The worker has no torch.')
@@ -72,7 +72,7 @@ print(f'Nothing is known against torch {build} on {gpu_builds.described(gpus)}')
 ROOM = Check("room", "Free some, or choose another disk on an ssh host with `--home PATH`.", [
     """%%kcoral
 from importlib.metadata import distributions
-from kcoral_jupyter.host import private_env, room
+from kcoral_jupyter.hosts.bootstrap import private_env, room
 folder, needed = os.getcwd(), 1
 if private_env.is_private(sys.prefix) and not any(distributions(name='torch')):
     folder, needed = sys.prefix, 8  # torch with its CUDA libraries

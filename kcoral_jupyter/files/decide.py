@@ -24,7 +24,7 @@ out, and `privacy` says which paths it is never carried out for.
 
 import enum
 
-from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin
+from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, Origin
 
 DAMAGE = (Origin.OUTSIDE, Origin.CUT_UPLOAD)
 

@@ -6,13 +6,13 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import path_literals, patterns, selection
 from kcoral_jupyter.files.decide import Action, has_same_content
 from kcoral_jupyter.files.folder import FOLDER
+from kcoral_jupyter.files.messages import FileEntry
 from kcoral_jupyter.files.paths import folded, parents
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.privacy import Privacy, Reason
 from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.files import FileEntry
+from kcoral_jupyter.link.chunks import CHUNK
 
 _LARGEST_GROWING_LOG = 32 << 20
 

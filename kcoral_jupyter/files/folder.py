@@ -18,10 +18,10 @@ import xxhash
 
 from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, nothing
 from kcoral_jupyter.files.paths import folded, is_hidden, is_transient, join, parents
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, nothing
-from kcoral_jupyter.wire.project import SKELETON
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.project import SKELETON
 
 
 class Stamp(NamedTuple):

@@ -10,11 +10,11 @@ from kcoral_jupyter import atomic, home
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import selection
 from kcoral_jupyter.files.decide import Action, decide, has_same_content
+from kcoral_jupyter.files.messages import FileEntry, Origin, Writing, nothing
 from kcoral_jupyter.files.paths import join, parent
 from kcoral_jupyter.files.sync_state import SyncState
 from kcoral_jupyter.files.trash import Trash
 from kcoral_jupyter.files.writer import Arrival, FileWriter, is_growth
-from kcoral_jupyter.wire.files import FileEntry, Origin, Writing, nothing
 
 
 class Demand(enum.Enum):

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.files.messages import FileEntry, Origin, Writing
 from kcoral_jupyter.files.writer import FileWriter
-from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
-from kcoral_jupyter.wire.files import FileEntry, Origin, Writing
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.transfer import Payload
+from kcoral_jupyter.link.chunks import CHUNK, Reader, framed
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.transfer import Payload
 
 _READ_AHEAD = 64 << 20
 

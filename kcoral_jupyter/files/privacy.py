@@ -9,8 +9,8 @@ from typing import Any
 
 from kcoral_jupyter.files import private_names
 from kcoral_jupyter.files.folder import FOLDER, LINK, Folder, Stamp, root_of
+from kcoral_jupyter.files.messages import ELSEWHERE
 from kcoral_jupyter.files.paths import join, parents
-from kcoral_jupyter.wire.files import ELSEWHERE
 
 IGNORE_FILE = ".kcoralignore"
 _SMALLEST_KEY_FILE = 100

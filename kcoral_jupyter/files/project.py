@@ -11,7 +11,7 @@ from pathlib import Path
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.files.folder import Folder, escaped
 from kcoral_jupyter.files.paths import is_hidden
-from kcoral_jupyter.wire.project import MOST_FOLDERS, Project, short_hash
+from kcoral_jupyter.link.project import MOST_FOLDERS, Project, short_hash
 
 _MARKERS = (".git", "pyproject.toml")
 

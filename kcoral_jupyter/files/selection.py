@@ -6,9 +6,9 @@ from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.files.messages import FileEntry, Origin
 from kcoral_jupyter.files.privacy import IGNORE_FILE, Reason
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.wire.files import FileEntry, Origin
 
 BUDGET = 256 << 20
 """How much moves at a time, either way, that no cell has asked for."""

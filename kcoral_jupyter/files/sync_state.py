@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from kcoral_jupyter.files.decide import DAMAGE, Action, decide, has_same_content, is_same
 from kcoral_jupyter.files.folder import FOLDER, Folder
 from kcoral_jupyter.files.index import Index
+from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, Origin, Report, Writing, nothing
 from kcoral_jupyter.files.paths import is_transient, parent, parents
 from kcoral_jupyter.files.patterns import CaselessPathSet, PathSet
 from kcoral_jupyter.files.privacy import Privacy
-from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin, Report, Writing, nothing
 
 
 class SyncState:

@@ -7,11 +7,11 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import path_literals, patterns, selection
 from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import FOLDER, LINK, Stamp
+from kcoral_jupyter.files.messages import FileEntry, Need, Origin, nothing
 from kcoral_jupyter.files.paths import is_hidden, is_transient, join, parent, parents
 from kcoral_jupyter.files.privacy import Privacy, Reason
 from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.wire.files import FileEntry, Need, Origin, nothing
 
 _SMALL_PACKAGE = 8 << 20
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")

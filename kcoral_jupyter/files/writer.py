@@ -18,10 +18,10 @@ from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import open_files, paths
 from kcoral_jupyter.files.folder import FOLDER, NOT_SENT, Folder, unescaped
-from kcoral_jupyter.wire.chunks import CHUNK, Reader, of_file
-from kcoral_jupyter.wire.files import FileEntry, Writing
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.project import SKELETON
+from kcoral_jupyter.files.messages import FileEntry, Writing
+from kcoral_jupyter.link.chunks import CHUNK, Reader, of_file
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.project import SKELETON
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
 _LITTER = (paths.BYTECODE, ".DS_Store", ".ipynb_checkpoints", ".cache")

@@ -3,7 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from kcoral_jupyter.wire.admin import Resources
+from kcoral_jupyter.link.admin import Resources
 
 
 class BatchRequest(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

@@ -10,7 +10,7 @@ A new number opens a connection, and a length of 0 closes it. Any other line is 
 that a start-up file has left running may print what it likes: if that lands inside a frame, CURVE
 rejects the connection, and the next one works. The relay cannot read what it carries.
 
-There is no flow control here. Both ends are ZeroMQ, which always reads, and `wire.transfer` limits
+There is no flow control here. Both ends are ZeroMQ, which always reads, and `link.streams` limits
 what is in flight.
 """
 

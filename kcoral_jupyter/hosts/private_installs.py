@@ -21,8 +21,8 @@ from typing import Any
 import msgspec
 
 from kcoral_jupyter import atomic
-from kcoral_jupyter.host.messages import HostError
-from kcoral_jupyter.host.private_env import IndexUnreachable, PrivateEnv, is_private
+from kcoral_jupyter.hosts.bootstrap.messages import HostError
+from kcoral_jupyter.hosts.bootstrap.private_env import IndexUnreachable, PrivateEnv, is_private
 
 VARIABLE = "KCORAL_INSTALLS"
 """In a Slurm job, the folder for requests."""

@@ -11,17 +11,17 @@ from typing import Any
 from kcoral_jupyter import errors, formatting
 from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers import url
-from kcoral_jupyter.client.launchers.base import Launcher
-from kcoral_jupyter.client.launchers.schemes import launcher_for
 from kcoral_jupyter.errors import ConnectError, RequestError, SessionEnded, TokenError
-from kcoral_jupyter.programs.execution import Execution, Limits
-from kcoral_jupyter.programs.functions import P, R, RemoteFunction
-from kcoral_jupyter.programs.health import as_health
-from kcoral_jupyter.programs.job import DEFAULT_TIMEOUT
-from kcoral_jupyter.programs.program import Program
-from kcoral_jupyter.programs.result import ProgramResult
-from kcoral_jupyter.wire.admin import Describe
+from kcoral_jupyter.hosts.launchers import url
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.hosts.launchers.schemes import launcher_for
+from kcoral_jupyter.jobs.execution import Execution, Limits
+from kcoral_jupyter.jobs.functions import P, R, RemoteFunction
+from kcoral_jupyter.jobs.health import as_health
+from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT
+from kcoral_jupyter.jobs.program import Program
+from kcoral_jupyter.jobs.result import ProgramResult
+from kcoral_jupyter.link.admin import Describe
 
 _DEFAULT_OUTPUT_LIMIT = 1 << 20
 _MOST_GPUS = 8

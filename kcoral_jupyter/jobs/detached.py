@@ -11,17 +11,18 @@ from typing import Literal
 from kcoral_jupyter import formatting, interrupts
 from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.errors import ConnectError, TokenError, UsageError
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import unpack_files
-from kcoral_jupyter.programs.job import say
-from kcoral_jupyter.wire import detached, packets
-from kcoral_jupyter.wire.admin import JobOutcome, ReadJob, Resources, SessionInfo, Validate
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.link import Link, Waiter
-from kcoral_jupyter.wire.packets import Hello
-from kcoral_jupyter.wire.transfer import Aborted, Payload
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.jobs import job_folder
+from kcoral_jupyter.jobs.job import say
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.admin import JobOutcome, ReadJob, Resources, SessionInfo, Validate
+from kcoral_jupyter.link.blocking import Link, Waiter
+from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.packets import Hello
+from kcoral_jupyter.link.transfer import Aborted, Payload
 
 _POLL = 0.5
 _PATIENCE = 120
@@ -34,7 +35,11 @@ def check(launcher: Launcher, terms: Resources) -> None:
 
 
 def submit(
-    launcher: Launcher, job: detached.StoredJob, inputs: list[Payload], terms: Resources, name: str
+    launcher: Launcher,
+    job: job_folder.StoredJob,
+    inputs: list[Payload],
+    terms: Resources,
+    name: str,
 ) -> str:
     """Upload a job, and return its id once it is in the queue."""
     if launcher.same_folder:
@@ -88,7 +93,7 @@ class JobReader:
         log = bytearray()
         for data in self._pieces("log", follow):
             log += data
-            for stream, piece in detached.take_records(log):
+            for stream, piece in job_folder.take_records(log):
                 write(stream, piece)
 
     def fetch(self, out: Path) -> int:

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.errors import RequestError, SessionEnded, WorkerDied
-from kcoral_jupyter.programs import result_codec
-from kcoral_jupyter.programs.job import Job, say
-from kcoral_jupyter.programs.result import ProgramResult
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.rpc import Fault, ProgramEnded, RunProgram
-from kcoral_jupyter.wire.transfer import Payload, Received
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.jobs import result_codec
+from kcoral_jupyter.jobs.job import Job, say
+from kcoral_jupyter.jobs.result import ProgramResult
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.rpc import Fault, ProgramEnded, RunProgram
+from kcoral_jupyter.link.transfer import Payload, Received
 
 
 class Limits(NamedTuple):

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.programs import definitions, tensors
-from kcoral_jupyter.programs.program import Program, Register
-from kcoral_jupyter.programs.result import ProgramResult, RemoteExecutionError
+from kcoral_jupyter.jobs import definitions, tensors
+from kcoral_jupyter.jobs.program import Program, Register
+from kcoral_jupyter.jobs.result import ProgramResult, RemoteExecutionError
 
 P = ParamSpec("P")
 R = TypeVar("R")

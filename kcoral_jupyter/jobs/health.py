@@ -4,7 +4,7 @@ import datetime
 from typing import Any
 
 from kcoral_jupyter import accelerator
-from kcoral_jupyter.wire.admin import ServerInfo
+from kcoral_jupyter.link.admin import ServerInfo
 
 
 def as_health(info: ServerInfo) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.transfer import Payload
+from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.transfer import Payload
 
 STEP = "kcoral_step"
 """The iopub message by which a job says where it is. Unlike an RPC, it survives a crash."""

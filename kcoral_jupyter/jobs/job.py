@@ -8,15 +8,16 @@ from collections.abc import Callable
 
 from kcoral_jupyter.client.cancellation import Cancellation
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.client.worker_client import Answer, WorkerClient
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import RequestError, WorkerDied
-from kcoral_jupyter.wire import jobs, rpc
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Hello
-from kcoral_jupyter.wire.rpc import CellMetadata, Rpc
-from kcoral_jupyter.wire.transfer import Aborted, Payload, Received
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.jobs import instructions
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Hello
+from kcoral_jupyter.link.rpc import CellMetadata, Rpc
+from kcoral_jupyter.link.transfer import Aborted, Payload, Received
 
 DEFAULT_TIMEOUT = 300.0
 
@@ -117,7 +118,7 @@ class Job(Terminal):
             began = time.monotonic()
             self._write(message.content["name"], message.content["text"])
             self._cancellation.postpone(time.monotonic() - began)
-        elif message.kind == jobs.STEP:
+        elif message.kind == instructions.STEP:
             if self.step is None:
                 self.began = time.monotonic()
                 self._cancellation.set_timeout(self._timeout, self.began)

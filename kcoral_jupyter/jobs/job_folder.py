@@ -15,9 +15,9 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from kcoral_jupyter.wire.rpc import RunTool
+from kcoral_jupyter.link.rpc import RunTool
 
-REQUEST, INPUTS, RESULT, LOG = "request", "inputs", "result", "log"
+INPUTS, RESULT, LOG = "inputs", "result", "log"
 WORK, REPORTS = "work", "reports"
 """The folders of a tool and of a profiler's reports, in the worker's own."""
 Versions = dict[str, tuple[int, int]]

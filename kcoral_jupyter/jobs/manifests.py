@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import yaml  # type: ignore[import-untyped]
 
 from kcoral_jupyter.errors import UsageError
+from kcoral_jupyter.link.admin import Resources
 from kcoral_jupyter.syntax import options
-from kcoral_jupyter.wire.admin import Resources
 
 _T = TypeVar("_T")
 _IDENTITY = {"apiVersion": "gpu.scheduler.io/v1alpha1", "kind": "CUDAExperiment"}

@@ -12,10 +12,17 @@ import msgspec
 
 from kcoral_jupyter.errors import RequestError
 from kcoral_jupyter.files import paths
-from kcoral_jupyter.programs.tensors import Tensor
-from kcoral_jupyter.wire import jobs
-from kcoral_jupyter.wire.jobs import Call, GetFunction, Instruction, JsonWithBlobs, Return, Upload
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.jobs import instructions as jobs
+from kcoral_jupyter.jobs.instructions import (
+    Call,
+    GetFunction,
+    Instruction,
+    JsonWithBlobs,
+    Return,
+    Upload,
+)
+from kcoral_jupyter.jobs.tensors import Tensor
+from kcoral_jupyter.link.packets import Buffer
 
 _UPLOAD_ARGUMENTS = {
     "module": {"source"},

@@ -12,11 +12,11 @@ import numpy as np
 
 from kcoral_jupyter import accelerator
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.programs.returned import ReturnedFile, ReturnedFolder
-from kcoral_jupyter.programs.tensors import Tensor
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.jobs import JsonWithBlobs
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.jobs.instructions import JsonWithBlobs
+from kcoral_jupyter.jobs.returned import ReturnedFile, ReturnedFolder
+from kcoral_jupyter.jobs.tensors import Tensor
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.packets import Buffer
 
 
 class ResultEncoder:

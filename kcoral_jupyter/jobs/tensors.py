@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kcoral_jupyter import accelerator
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.link.packets import Buffer
 
 _NUMPY_DTYPES = {
     "bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8,

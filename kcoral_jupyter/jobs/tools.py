@@ -5,15 +5,15 @@ import os
 import sys
 from pathlib import Path
 
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.errors import CannotMove, ProtocolError, UsageError
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import pack_tree, unpack_files
-from kcoral_jupyter.programs.job import Job, say
-from kcoral_jupyter.wire.jobs import TOOL_TEXT
-from kcoral_jupyter.wire.rpc import RunTool, ToolEnded
-from kcoral_jupyter.wire.transfer import Payload, Received
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.jobs.instructions import TOOL_TEXT
+from kcoral_jupyter.jobs.job import Job, say
+from kcoral_jupyter.link.rpc import RunTool, ToolEnded
+from kcoral_jupyter.link.transfer import Payload, Received
 
 
 def pack_inputs(sent: list[Path]) -> list[Payload]:

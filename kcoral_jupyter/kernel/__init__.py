@@ -1,1 +1,1 @@
-"""The "KCoral GPU" kernel: a proxy that speaks Jupyter's protocol, and runs nothing itself."""
+"""The proxy kernel's command line, which users' kernelspecs name. See `notebook.proxy`."""

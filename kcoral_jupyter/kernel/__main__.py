@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from kcoral_jupyter.kernel.proxy import Proxy
+from kcoral_jupyter.notebook.proxy.kernel import Proxy
 
 parser = argparse.ArgumentParser("python -m kcoral_jupyter.kernel")
 parser.add_argument("-f", type=Path, required=True, help="the connection file")

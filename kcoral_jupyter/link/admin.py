@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
-from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.link.environment import Environment
 
 DEFAULT_PRIORITY = 101
 TOP_PRIORITY = 300

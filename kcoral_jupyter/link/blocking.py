@@ -24,9 +24,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kcoral_jupyter.errors import describe
-from kcoral_jupyter.wire import compression
-from kcoral_jupyter.wire.chunks import CHUNK, cut
-from kcoral_jupyter.wire.packets import (
+from kcoral_jupyter.link import compression
+from kcoral_jupyter.link.chunks import CHUNK, cut
+from kcoral_jupyter.link.packets import (
     Body,
     Buffer,
     CachedSegments,
@@ -35,8 +35,8 @@ from kcoral_jupyter.wire.packets import (
     Frames,
     StreamPacket,
 )
-from kcoral_jupyter.wire.shared_memory import Rings
-from kcoral_jupyter.wire.streams import Aborted, Priority, Send, Stream, Streams
+from kcoral_jupyter.link.shared_memory import Rings
+from kcoral_jupyter.link.streams import Aborted, Priority, Send, Stream, Streams
 
 _BATCH = 3 * CHUNK  # On a fast link, it is the packets that cost.
 

@@ -6,7 +6,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.link.packets import Buffer
 
 CHUNK = 1 << 20
 WORTH_A_CHUNK = CHUNK // 8

@@ -3,8 +3,8 @@
 import zstandard
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.packets import Buffer
 
 _FAST = 1 / 250e6  # Seconds a byte. Past this, the compressor would be what holds the link up.
 _SMALLEST = 16 << 10

@@ -10,8 +10,8 @@ from typing import Protocol
 import xxhash
 from msgspec import Struct
 
-from kcoral_jupyter.wire.chunks import WORTH_A_CHUNK, Reader, sliced
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.link.chunks import WORTH_A_CHUNK, Reader, sliced
+from kcoral_jupyter.link.packets import Buffer
 
 _SHORTEST = 16 << 10
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kcoral_jupyter.errors import ProtocolError, headline
-from kcoral_jupyter.wire.packets import Buffer, Frames
+from kcoral_jupyter.link.packets import Buffer, Frames
 
 DELIMITER = b"<IDS|MSG>"
 OUTPUTS = frozenset(

@@ -15,8 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.version import __version__
-from kcoral_jupyter.wire.admin import (
+from kcoral_jupyter.link.admin import (
     AdminRequest,
     Count,
     Priority,
@@ -25,8 +24,9 @@ from kcoral_jupyter.wire.admin import (
     ServerInfo,
     Word,
 )
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.project import Project
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.project import Project
+from kcoral_jupyter.version import __version__
 
 PROTOCOL = 2
 """Raise this in each release that changes any packet, RPC or pickle."""

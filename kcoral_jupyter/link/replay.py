@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire.packets import Body, Chunk, Frames, Packet, weight
+from kcoral_jupyter.link.packets import Body, Chunk, Frames, Packet, weight
 
 
 class ReplayBuffer:

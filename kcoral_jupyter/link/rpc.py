@@ -14,20 +14,20 @@ from typing import Any, TypeAlias
 
 from msgspec import Struct, structs
 
-from kcoral_jupyter.wire.background import Failure, WriteSet
-from kcoral_jupyter.wire.dedup import Segment
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.files import FileEntry, Need, Report
-from kcoral_jupyter.wire.packages import Catalog
-from kcoral_jupyter.wire.packets import GpuUse
-from kcoral_jupyter.wire.project import Project
+from kcoral_jupyter.background.messages import Failure, WriteSet
+from kcoral_jupyter.files.messages import FileEntry, Need, Report
+from kcoral_jupyter.hosts.packages.messages import Catalog
+from kcoral_jupyter.link.dedup import Segment
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.packets import GpuUse
+from kcoral_jupyter.link.project import Project
 
 CELL = "cell"
 """The service that takes a cell's inputs, and gives its results. The code goes by Jupyter."""
 CALL = "call"
 """The service for an RPC between cells, which the worker's main thread answers."""
 TURN = "turn"
-"""The service that lends the notebook a turn beside a running cell. See `worker/background.py`."""
+"""The service that lends the notebook a turn beside a running cell. See `background/worker.py`."""
 CALL_IN_TURN = "call in turn"
 """The service for an RPC in such a turn, or during a `RunMagic`."""
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire.chunks import CHUNK, WORTH_A_CHUNK
-from kcoral_jupyter.wire.packets import Body, Buffer, Chunk, Frames
+from kcoral_jupyter.link.chunks import CHUNK, WORTH_A_CHUNK
+from kcoral_jupyter.link.packets import Body, Buffer, Chunk, Frames
 
 _B = TypeVar("_B", bound=Body)
 _CAPACITY = 24 * CHUNK

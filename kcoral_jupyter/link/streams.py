@@ -50,8 +50,8 @@ from collections import deque
 from collections.abc import Callable
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.packets import (
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.packets import (
     Body,
     CachedSegments,
     Cancel,

@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from kcoral_jupyter.wire import dedup
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.link import BlockingStream, Progress, Volume, Waiter
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.rpc import Rpc, RpcHeader
-from kcoral_jupyter.wire.streams import Aborted as Aborted
+from kcoral_jupyter.link import dedup
+from kcoral_jupyter.link.blocking import BlockingStream, Progress, Volume, Waiter
+from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.rpc import Rpc, RpcHeader
+from kcoral_jupyter.link.streams import Aborted as Aborted
 
 
 class Payload:

@@ -17,10 +17,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.dedup import Segment
+from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.lru_folder import LruFolder, size_on_disk
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.dedup import Segment
-from kcoral_jupyter.wire.packets import Buffer
 
 _WRITES_BEHIND = 8
 

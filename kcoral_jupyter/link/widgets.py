@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kcoral_jupyter.wire.jupyter import Message, encode_part
-from kcoral_jupyter.wire.packets import Buffer, weight
+from kcoral_jupyter.link.jupyter import Message, encode_part
+from kcoral_jupyter.link.packets import Buffer, weight
 
 VIEW = "application/vnd.jupyter.widget-view+json"
 """The MIME type of an output that shows a widget."""

@@ -8,7 +8,7 @@ from typing import Any
 import zmq
 import zmq.backend
 
-from kcoral_jupyter.wire.packets import Frames
+from kcoral_jupyter.link.packets import Frames
 
 Socket: Any = zmq.backend.Socket
 _EVENTS = int(zmq.EVENTS)

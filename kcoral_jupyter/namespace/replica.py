@@ -39,6 +39,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from kcoral_jupyter import interrupts
+from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.namespace import collector, garbage, mentions, mirrors, unavailable
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -68,7 +69,6 @@ from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import Unpickler
 from kcoral_jupyter.values.problems import NO_PROBLEM
 from kcoral_jupyter.values.steps import Step
-from kcoral_jupyter.wire.chunks import Reader
 
 _BUILT_IN = {list, dict, set, tuple}
 

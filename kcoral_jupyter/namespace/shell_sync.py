@@ -10,6 +10,8 @@ from typing import Any
 
 from kcoral_jupyter import environ, formatting, ipython_internals, patches
 from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.rpc import VariableInfo
 from kcoral_jupyter.namespace import mirrors, results, set_up, tracebacks
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
@@ -34,8 +36,6 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.class_statements import ClassRecorder
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.rpc import VariableInfo
 
 
 class ShellSync:

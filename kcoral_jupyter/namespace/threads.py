@@ -13,12 +13,12 @@ thread changes values with no cell, and during the other side's turn. So while o
 
 from msgspec.structs import replace
 
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.namespace import running_code, write_sets
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.table import Key, SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.wire.background import WriteSet
 
 _MOST_SHARED = 500
 _MOST_WALKED = 20_000

@@ -12,6 +12,7 @@ from pathlib import PurePath
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.namespace import mirrors, own_attributes
 from kcoral_jupyter.namespace.analysis import bytecode
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
@@ -21,7 +22,6 @@ from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.codec import ATOMS, Identity
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.registry import Codecs
-from kcoral_jupyter.wire.background import WriteSet
 
 _RESULTS = ("_", "__", "___", "Out", "_oh")
 _FILE_NAME = re.compile(r"[^\W_].*\.[A-Za-z]\w{0,10}$")

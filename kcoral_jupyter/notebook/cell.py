@@ -9,14 +9,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kcoral_jupyter.client import lifecycle
-from kcoral_jupyter.client.background import BackgroundCell
-from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.background.follower import BackgroundCell
+from kcoral_jupyter.background.messages import BOUND, INHERITED
 from kcoral_jupyter.errors import SessionEnded
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import BOUND, INHERITED
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.transfer import Payload
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.transfer import Payload
+from kcoral_jupyter.notebook import lifecycle
+from kcoral_jupyter.notebook.session import Session
 
 Reply = dict[str, Any]
 """The content of an `execute_reply`."""

@@ -6,20 +6,22 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client import connect_magic, file_magics, lifecycle, trash_magic
-from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.frontend import NotebookFrontend
-from kcoral_jupyter.client.launchers import ssh_line
-from kcoral_jupyter.client.session import Session
-from kcoral_jupyter.client.target import Destination
-from kcoral_jupyter.client.variable_sync import VariableSync
 from kcoral_jupyter.display import notices, status
 from kcoral_jupyter.errors import CannotMove, KCoralError, imitation
 from kcoral_jupyter.files import access_hook
+from kcoral_jupyter.files.notebook import magics as file_magics
+from kcoral_jupyter.files.notebook import trash_magic
+from kcoral_jupyter.files.notebook.sync import FileSync
 from kcoral_jupyter.files.project import LocalProject
+from kcoral_jupyter.hosts.launchers import ssh_line
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.notebook import connect_magic, lifecycle
+from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.notebook.target import Destination
+from kcoral_jupyter.notebook.variable_sync import VariableSync
 from kcoral_jupyter.syntax import magics
 from kcoral_jupyter.syntax.options import index_options
-from kcoral_jupyter.wire import rpc
 
 
 def new_session(

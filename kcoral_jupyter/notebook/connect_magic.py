@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from kcoral_jupyter.client import connect, lifecycle
-from kcoral_jupyter.client.launchers import homes
-from kcoral_jupyter.client.launchers import url as urls
-from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.states import ConnectionState
-from kcoral_jupyter.client.target import Target
 from kcoral_jupyter.errors import WorkerDied
 from kcoral_jupyter.files.project import LocalProject
+from kcoral_jupyter.hosts.launchers import homes
+from kcoral_jupyter.hosts.launchers import url as urls
+from kcoral_jupyter.link import admin, packets, rpc
+from kcoral_jupyter.link.packets import Hello
+from kcoral_jupyter.notebook import lifecycle
+from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.notebook.target import Target
 from kcoral_jupyter.syntax.options import resources
-from kcoral_jupyter.wire import admin, packets, rpc
-from kcoral_jupyter.wire.packets import Hello
 
 
 def run(session: Session, args: Namespace) -> None:

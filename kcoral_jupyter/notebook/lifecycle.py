@@ -8,21 +8,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client import losses
-from kcoral_jupyter.client.background import Failures
-from kcoral_jupyter.client.launchers import homes, schemes
-from kcoral_jupyter.client.package_sync import start_package_scan
-from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.background.follower import Failures
 from kcoral_jupyter.client.states import ConnectionState, Replication
-from kcoral_jupyter.client.target import Target
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.display import status
 from kcoral_jupyter.errors import ConnectError, KCoralError, SessionEnded, WorkerDied, describe
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.project import LocalProject
-from kcoral_jupyter.wire import admin, rpc
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.packets import CloseMode, Hello
+from kcoral_jupyter.hosts.launchers import homes, schemes
+from kcoral_jupyter.hosts.packages.sync import start_package_scan
+from kcoral_jupyter.link import admin, rpc
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.packets import CloseMode, Hello
+from kcoral_jupyter.notebook import losses
+from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.notebook.target import Target
 
 # Having a session
 

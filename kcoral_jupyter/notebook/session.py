@@ -17,14 +17,10 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client import losses
-from kcoral_jupyter.client.background import BackgroundCell, Failures
+from kcoral_jupyter.background.follower import BackgroundCell, Failures
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.client.cancellation import Cancellation
-from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.client.frontend import NotebookFrontend, SplitFrontend
-from kcoral_jupyter.client.named_environment import NamedEnvironment
-from kcoral_jupyter.client.package_sync import PackageSync, files_for_worker
-from kcoral_jupyter.client.project_link import ProjectLink
 from kcoral_jupyter.client.states import (
     CONNECTION_STATES,
     REPLICATIONS,
@@ -32,18 +28,22 @@ from kcoral_jupyter.client.states import (
     Machine,
     Replication,
 )
-from kcoral_jupyter.client.target import Destination, Target
-from kcoral_jupyter.client.variable_sync import VariableSync
 from kcoral_jupyter.client.worker_client import Answer, WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
+from kcoral_jupyter.files.notebook.project_link import ProjectLink
+from kcoral_jupyter.files.notebook.sync import FileSync
+from kcoral_jupyter.hosts.packages.sync import PackageSync, files_for_worker
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Ready
+from kcoral_jupyter.link.transfer import Aborted, Payload, Received
+from kcoral_jupyter.notebook import losses
+from kcoral_jupyter.notebook.named_environment import NamedEnvironment
+from kcoral_jupyter.notebook.target import Destination, Target
+from kcoral_jupyter.notebook.variable_sync import VariableSync
 from kcoral_jupyter.syntax.options import index_options
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import WriteSet
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import Ready
-from kcoral_jupyter.wire.transfer import Aborted, Payload, Received
 
 _TURN = rpc.Sync(turn=True)
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from kcoral_jupyter.client.launchers import url as urls
-from kcoral_jupyter.client.launchers.address import Address
 from kcoral_jupyter.files.project import LocalProject
-from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter.hosts.launchers import url as urls
+from kcoral_jupyter.hosts.launchers.address import Address
+from kcoral_jupyter.link.packets import Hello
 
 
 @dataclass

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.transfer import Payload, Received
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.transfer import Payload, Received
 
 
 def lost_sentence(has_save: bool) -> str:

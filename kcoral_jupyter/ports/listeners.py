@@ -12,9 +12,9 @@ import threading
 import time
 from collections.abc import Callable, Set
 
-from kcoral_jupyter import tunnel
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.wire.link import Link, Waiter
+from kcoral_jupyter.link.blocking import Link, Waiter
+from kcoral_jupyter.ports import tunnel
 
 _TOO_MANY = (
     f"A forwarded connection was dropped: a session carries {tunnel.MAX_STREAMS} at a time. Close "

@@ -11,10 +11,10 @@ import threading
 from collections.abc import Iterable, Iterator
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.link import BlockingStream, Link, Waiter
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.streams import Aborted, Priority
+from kcoral_jupyter.link.blocking import BlockingStream, Link, Waiter
+from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.streams import Aborted, Priority
 
 PORT = "port"
 PROBE = "probe"

@@ -1,5 +1,5 @@
 import sys
 
-from kcoral_server.worker.ranks import rank
+from kcoral_jupyter.ranks import rank
 
 rank.main(*map(int, sys.argv[1:]))

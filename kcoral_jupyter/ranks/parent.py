@@ -14,19 +14,19 @@ from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter import formatting, interrupts
+from kcoral_jupyter.background import peek
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, UsageError, imitation
 from kcoral_jupyter.files import access_hook
+from kcoral_jupyter.link.chunks import Reader, of_file
+from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.peer import Peer
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.ranks.messages import INPUTS, RESULT, Assignment, Outcome
+from kcoral_jupyter.ranks.processes import Processes
 from kcoral_jupyter.values import copies
-from kcoral_jupyter.wire.chunks import Reader, of_file
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_server.worker import peek
-from kcoral_server.worker.ranks.messages import INPUTS, RESULT, Assignment, Outcome
-from kcoral_server.worker.ranks.processes import Processes
-from kcoral_server.worker.set_up import SetUpCells
+from kcoral_jupyter.worker.set_up import SetUpCells
 
 _NO_RESULT = object()
 

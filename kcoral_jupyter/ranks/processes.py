@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from kcoral_jupyter.errors import KCoralError, as_content, describe
-from kcoral_server.worker.ranks import messages
-from kcoral_server.worker.ranks.messages import Assignment, Outcome
-from kcoral_server.worker.ranks.output import MergedStream, RankPipe
+from kcoral_jupyter.ranks import messages
+from kcoral_jupyter.ranks.messages import Assignment, Outcome
+from kcoral_jupyter.ranks.output import MergedStream, RankPipe
 
 _POLL = 0.05
 _GRACE = 1.0

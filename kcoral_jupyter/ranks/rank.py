@@ -23,17 +23,17 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from kcoral_jupyter import accelerator, interrupts, ipython_internals
+from kcoral_jupyter.background import peek
 from kcoral_jupyter.errors import KCoralError, as_content, describe
 from kcoral_jupyter.files import access_hook
+from kcoral_jupyter.link.chunks import Reader, of_file
+from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.namespace import results, set_up
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.unavailable import Side
-from kcoral_jupyter.wire.chunks import Reader, of_file
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_server.worker import peek
-from kcoral_server.worker.ranks import messages
-from kcoral_server.worker.ranks.messages import INPUTS, RESULT, Assignment, Outcome
+from kcoral_jupyter.ranks import messages
+from kcoral_jupyter.ranks.messages import INPUTS, RESULT, Assignment, Outcome
 
 _LINGER = 5
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.transfer import Payload
 from kcoral_jupyter.namespace import checkpoint
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import Key, SyncStatus, Table
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import ObjectPickler
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.transfer import Payload
 
 
 @dataclass

@@ -8,12 +8,12 @@ from typing import IO
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client.session import Session
-from kcoral_jupyter.client.variable_sync import VariableSync, lost_sentence
 from kcoral_jupyter.errors import CannotMove, ConnectError
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.transfer import Payload, Received
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.transfer import Payload, Received
+from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.notebook.variable_sync import VariableSync, lost_sentence
 
 
 class CarryOver(VariableSync, Payload):

@@ -12,6 +12,11 @@ from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.rpc import Join
+from kcoral_jupyter.link.transfer import Payload
 from kcoral_jupyter.namespace import checkpoint, results
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.checkpoint import TableCheckpoint
@@ -22,12 +27,7 @@ from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
 from kcoral_jupyter.values.problems import Cause
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.rpc import Join
-from kcoral_jupyter.wire.transfer import Payload
-from kcoral_server.worker import gpu_state
+from kcoral_jupyter.worker import gpu_state
 
 _FORMAT = 1
 """Of saved values alone. Keys, tokens and session records have `home.FORMAT`."""

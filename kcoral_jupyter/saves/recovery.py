@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter import formatting
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.rpc import Recover
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.rpc import Recover
-from kcoral_server import save_files
-from kcoral_server.worker import checkpoint
-from kcoral_server.worker.checkpoint import Header, Restored
-from kcoral_server.worker.saves import Saves
-from kcoral_server.worker.set_up import SetUpCells
+from kcoral_jupyter.saves import checkpoint, save_files
+from kcoral_jupyter.saves.checkpoint import Header, Restored
+from kcoral_jupyter.saves.worker import Saves
+from kcoral_jupyter.worker.set_up import SetUpCells
 
 _OLD_OBJECTS = " Its other variables still hold the old objects."
 

@@ -11,15 +11,14 @@ from typing import NamedTuple
 
 from kcoral_jupyter import atomic, environ, formatting
 from kcoral_jupyter.errors import KCoralError, describe
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader, of_file
+from kcoral_jupyter.link.packets import Saved
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.delta.writer import NO_ROOM
 from kcoral_jupyter.namespace.shell_sync import ShellSync
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import Reader, of_file
-from kcoral_jupyter.wire.packets import Saved
-from kcoral_server import save_files
-from kcoral_server.worker import checkpoint
-from kcoral_server.worker.checkpoint import Header, Restored
+from kcoral_jupyter.saves import checkpoint, save_files
+from kcoral_jupyter.saves.checkpoint import Header, Restored
 
 
 class _NotWritten(KCoralError):

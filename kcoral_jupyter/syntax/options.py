@@ -9,7 +9,7 @@ from typing import Any
 
 from kcoral_jupyter import environ
 from kcoral_jupyter.formatting import SECONDS
-from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, TOP_PRIORITY, Resources
+from kcoral_jupyter.link.admin import DEFAULT_PRIORITY, TOP_PRIORITY, Resources
 
 _LONGEST = 1e15
 _LEAST_MEMORY = 1e6

@@ -17,9 +17,9 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from kcoral_jupyter import environ
+from kcoral_jupyter.link.environment import release
 from kcoral_jupyter.values.codec import Immovable
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.wire.environment import release
 
 PYTHON = release(platform.python_version())
 POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag

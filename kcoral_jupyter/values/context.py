@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.values.path_map import PathMap
-from kcoral_jupyter.wire.environment import Environment
 
 _INSTALLED = {"site-packages", "dist-packages"}
 

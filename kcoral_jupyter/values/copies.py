@@ -6,13 +6,13 @@ It can be made on any thread, and uses nothing that a running cell does.
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.transfer import Payload
 from kcoral_jupyter.values import diagnose
 from kcoral_jupyter.values.codec import Immovable
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import ObjectPickler, Unpickler
 from kcoral_jupyter.values.registry import CONTAINERS
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.transfer import Payload
 
 _ATTEMPTS = 5
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import xxhash
 
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.packets import Buffer
 
 digest = xxhash.xxh3_128_intdigest
 

@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 from urllib.parse import quote
 
-from kcoral_jupyter.wire.packets import Buffer
+from kcoral_jupyter.link.packets import Buffer
 
 _STRINGS = ("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8")
 _FIRST_NAME = re.compile(r"[/\\][^/\\]*")

@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import cloudpickle
 import xxhash
 
+from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.values import instances, library, objects, renames, singletons, standard
 from kcoral_jupyter.values.codec import ATOMS, Codec, Identity, Reduction
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.registry import CONTAINERS, Codecs
-from kcoral_jupyter.wire.packets import Buffer
 
 _NAMESPACE = 0
 _MOST_KEPT = 200

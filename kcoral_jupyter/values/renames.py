@@ -7,6 +7,12 @@ release. So whoever moves or renames one that `tests/compat/schema.py` lists add
 
 RENAMED = {
     "kcoral_jupyter.namespace.own_attributes:Deleted": "kcoral_jupyter.namespace.mirrors:Deleted",
+    "kcoral_jupyter.programs.client": "kcoral_jupyter.jobs.client",
+    "kcoral_jupyter.programs.functions": "kcoral_jupyter.jobs.functions",
+    "kcoral_jupyter.programs.program": "kcoral_jupyter.jobs.program",
+    "kcoral_jupyter.programs.result": "kcoral_jupyter.jobs.result",
+    "kcoral_jupyter.programs.returned": "kcoral_jupyter.jobs.returned",
+    "kcoral_jupyter.wire.jobs": "kcoral_jupyter.jobs.instructions",
     "kcoral_jupyter.values.archives": "kcoral_jupyter.values.libraries.archives",
     "kcoral_jupyter.values.arrays": "kcoral_jupyter.values.libraries.arrays",
     "kcoral_jupyter.values.derived_classes": "kcoral_jupyter.values.libraries.derived_classes",

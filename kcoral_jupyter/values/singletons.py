@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.values import library
-from kcoral_jupyter.wire.packets import Buffer
 
 _PLACES = {-1: ("numpy", "nan"), -2: ("math", "nan"), -3: ("argparse", "SUPPRESS")}
 """By the persistent id that stands for each in a pickle."""

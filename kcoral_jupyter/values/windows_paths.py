@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from kcoral_jupyter import patches
+from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.values.path_map import PathMap, with_strings
-from kcoral_jupyter.wire.packets import Buffer
 
 _NAME = r'[^\\/<>:"|?*\0-\x1f]*[^\\/<>:"|?*\0-\x1f. ]'
 _RELATIVE = re.compile(rf"(?:\.\.?[\\/])*{_NAME}(?:[\\/]{_NAME})*[\\/]?")

@@ -17,12 +17,12 @@ from ipykernel.kernelapp import IPKernelApp
 from traitlets.config import Config
 
 from kcoral_jupyter import ipykernel_internals
-from kcoral_jupyter.host.private_env import is_private
-from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.ipc.output_pipe import PipeWriter
-from kcoral_server.worker.kernel import WorkerKernel
-from kcoral_server.worker.server_socket import listen
-from kcoral_server.worker.streams import Publisher, Stream
+from kcoral_jupyter.hosts.bootstrap.private_env import is_private
+from kcoral_jupyter.worker.ipc.launch import WorkerArgs
+from kcoral_jupyter.worker.ipc.output_pipe import PipeWriter
+from kcoral_jupyter.worker.kernel import WorkerKernel
+from kcoral_jupyter.worker.server_socket import listen
+from kcoral_jupyter.worker.streams import Publisher, Stream
 
 
 class WorkerApp(IPKernelApp):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""The worker's steps for one remote cell, in order. The notebook's are in `client/cell.py`."""
+"""The worker's steps for one remote cell, in order. The notebook's are in `notebook/cell.py`."""
 
 import contextlib
 import ctypes
@@ -11,11 +11,11 @@ import comm
 
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_server.worker.measure.cell import Measurement
-from kcoral_server.worker.notebook import NotebookService
+from kcoral_jupyter.worker.measure.cell import Measurement
+from kcoral_jupyter.worker.notebook import NotebookService
 
 Reply = dict[str, Any]
 _WANTS_TRACEBACK = re.compile(r"%(debug|tb)\b|\bpm\(|post_mortem|last_(traceback|value|exc)")

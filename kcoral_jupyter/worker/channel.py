@@ -19,15 +19,15 @@ from collections.abc import Callable, Iterator
 
 from kcoral_jupyter import interrupts
 from kcoral_jupyter.errors import CannotMove, describe
-from kcoral_jupyter.wire import packets, rpc, transfer
-from kcoral_jupyter.wire.dedup import Cache
-from kcoral_jupyter.wire.link import BlockingStream, Link, Waiter
-from kcoral_jupyter.wire.packets import Body, Frames
-from kcoral_jupyter.wire.shared_memory import Rings
-from kcoral_jupyter.wire.streams import Aborted, Priority
-from kcoral_jupyter.wire.transfer import Payload, Received
-from kcoral_server.worker.gpu_check import GpuCheck
-from kcoral_server.worker.server_socket import ServerSocket
+from kcoral_jupyter.link import packets, rpc, transfer
+from kcoral_jupyter.link.blocking import BlockingStream, Link, Waiter
+from kcoral_jupyter.link.dedup import Cache
+from kcoral_jupyter.link.packets import Body, Frames
+from kcoral_jupyter.link.shared_memory import Rings
+from kcoral_jupyter.link.streams import Aborted, Priority
+from kcoral_jupyter.link.transfer import Payload, Received
+from kcoral_jupyter.worker.gpu_check import GpuCheck
+from kcoral_jupyter.worker.server_socket import ServerSocket
 
 Handler = Callable[[Received], None]
 

@@ -27,8 +27,8 @@ from typing import Any
 
 from kcoral_jupyter.accelerator import GpuUnusable
 from kcoral_jupyter.errors import describe
+from kcoral_jupyter.hosts.packages.worker import gpu_builds
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
-from kcoral_server.worker import gpu_builds
 
 _JAX_BACKENDS = "jax._src.xla_bridge"
 _WATCHED = ("torch", _JAX_BACKENDS)

@@ -3,7 +3,7 @@
 import contextlib
 
 from kcoral_jupyter import accelerator, formatting
-from kcoral_jupyter.wire.rpc import VariableInfo
+from kcoral_jupyter.link.rpc import VariableInfo
 
 _WORTH_GIVING_BACK = 16 << 20
 POISONED = (

@@ -12,27 +12,28 @@ import msgspec
 from ipykernel.ipkernel import IPythonKernel
 from IPython.core.debugger import Pdb
 
-from kcoral_jupyter import accelerator, interrupts, ipykernel_internals, ipython_internals, tunnel
+from kcoral_jupyter import accelerator, interrupts, ipykernel_internals, ipython_internals
 from kcoral_jupyter.errors import headline
-from kcoral_jupyter.host.private_env import is_private
+from kcoral_jupyter.hosts.bootstrap.private_env import is_private
 from kcoral_jupyter.interrupt_guard import InterruptGuard
+from kcoral_jupyter.link.blocking import BlockingStream
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.jupyter import SAVING, SERVING
+from kcoral_jupyter.link.packets import Ready, Save
+from kcoral_jupyter.link.rpc import CALL, TURN, CellMetadata
+from kcoral_jupyter.link.shared_memory import Rings
+from kcoral_jupyter.link.transfer import Aborted
+from kcoral_jupyter.link.upload_cache import DiskCache
+from kcoral_jupyter.ports import tunnel
 from kcoral_jupyter.syntax.registry import KCoral
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.jupyter import SAVING, SERVING
-from kcoral_jupyter.wire.link import BlockingStream
-from kcoral_jupyter.wire.packets import Ready, Save
-from kcoral_jupyter.wire.rpc import CALL, TURN, CellMetadata
-from kcoral_jupyter.wire.shared_memory import Rings
-from kcoral_jupyter.wire.transfer import Aborted
-from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.worker import gpu_state, proxy_magics
-from kcoral_server.worker.cell import Cell
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.environment import WorkerEnvironment
-from kcoral_server.worker.main_thread import MainThread
-from kcoral_server.worker.notebook import NotebookService
-from kcoral_server.worker.server_socket import ServerSocket
-from kcoral_server.worker.upload_cache import DiskCache
+from kcoral_jupyter.worker import gpu_state, proxy_magics
+from kcoral_jupyter.worker.cell import Cell
+from kcoral_jupyter.worker.channel import Channel
+from kcoral_jupyter.worker.environment import WorkerEnvironment
+from kcoral_jupyter.worker.ipc.launch import WorkerArgs
+from kcoral_jupyter.worker.main_thread import MainThread
+from kcoral_jupyter.worker.notebook import NotebookService
+from kcoral_jupyter.worker.server_socket import ServerSocket
 
 Reply = dict[str, Any]
 _NO_METADATA = CellMetadata(0, 0)
@@ -141,7 +142,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
                 self.shell.user_ns.pop("debugpy", None)
             return reply
         if self._metadata.job:
-            from kcoral_server.worker.jobs import dispatch
+            from kcoral_jupyter.jobs.worker import dispatch
 
             stored_in = self._saves_folder if self._metadata.is_stored else None
             dispatch.serve(self._channel, self._publish, stored_in)

@@ -6,8 +6,7 @@ from typing import Any
 
 import zmq
 
-from kcoral_jupyter import zmq_io
-from kcoral_jupyter.wire import jupyter
+from kcoral_jupyter.link import jupyter, zmq_io
 
 
 class MainThread:

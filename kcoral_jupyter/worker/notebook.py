@@ -11,36 +11,43 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from kcoral_jupyter.background import peek
+from kcoral_jupyter.background.worker import Background
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import KCoralError, ProtocolError, UsageError, describe
 from kcoral_jupyter.files import access_hook, path_literals
+from kcoral_jupyter.files.messages import Need
 from kcoral_jupyter.files.patterns import PathSet
+from kcoral_jupyter.files.worker import thread as file_thread
+from kcoral_jupyter.files.worker.project_files import (
+    PathLiterals,
+    ProjectFiles,
+    explain_error,
+    open_copy,
+)
+from kcoral_jupyter.hosts.packages.worker.service import WorkerPackages
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.blocking import BlockingStream
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.packets import Save, Saved
+from kcoral_jupyter.link.transfer import Received
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.namespace.budgets import BUDGET
 from kcoral_jupyter.namespace.checkpoint import delete_kept, kept_objects
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.ranks.parent import Ranks
+from kcoral_jupyter.saves import checkpoint, save_files
+from kcoral_jupyter.saves.recovery import Recovery
+from kcoral_jupyter.saves.worker import Saves
 from kcoral_jupyter.syntax import registry
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.files import Need
-from kcoral_jupyter.wire.link import BlockingStream
-from kcoral_jupyter.wire.packets import Save, Saved
-from kcoral_jupyter.wire.transfer import Received
-from kcoral_server import save_files
-from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.worker import checkpoint, file_thread, gpu_state, peek
-from kcoral_server.worker.background import Background
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.children.service import Children
-from kcoral_server.worker.environment import WorkerEnvironment
-from kcoral_server.worker.packages.service import WorkerPackages
-from kcoral_server.worker.project_files import PathLiterals, ProjectFiles, explain_error, open_copy
-from kcoral_server.worker.ranks.parent import Ranks
-from kcoral_server.worker.recovery import Recovery
-from kcoral_server.worker.saves import Saves
-from kcoral_server.worker.set_up import SetUpCells
+from kcoral_jupyter.worker import gpu_state
+from kcoral_jupyter.worker.channel import Channel
+from kcoral_jupyter.worker.children.service import Children
+from kcoral_jupyter.worker.environment import WorkerEnvironment
+from kcoral_jupyter.worker.ipc.launch import WorkerArgs
+from kcoral_jupyter.worker.set_up import SetUpCells
 
 
 class NotebookService:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from kcoral_jupyter.background import peek
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.syntax import magics, registry
 from kcoral_jupyter.syntax.marker import MAGIC_LINE
-from kcoral_server.worker import peek
 
 
 def install(sync: ShellSync, command: Callable[[str, str], None]) -> registry.KCoral:

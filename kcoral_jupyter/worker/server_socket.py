@@ -7,9 +7,8 @@ from typing import Any
 
 import zmq
 
-from kcoral_jupyter import zmq_io
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.packets import Body, Frames, Packet
+from kcoral_jupyter.link import packets, zmq_io
+from kcoral_jupyter.link.packets import Body, Frames, Packet
 
 
 def listen(socket: "zmq.Socket[Any]", listener: int) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 from kcoral_jupyter import interrupts
 from kcoral_jupyter.errors import describe
+from kcoral_jupyter.link.transfer import Aborted
 from kcoral_jupyter.namespace import set_up
 from kcoral_jupyter.namespace.shell_sync import ShellSync
-from kcoral_jupyter.wire.transfer import Aborted
-from kcoral_server.worker.channel import Channel
+from kcoral_jupyter.worker.channel import Channel
 
 
 class SetUpCells:

@@ -8,9 +8,9 @@ from typing import Any
 
 from jupyter_client.session import extract_header
 
-from kcoral_jupyter.wire import jupyter
-from kcoral_jupyter.wire.packets import Frames
-from kcoral_server.ipc.output_pipe import PipeWriter
+from kcoral_jupyter.link import jupyter
+from kcoral_jupyter.link.packets import Frames
+from kcoral_jupyter.worker.ipc.output_pipe import PipeWriter
 
 _DISPLAYS = ("display_data", "update_display_data", "clear_output")
 _POOLS = ("concurrent.futures.thread", "multiprocessing.pool")

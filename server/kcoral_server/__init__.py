@@ -1,1 +1,1 @@
-"""The server, which runs no user code and never unpickles, and the workers that it starts."""
+"""The server, which runs no user code and never unpickles. It starts `kcoral_jupyter.worker`."""

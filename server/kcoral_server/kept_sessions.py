@@ -3,7 +3,7 @@
 import contextlib
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire.packets import Frames
+from kcoral_jupyter.link.packets import Frames
 from kcoral_server import logs, project_store, session_store
 from kcoral_server.session_store import SessionDir
 

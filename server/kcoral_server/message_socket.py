@@ -16,8 +16,8 @@ from typing import Any
 
 import zmq
 
-from kcoral_jupyter import zmq_io
-from kcoral_jupyter.wire.packets import Frames, weight
+from kcoral_jupyter.link import zmq_io
+from kcoral_jupyter.link.packets import Frames, weight
 
 _EVENTS = int(zmq.EVENTS)
 _READABLE = int(zmq.POLLIN)

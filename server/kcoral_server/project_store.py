@@ -17,7 +17,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kcoral_jupyter import home
-from kcoral_jupyter.wire.project import Project, short_hash
+from kcoral_jupyter.link.project import Project, short_hash
 
 Listing = dict[Path, tuple[int, int]]
 _DISCARDED = ".discarded-"

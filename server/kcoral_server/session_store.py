@@ -3,7 +3,7 @@
 sessions/ID/session.json          who owns it, and when it ended
             host                  the machine of a private server that has it open
             output.json           what the notebook missed
-            log                   a detached job's output (see `wire.detached`)
+            log                   a detached job's output (see `jobs.job_folder`)
             worker/files/         the worker's working folder, if the session has no project
                    copy.sqlite    the record of those (see `worker.file_record`)
                    values*        what the worker saved (see `save_files`)
@@ -27,11 +27,12 @@ from msgspec.structs import replace
 
 from kcoral_jupyter import atomic, home
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire import detached
-from kcoral_jupyter.wire.admin import JobOutcome, Resources, Status
-from kcoral_jupyter.wire.packets import Frames
-from kcoral_jupyter.wire.project import Project
-from kcoral_server import project_store, save_files
+from kcoral_jupyter.link.admin import JobOutcome, Resources, Status
+from kcoral_jupyter.link.packets import Frames
+from kcoral_jupyter.link.project import Project
+from kcoral_jupyter.saves import save_files
+from kcoral_jupyter.worker.ipc import JOB_REQUEST
+from kcoral_server import project_store
 from kcoral_server.project_store import ProjectDir
 
 _PRESENCE_EVERY = 20
@@ -166,7 +167,7 @@ class SessionDir(Struct):
         atomic.remove_drafts(self.worker_dir)
         if self.job:
             with contextlib.suppress(OSError):  # The request may hold secrets.
-                (self.worker_dir / detached.REQUEST).unlink()
+                (self.worker_dir / JOB_REQUEST).unlink()
         if not (missed or self.was_saved or self.has_content or self.job):
             self.discard()
             return

@@ -18,7 +18,7 @@ import psutil
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.multiplexer import Multiplexer
+from kcoral_jupyter.hosts.multiplexer import Multiplexer
 from kcoral_server import logs, tasks
 from kcoral_server.runner.process import socket_root
 from kcoral_server.server import Server

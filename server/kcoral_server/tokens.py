@@ -22,8 +22,8 @@ from zmq.utils import z85
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import ConnectError, KCoralError, UsageError
-from kcoral_jupyter.wire.admin import TOP_PRIORITY
-from kcoral_jupyter.wire.tokens import HTTP_PREFIX, Token, fingerprint
+from kcoral_jupyter.link.admin import TOP_PRIORITY
+from kcoral_jupyter.link.tokens import HTTP_PREFIX, Token, fingerprint
 from kcoral_server.message_socket import MessageSocket
 
 OPERATOR = "(operator)"

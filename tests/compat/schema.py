@@ -45,12 +45,12 @@ PICKLED = {
     "cuda.signatures": "Signature Parameter",
     "cuda.driver": "Geometry",
     "timing": "Timing benchmark",
-    "programs.program": "Program Register",
-    "wire.jobs": "Upload GetFunction Call Return",
-    "programs.result": "ProgramResult RemoteExecutionError",
-    "programs.returned": "ReturnedFile ReturnedFolder",
-    "programs.client": "Client TransportError ProtocolError",
-    "programs.functions": "RemoteFunction",
+    "jobs.program": "Program Register",
+    "jobs.instructions": "Upload GetFunction Call Return",
+    "jobs.result": "ProgramResult RemoteExecutionError",
+    "jobs.returned": "ReturnedFile ReturnedFolder",
+    "jobs.client": "Client TransportError ProtocolError",
+    "jobs.functions": "RemoteFunction",
     "errors": "KCoralError UsageError ConnectError TokenError RequestError ProtocolError "
     "CannotMove WorkerDied SessionEnded",
 }
@@ -58,11 +58,11 @@ PICKLED = {
 # What a job's request, its result and a session's record are encoded from. A class may move or be
 # renamed, as long as it stays under its key here.
 STRUCTS = {
-    "job request": "wire.detached:StoredJob",
-    "job outcome": "wire.admin:JobOutcome",
-    "job result entry": "wire.files:FileEntry",
-    "session terms": "wire.admin:Resources",
-    "session project": "wire.project:Project",
+    "job request": "jobs.job_folder:StoredJob",
+    "job outcome": "link.admin:JobOutcome",
+    "job result entry": "files.messages:FileEntry",
+    "session terms": "link.admin:Resources",
+    "session project": "link.project:Project",
 }
 
 

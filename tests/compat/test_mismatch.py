@@ -4,8 +4,8 @@ import msgspec
 import pytest
 
 from kcoral_jupyter import Client, Program, TransportError, __version__
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.tokens import Token
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.tokens import Token
 from tests.support.server import raw_client
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from kcoral_jupyter.errors import ConnectError, WorkerDied
-from kcoral_jupyter.wire import streams
-from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.link import streams
+from kcoral_jupyter.link.environment import Environment
 from tests.support import in_memory
 
 NAMES = "A", "B", "log", "n"

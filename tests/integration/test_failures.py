@@ -351,7 +351,7 @@ def test_an_error_on_the_connections_thread_ends_the_cell(server, open_notebook)
     notebook.remote("x = 5")
     cell = notebook.fails(
         "import sys\n"
-        "buffer = sys.modules['kcoral_jupyter.wire.replay'].ReplayBuffer\n"
+        "buffer = sys.modules['kcoral_jupyter.link.replay'].ReplayBuffer\n"
         "def fail(self, packet, buffer=buffer, usual=buffer.accept):\n"
         "    if packet.number:\n"
         "        buffer.accept = usual\n"

@@ -16,26 +16,26 @@ import msgspec
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from kcoral_jupyter.client import cell as remote_cell
 from kcoral_jupyter.client import connect
-from kcoral_jupyter.client.launchers.base import Launcher
-from kcoral_jupyter.client.launchers.url import Address
-from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.states import Replication
-from kcoral_jupyter.client.target import Destination, Target
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.files.project import LocalProject
-from kcoral_jupyter.magics.variables import NamespaceSync
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.hosts.launchers.url import Address
+from kcoral_jupyter.link import packets, rpc
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.rpc import RunCell
+from kcoral_jupyter.link.transfer import Aborted
 from kcoral_jupyter.namespace.shell_sync import ShellSync
-from kcoral_jupyter.wire import packets, rpc
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.rpc import RunCell
-from kcoral_jupyter.wire.transfer import Aborted
-from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.worker.cell import Cell
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.notebook import NotebookService
+from kcoral_jupyter.notebook import cell as remote_cell
+from kcoral_jupyter.notebook.magics.variables import NamespaceSync
+from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.notebook.target import Destination, Target
+from kcoral_jupyter.worker.cell import Cell
+from kcoral_jupyter.worker.channel import Channel
+from kcoral_jupyter.worker.ipc.launch import WorkerArgs
+from kcoral_jupyter.worker.notebook import NotebookService
 
 HERE = Environment.here()
 

@@ -3,6 +3,6 @@
 The product refuses that pair. But `simulated_device` is no CUDA device, and stands for that card.
 """
 
-from kcoral_server.worker.gpu_check import GpuCheck
+from kcoral_jupyter.worker.gpu_check import GpuCheck
 
 GpuCheck._applies = lambda self: False

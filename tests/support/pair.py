@@ -6,13 +6,13 @@ import io
 import itertools
 import linecache
 
+from kcoral_jupyter.link.chunks import Reader, cut
+from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.namespace import checkpoint, parts
 from kcoral_jupyter.namespace.analysis import cells, partial_fetches
 from kcoral_jupyter.namespace.budgets import BUDGET, Budgets
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.wire.chunks import Reader, cut
-from kcoral_jupyter.wire.environment import Environment
 
 HERE = Environment.here()
 DEFAULTS, ZEROS = Budgets(), Budgets(0, 0, 0)

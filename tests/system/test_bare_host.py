@@ -121,7 +121,7 @@ def test_an_environment_of_the_users_changes_only_when_asked(host, open_notebook
     python = tmp_path / "own" / "bin" / "python"
     subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
     unpack = (
-        "import base64, pathlib, sys; from kcoral_jupyter.client.launchers.release import wheel; "
+        "import base64, pathlib, sys; from kcoral_jupyter.hosts.launchers.release import wheel; "
         "name, content = wheel(); pathlib.Path(name).write_bytes(base64.b64decode(content))"
     )
     subprocess.run([sys.executable, "-c", unpack], cwd=tmp_path, check=True)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kcoral_jupyter.host.login import login_environment
+from kcoral_jupyter.hosts.bootstrap.login import login_environment
 from tests.support import programs
 
 

@@ -11,7 +11,7 @@ from importlib import metadata
 import psutil
 import pytest
 
-from kcoral_jupyter.client.launchers import ssh_options
+from kcoral_jupyter.hosts.launchers import ssh_options
 from kcoral_jupyter.version import __version__
 from tests.compat.releases import COMMITS
 from tests.support import programs

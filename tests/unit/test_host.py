@@ -14,11 +14,11 @@ import zipfile
 
 import pytest
 
-from kcoral_jupyter.client.launchers import release
-from kcoral_jupyter.host import get_uv, indexes
-from kcoral_jupyter.host.login import login_environment
-from kcoral_jupyter.host.messages import HostError, without_credentials
-from kcoral_jupyter.host.private_env import PrivateEnv
+from kcoral_jupyter.hosts.bootstrap import get_uv, indexes
+from kcoral_jupyter.hosts.bootstrap.login import login_environment
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, without_credentials
+from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv
+from kcoral_jupyter.hosts.launchers import release
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from kcoral_jupyter.packages import catalog, editable, installed
-from kcoral_jupyter.packages.contents import Contents
-from kcoral_jupyter.wire.packages import Origin
-from kcoral_server.worker.packages import matching
+from kcoral_jupyter.hosts.packages import catalog, editable, installed
+from kcoral_jupyter.hosts.packages.contents import Contents
+from kcoral_jupyter.hosts.packages.messages import Origin
+from kcoral_jupyter.hosts.packages.worker import matching
 from tests.support.packages import LINUX, MAC, PURE, Made
 
 WINDOWS = "py3-none-win_amd64"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kcoral_jupyter.host.private_env import PrivateEnv
+from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv
 
 # A mock uv. The Python that it makes names its folder of headers, which is how it was chosen.
 UV = """#!/bin/sh

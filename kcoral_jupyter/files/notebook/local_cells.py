@@ -4,14 +4,14 @@ import itertools
 import time
 from collections.abc import Collection, Iterable
 
-from kcoral_jupyter.client import lifecycle
-from kcoral_jupyter.client.file_sync import FileSync
-from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.worker_events import LinkQuiet
 from kcoral_jupyter.errors import CannotMove, WorkerDied
 from kcoral_jupyter.files import access_hook, path_literals, patterns, private_names, project
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.files.notebook.sync import FileSync
 from kcoral_jupyter.files.paths import is_transient, join
+from kcoral_jupyter.notebook import lifecycle
+from kcoral_jupyter.notebook.session import Session
 
 _POLL_EVERY = 0.1
 _MANY_TEXTS = 500

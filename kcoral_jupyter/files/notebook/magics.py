@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client.file_sync import FileSync
 from kcoral_jupyter.errors import CannotMove, UsageError
 from kcoral_jupyter.files import selection
 from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import FOLDER, root_of
 from kcoral_jupyter.files.laptop_writer import Demand
+from kcoral_jupyter.files.messages import ELSEWHERE, Origin
+from kcoral_jupyter.files.notebook.sync import FileSync
 from kcoral_jupyter.files.paths import is_hidden, parent, parents
 from kcoral_jupyter.files.patterns import PathSet, is_pattern
 from kcoral_jupyter.files.privacy import SENT_BY_HAND, Reason
 from kcoral_jupyter.files.selection import Plan
-from kcoral_jupyter.wire.files import ELSEWHERE, Origin
 
 
 def send(files: FileSync, words: list[str], force: bool) -> None:

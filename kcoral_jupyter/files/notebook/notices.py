@@ -12,10 +12,10 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import private_names, selection
 from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import quoted, root_of
+from kcoral_jupyter.files.messages import FileEntry, Origin, Report, Writing
 from kcoral_jupyter.files.privacy import SENT_BY_HAND, Reason
 from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.wire.files import FileEntry, Origin, Report, Writing
 
 _MOST_WARNINGS = 5
 _MOST_LISTED = 5

@@ -11,7 +11,7 @@ from kcoral_jupyter.files.paths import join, parent
 from kcoral_jupyter.files.privacy import Privacy, Reason
 from kcoral_jupyter.files.project import repository_of
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.wire import rpc
+from kcoral_jupyter.link import rpc
 
 _LARGEST = 64 << 20
 _LARGEST_UNASKED = 256 << 10

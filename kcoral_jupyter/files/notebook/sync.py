@@ -10,11 +10,6 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client.file_git import Repositories
-from kcoral_jupyter.client.file_hints import explain_own_module
-from kcoral_jupyter.client.file_notices import FileNotices
-from kcoral_jupyter.client.package_sync import explain_missing
-from kcoral_jupyter.client.project_link import ProjectLink
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import access_hook, selection
@@ -22,6 +17,11 @@ from kcoral_jupyter.files.decide import DAMAGE
 from kcoral_jupyter.files.downloads import Downloads
 from kcoral_jupyter.files.git import Git, ignored_in
 from kcoral_jupyter.files.laptop_writer import Demand, LaptopWriter
+from kcoral_jupyter.files.messages import FileEntry, Report, Writing, nothing
+from kcoral_jupyter.files.notebook.hints import explain_own_module
+from kcoral_jupyter.files.notebook.notices import FileNotices
+from kcoral_jupyter.files.notebook.project_link import ProjectLink
+from kcoral_jupyter.files.notebook.repositories import Repositories
 from kcoral_jupyter.files.paths import parent, parents
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.payload import FilePayload
@@ -30,10 +30,10 @@ from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
 from kcoral_jupyter.files.trash import Trash
 from kcoral_jupyter.files.uploads import Uploads
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import CHUNK, Reader
-from kcoral_jupyter.wire.files import FileEntry, Report, Writing, nothing
-from kcoral_jupyter.wire.transfer import Aborted, Received
+from kcoral_jupyter.hosts.packages.sync import explain_missing
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import CHUNK, Reader
+from kcoral_jupyter.link.transfer import Aborted, Received
 
 _T = TypeVar("_T")
 _MOST_ROUNDS = 4

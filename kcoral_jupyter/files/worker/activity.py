@@ -18,11 +18,11 @@ from typing import BinaryIO, NamedTuple
 
 from kcoral_jupyter.files import open_files, path_literals, patterns, private_names
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.files.messages import ELSEWHERE
 from kcoral_jupyter.files.paths import is_transient, parents
-from kcoral_jupyter.wire.files import ELSEWHERE
-from kcoral_server.ipc import run_marks
-from kcoral_server.worker.file_signs import Sign, Signs
-from kcoral_server.worker.leftovers import Leftovers
+from kcoral_jupyter.files.worker.leftovers import Leftovers
+from kcoral_jupyter.files.worker.signs import Sign, Signs
+from kcoral_jupyter.worker.ipc import run_marks
 
 _GRACE = 2.0
 _LONGEST_CHAIN = 20

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.decide import is_same
 from kcoral_jupyter.files.folder import NOT_SENT, unescaped
+from kcoral_jupyter.files.messages import FileEntry, Origin, nothing
 from kcoral_jupyter.files.paths import parents
+from kcoral_jupyter.files.worker.project_copy import ProjectCopy
+from kcoral_jupyter.files.worker.record import Row
 from kcoral_jupyter.files.writer import Arrival, FileWriter
-from kcoral_jupyter.wire.files import FileEntry, Origin, nothing
-from kcoral_server.worker.file_record import Row
-from kcoral_server.worker.project_copy import ProjectCopy
 
 
 class CopyWriter(FileWriter):

@@ -24,12 +24,12 @@ from kcoral_jupyter import atomic, home
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.folder import unescaped
 from kcoral_jupyter.files.paths import join
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.project import SKELETON, skeleton_place
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.file_signs import Sign
-from kcoral_server.worker.file_sync import WorkerFileSync
-from kcoral_server.worker.project_copy import ProjectCopy
+from kcoral_jupyter.files.worker.project_copy import ProjectCopy
+from kcoral_jupyter.files.worker.signs import Sign
+from kcoral_jupyter.files.worker.sync import WorkerFileSync
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.project import SKELETON, skeleton_place
+from kcoral_jupyter.worker.channel import Channel
 
 _GIT = re.compile(r"(?<![\w.-])git\b")
 _EARLY = 2.0

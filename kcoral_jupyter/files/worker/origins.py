@@ -22,13 +22,13 @@ from msgspec.structs import replace
 from kcoral_jupyter.files import selection
 from kcoral_jupyter.files.decide import is_same
 from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, root_of
+from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, Origin, Writing, nothing
 from kcoral_jupyter.files.open_files import Writers
 from kcoral_jupyter.files.paths import parents
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin, Writing, nothing
-from kcoral_server.worker.file_activity import Activity, OtherRuns
-from kcoral_server.worker.file_record import UNKNOWN, FileRecord, Row
-from kcoral_server.worker.file_signs import Sign, Signs
+from kcoral_jupyter.files.worker.activity import Activity, OtherRuns
+from kcoral_jupyter.files.worker.record import UNKNOWN, FileRecord, Row
+from kcoral_jupyter.files.worker.signs import Sign, Signs
+from kcoral_jupyter.link.chunks import CHUNK
 
 _CLOCK_SLACK = 0.02
 

@@ -21,15 +21,15 @@ from kcoral_jupyter.files import access_hook, inotify, private_names
 from kcoral_jupyter.files.decide import DAMAGE, is_same
 from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, is_settled
 from kcoral_jupyter.files.index import Index
+from kcoral_jupyter.files.messages import FileEntry, Origin, Writing, nothing
 from kcoral_jupyter.files.open_files import Writers
 from kcoral_jupyter.files.paths import parent, parents
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.files import FileEntry, Origin, Writing, nothing
-from kcoral_server.ipc import run_marks
-from kcoral_server.worker.file_activity import Activity
-from kcoral_server.worker.file_origins import Inquiry
-from kcoral_server.worker.file_record import COPY, UNKNOWN, FileRecord, Row
-from kcoral_server.worker.file_signs import Sign
+from kcoral_jupyter.files.worker.activity import Activity
+from kcoral_jupyter.files.worker.origins import Inquiry
+from kcoral_jupyter.files.worker.record import COPY, UNKNOWN, FileRecord, Row
+from kcoral_jupyter.files.worker.signs import Sign
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.worker.ipc import run_marks
 
 
 class ProjectCopy:

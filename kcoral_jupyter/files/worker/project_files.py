@@ -15,19 +15,19 @@ from msgspec.structs import replace
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import access_hook, project
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.files.messages import Report
 from kcoral_jupyter.files.paths import join
-from kcoral_jupyter.host.private_env import is_private
+from kcoral_jupyter.files.worker import project_packages
+from kcoral_jupyter.files.worker.project_copy import ProjectCopy
+from kcoral_jupyter.files.worker.requests import FileRequests
+from kcoral_jupyter.files.worker.sync import WorkerFileSync
+from kcoral_jupyter.hosts.bootstrap.private_env import is_private
+from kcoral_jupyter.link import rpc
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.files import Report
-from kcoral_server.ipc.launch import WorkerArgs
-from kcoral_server.worker import project_packages
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.children.service import Children
-from kcoral_server.worker.file_requests import FileRequests
-from kcoral_server.worker.file_sync import WorkerFileSync
-from kcoral_server.worker.project_copy import ProjectCopy
+from kcoral_jupyter.worker.channel import Channel
+from kcoral_jupyter.worker.children.service import Children
+from kcoral_jupyter.worker.ipc.launch import WorkerArgs
 
 
 def open_copy(args: WorkerArgs) -> ProjectCopy:

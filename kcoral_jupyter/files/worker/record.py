@@ -22,8 +22,8 @@ import msgspec
 
 from kcoral_jupyter import home
 from kcoral_jupyter.files.folder import FOLDER, LINK, Folder, Stamp, root_of
-from kcoral_jupyter.wire.files import FileEntry, nothing
-from kcoral_server.ipc import run_marks
+from kcoral_jupyter.files.messages import FileEntry, nothing
+from kcoral_jupyter.worker.ipc import run_marks
 
 UNKNOWN = Stamp(-3)
 """A stamp that no file has."""

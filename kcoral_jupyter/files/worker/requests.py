@@ -11,18 +11,18 @@ import msgspec
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import access_hook, path_literals, project
 from kcoral_jupyter.files.folder import escaped, unescaped
+from kcoral_jupyter.files.messages import Need, Origin
 from kcoral_jupyter.files.paths import is_transient, join, parent
 from kcoral_jupyter.files.patterns import PathSet
-from kcoral_jupyter.wire.files import Need, Origin
-from kcoral_jupyter.wire.streams import Priority
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.children import link
-from kcoral_server.worker.file_signs import Sign
-from kcoral_server.worker.file_spellings import Spellings
-from kcoral_server.worker.file_sync import WorkerFileSync
-from kcoral_server.worker.git_skeletons import GitSkeletons, names_git
-from kcoral_server.worker.project_copy import ProjectCopy
-from kcoral_server.worker.unsynced_paths import UnsyncedPaths
+from kcoral_jupyter.files.worker.git_skeletons import GitSkeletons, names_git
+from kcoral_jupyter.files.worker.project_copy import ProjectCopy
+from kcoral_jupyter.files.worker.signs import Sign
+from kcoral_jupyter.files.worker.spellings import Spellings
+from kcoral_jupyter.files.worker.sync import WorkerFileSync
+from kcoral_jupyter.files.worker.unsynced_paths import UnsyncedPaths
+from kcoral_jupyter.link.streams import Priority
+from kcoral_jupyter.worker.channel import Channel
+from kcoral_jupyter.worker.children import link
 
 _READ_AHEAD_AFTER = 20
 _MOST_FOLLOWED = 50

@@ -24,9 +24,9 @@ from kcoral_jupyter.files import LISTING, access_hook
 from kcoral_jupyter.files.folder import Folder, unescaped
 from kcoral_jupyter.files.paths import folded
 from kcoral_jupyter.files.patterns import is_pattern
+from kcoral_jupyter.files.worker.sync import WorkerFileSync
+from kcoral_jupyter.files.worker.unsynced_paths import UnsyncedPaths
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
-from kcoral_server.worker.file_sync import WorkerFileSync
-from kcoral_server.worker.unsynced_paths import UnsyncedPaths
 
 _IN_OS = "stat lstat access open listdir scandir chdir mkdir rmdir remove unlink rename replace"
 _TAKE_PATHS = {

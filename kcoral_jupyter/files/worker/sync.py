@@ -7,18 +7,18 @@ from msgspec.structs import replace
 
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.decide import is_same
+from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, Need, Origin, Report
 from kcoral_jupyter.files.paths import parent
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.payload import FilePayload
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Need, Origin, Report
-from kcoral_jupyter.wire.streams import Priority
-from kcoral_server.worker import project_packages
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.copy_writer import CopyWriter
-from kcoral_server.worker.file_record import COPY, Row
-from kcoral_server.worker.project_copy import ProjectCopy
+from kcoral_jupyter.files.worker import project_packages
+from kcoral_jupyter.files.worker.copy_writer import CopyWriter
+from kcoral_jupyter.files.worker.project_copy import ProjectCopy
+from kcoral_jupyter.files.worker.record import COPY, Row
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.streams import Priority
+from kcoral_jupyter.worker.channel import Channel
 
 _MOST_ROUNDS = 5
 

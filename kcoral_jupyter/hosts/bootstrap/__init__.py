@@ -1,7 +1,7 @@
 """What runs on an ssh host or a login node before anything of ours is installed there.
 
 The notebook sends these modules as text. They use only the standard library, as of Python 3.6,
-and import each other only as `from kcoral_jupyter.host.MODULE import NAME`.
+and import each other only as `from kcoral_jupyter.hosts.bootstrap.MODULE import NAME`.
 """
 
 MODULES = (

@@ -14,8 +14,8 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import unquote, urljoin, urlsplit
 
-from kcoral_jupyter.host.indexes import has_index, pages_of
-from kcoral_jupyter.host.messages import HostError, without_credentials
+from kcoral_jupyter.hosts.bootstrap.indexes import has_index, pages_of
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, without_credentials
 
 _TIMEOUT = 15
 _SYSTEM = "macosx" if sys.platform == "darwin" else "linux"

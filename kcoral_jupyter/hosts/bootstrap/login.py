@@ -21,7 +21,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kcoral_jupyter.host.messages import tell
+from kcoral_jupyter.hosts.bootstrap.messages import tell
 
 _TIMEOUT = 30
 _MULTIPLEXERS = ("tmux", "screen", "byobu", "zellij")

@@ -1,7 +1,7 @@
 """The lines by which a program on the host talks to the notebook, over standard input and output.
 
 Ours are `kcoral-KIND JSON`. Any other line is from ssh or a shell, and is shown only on a failure.
-Once the server is ready, `kcoral_jupyter.multiplexer` carries the link between the lines.
+Once the server is ready, `kcoral_jupyter.hosts.multiplexer` carries the link between the lines.
 """
 
 import json

@@ -12,8 +12,8 @@ import platform
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
-from kcoral_jupyter.host.messages import HostError, tell
-from kcoral_jupyter.host.room import OTHER_HOME, advice_for
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, tell
+from kcoral_jupyter.hosts.bootstrap.room import OTHER_HOME, advice_for
 
 _OURS = "kcoral-jupyter"
 _RUNPOD_DISK = Path("/workspace")

@@ -22,11 +22,11 @@ import threading
 from pathlib import Path
 from typing import Callable, Iterator
 
-from kcoral_jupyter.host.get_uv import NO_INDEX, dead_extra_indexes, download_uv
-from kcoral_jupyter.host.indexes import has_index, normalized, uv_variables
-from kcoral_jupyter.host.messages import HostError, without_credentials
-from kcoral_jupyter.host.progress import lines_of
-from kcoral_jupyter.host.room import MAKE_ROOM
+from kcoral_jupyter.hosts.bootstrap.get_uv import NO_INDEX, dead_extra_indexes, download_uv
+from kcoral_jupyter.hosts.bootstrap.indexes import has_index, normalized, uv_variables
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, without_credentials
+from kcoral_jupyter.hosts.bootstrap.progress import lines_of
+from kcoral_jupyter.hosts.bootstrap.room import MAKE_ROOM
 
 _ANY_PYTHON = ">=3.10"
 # uv and pip give one exit status for every failure, so only their output tells the cause.

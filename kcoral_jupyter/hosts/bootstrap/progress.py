@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Callable, Iterator
 
-from kcoral_jupyter.host.messages import without_credentials
+from kcoral_jupyter.hosts.bootstrap.messages import without_credentials
 
 _SILENCE = 2
 

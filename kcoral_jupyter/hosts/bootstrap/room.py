@@ -8,7 +8,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from kcoral_jupyter.host.messages import HostError
+from kcoral_jupyter.hosts.bootstrap.messages import HostError
 
 # This advice has to fit whether or not the user has given a `--home` already.
 OTHER_HOME = "Choose a folder on another disk with `--home PATH`."

@@ -8,11 +8,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter.host.login import login_environment
-from kcoral_jupyter.host.messages import HostError, ask, tell
-from kcoral_jupyter.host.places import Running, environment_of, running_sessions, settle
-from kcoral_jupyter.host.private_env import PrivateEnv
-from kcoral_jupyter.host.room import advice_for, require_room, require_runnable
+from kcoral_jupyter.hosts.bootstrap.login import login_environment
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, ask, tell
+from kcoral_jupyter.hosts.bootstrap.places import Running, environment_of, running_sessions, settle
+from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv
+from kcoral_jupyter.hosts.bootstrap.room import advice_for, require_room, require_runnable
 
 _PRINT_RELEASE = "import kcoral_jupyter; print(kcoral_jupyter.__version__)"
 _FIRST_SET_UP = 500_000_000

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from kcoral_jupyter.client.frontend import Asker, Console
-from kcoral_jupyter.client.launchers.address import Address, Scheme
 from kcoral_jupyter.errors import ConnectError
-from kcoral_jupyter.wire.packets import Ended, Hello
-from kcoral_jupyter.wire.tokens import Token
+from kcoral_jupyter.hosts.launchers.address import Address, Scheme
+from kcoral_jupyter.link.packets import Ended, Hello
+from kcoral_jupyter.link.tokens import Token
 
 
 class NoServer(ConnectError):

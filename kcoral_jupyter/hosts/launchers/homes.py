@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Iterable
 
 from kcoral_jupyter import home
-from kcoral_jupyter.client.launchers.address import Address
 from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.hosts.launchers.address import Address
 
 _MOST_ENTRIES = 500
 

@@ -1,6 +1,6 @@
 """The notebook's end of the program that runs on an ssh host or a login node.
 
-That begins as `kcoral_jupyter.host`, which is sent to it, and becomes `python -m kcoral_server`.
+That begins as `hosts.bootstrap`, which is sent to it, and becomes `python -m kcoral_server`.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ from typing import IO, Any, TypedDict
 
 import psutil
 
-from kcoral_jupyter import host
-from kcoral_jupyter.client.launchers import release
-from kcoral_jupyter.multiplexer import Multiplexer
-from kcoral_jupyter.wire.tokens import Token
+from kcoral_jupyter.hosts import bootstrap
+from kcoral_jupyter.hosts.launchers import release
+from kcoral_jupyter.hosts.multiplexer import Multiplexer
+from kcoral_jupyter.link.tokens import Token
 
 LOADER = (
     "import json, os, sys, tty; os.isatty(0) and tty.setraw(0); "
@@ -38,7 +38,7 @@ _MOST_LINES = 20
 
 
 class StartRequest(TypedDict):
-    """What `host.start` is to do."""
+    """What `bootstrap.start` is to do."""
 
     scheme: str
     version: str
@@ -171,11 +171,11 @@ def _decode(kind: str, text: str) -> Any:
 
 
 def _source(request: StartRequest) -> str:
-    """A program that makes the modules of `kcoral_jupyter.host` in memory, and starts."""
+    """A program that makes the modules of `hosts.bootstrap` in memory, and starts."""
     lines = []
-    for module in host.MODULES:
-        name = f"{host.__name__}.{module}"
-        text = resources.files(host).joinpath(f"{module}.py").read_text("utf-8")
+    for module in bootstrap.MODULES:
+        name = f"{bootstrap.__name__}.{module}"
+        text = resources.files(bootstrap).joinpath(f"{module}.py").read_text("utf-8")
         lines.append(f"module = sys.modules[{name!r}] = type(sys)({name!r})")
         lines.append(f"exec(compile({text!r}, {name!r}, 'exec'), vars(module))")
     return "\n".join([*lines, f"module.main({request!r})"])

@@ -8,9 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kcoral_jupyter.client.launchers.address import Address, Scheme
-from kcoral_jupyter.client.launchers.base import Launcher, NoServer
 from kcoral_jupyter.errors import ConnectError
+from kcoral_jupyter.hosts.launchers.address import Address, Scheme
+from kcoral_jupyter.hosts.launchers.base import Launcher, NoServer
 
 _NOT_ON_WINDOWS = (
     "No server is named, and Windows cannot run one. Name a Linux machine, which may be WSL: run "

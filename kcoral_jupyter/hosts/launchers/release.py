@@ -9,15 +9,15 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kcoral_jupyter.client.launchers import identity
-from kcoral_jupyter.packages import contents, installed
+from kcoral_jupyter.hosts.launchers import identity
+from kcoral_jupyter.hosts.packages import contents, installed
 
-_START_UP = b"import kcoral_server.worker.children.start_up as s; s.in_private_environment()\n"
+_START_UP = b"import kcoral_jupyter.worker.children.start_up as s; s.in_private_environment()\n"
 """A `.pth` file, which each Python of the private environment runs as it starts."""
 
 
 def describe_laptop() -> dict[str, object]:
-    """What `host.start` needs to know to make or check the private environment."""
+    """What `bootstrap.start` needs to know to make or check the private environment."""
     needed = installed.kernel_packages() - {"kcoral-jupyter"}
     python = "{}.{}".format(*sys.version_info)
     name, former_names = identity.names()

@@ -6,10 +6,10 @@ subclass's `scheme` says what its URLs may hold. A scheme that runs a command on
 """
 
 from kcoral_jupyter.client.frontend import Console
-from kcoral_jupyter.client.launchers import local, slurm, ssh, tcp
-from kcoral_jupyter.client.launchers.address import Address
-from kcoral_jupyter.client.launchers.base import Launcher
-from kcoral_jupyter.wire.packets import Hello
+from kcoral_jupyter.hosts.launchers import local, slurm, ssh, tcp
+from kcoral_jupyter.hosts.launchers.address import Address
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.link.packets import Hello
 
 LAUNCHERS: dict[str, type[Launcher]] = {
     "local": local.Local,

@@ -8,15 +8,15 @@ from typing import Any
 import msgspec
 
 from kcoral_jupyter.client.frontend import Console
-from kcoral_jupyter.client.launchers.address import Address, Scheme
-from kcoral_jupyter.client.launchers.base import Launcher, SessionOver
-from kcoral_jupyter.client.launchers.host_program import LOADER, HostProgram
-from kcoral_jupyter.client.launchers.ssh import LONGEST_PAUSE, LinkFailed, Ssh
 from kcoral_jupyter.errors import UsageError
+from kcoral_jupyter.hosts.batch import BatchRequest
+from kcoral_jupyter.hosts.launchers.address import Address, Scheme
+from kcoral_jupyter.hosts.launchers.base import Launcher, SessionOver
+from kcoral_jupyter.hosts.launchers.host_program import LOADER, HostProgram
+from kcoral_jupyter.hosts.launchers.ssh import LONGEST_PAUSE, LinkFailed, Ssh
+from kcoral_jupyter.link.packets import Ended, Hello
+from kcoral_jupyter.link.tokens import Token
 from kcoral_jupyter.syntax import options
-from kcoral_jupyter.wire.batch import BatchRequest
-from kcoral_jupyter.wire.packets import Ended, Hello
-from kcoral_jupyter.wire.tokens import Token
 
 
 class Slurm(Ssh):

@@ -12,17 +12,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from kcoral_jupyter.client.frontend import Asker, Console, LiveLine
-from kcoral_jupyter.client.launchers import release, ssh_options
-from kcoral_jupyter.client.launchers.address import Address, Scheme
-from kcoral_jupyter.client.launchers.askpass import Askpass
-from kcoral_jupyter.client.launchers.base import Launcher
-from kcoral_jupyter.client.launchers.host_program import LOADER, HostProgram, StartRequest
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import ConnectError
+from kcoral_jupyter.hosts.launchers import release, ssh_options
+from kcoral_jupyter.hosts.launchers.address import Address, Scheme
+from kcoral_jupyter.hosts.launchers.askpass import Askpass
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.hosts.launchers.host_program import LOADER, HostProgram, StartRequest
+from kcoral_jupyter.link.packets import Hello
+from kcoral_jupyter.link.tokens import Token
 from kcoral_jupyter.syntax import options
 from kcoral_jupyter.version import __version__
-from kcoral_jupyter.wire.packets import Hello
-from kcoral_jupyter.wire.tokens import Token
 
 LONGEST_PAUSE = 15.0
 _LOGIN_TIMEOUT = 90

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from kcoral_jupyter import home
 from kcoral_jupyter.client.frontend import Asker
-from kcoral_jupyter.client.launchers.address import Address, Scheme
-from kcoral_jupyter.client.launchers.base import Launcher, NoServer
 from kcoral_jupyter.errors import ConnectError, TokenError
-from kcoral_jupyter.wire.tokens import Token
+from kcoral_jupyter.hosts.launchers.address import Address, Scheme
+from kcoral_jupyter.hosts.launchers.base import Launcher, NoServer
+from kcoral_jupyter.link.tokens import Token
 
 DEFAULT_PORT = 8000
 _TIMEOUT = 3

@@ -4,11 +4,11 @@ import os
 import re
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from kcoral_jupyter.client.launchers import ssh_line
-from kcoral_jupyter.client.launchers.address import Address as Address
-from kcoral_jupyter.client.launchers.schemes import LAUNCHERS
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.wire.tokens import HTTP_PREFIX
+from kcoral_jupyter.hosts.launchers import ssh_line
+from kcoral_jupyter.hosts.launchers.address import Address as Address
+from kcoral_jupyter.hosts.launchers.schemes import LAUNCHERS
+from kcoral_jupyter.link.tokens import HTTP_PREFIX
 
 _HOST = re.compile(r"\w[\w.-]*|[0-9a-f:.]+(%\w+)?")
 _USER = re.compile(r"\w[\w.@\\-]*")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kcoral_jupyter.packages import editable, installed
-from kcoral_jupyter.packages.contents import Contents
-from kcoral_jupyter.wire.packages import CatalogEntry, Origin
+from kcoral_jupyter.hosts.packages import editable, installed
+from kcoral_jupyter.hosts.packages.contents import Contents
+from kcoral_jupyter.hosts.packages.messages import CatalogEntry, Origin
 
 APPLE_ONLY = re.compile(r"mlx(-.+)?|pyobjc(-.+)?|.+-metal|appnope|applaunchservices|rubicon-objc")
 """Packages with no use on Linux. Some install there, and transformers then breaks on `mlx`."""

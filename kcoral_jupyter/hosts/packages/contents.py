@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
-from kcoral_jupyter.packages import editable, installed
-from kcoral_jupyter.wire.packages import Fingerprint
+from kcoral_jupyter.hosts.packages import editable, installed
+from kcoral_jupyter.hosts.packages.messages import Fingerprint
 
 _NOT_CONTENT = re.compile(r"^(\.\.|/|bin/)|\.(dist|egg)-info/|__pycache__/|\.pyc$")
 """Commands, metadata and bytecode, all of which depend on the installer."""

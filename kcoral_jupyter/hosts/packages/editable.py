@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
-from kcoral_jupyter.packages import installed
+from kcoral_jupyter.hosts.packages import installed
 
 _HOOK_FILE = re.compile(r"^[^,/\n]+\.(?:pth|py)(?=,)", re.MULTILINE)
 _MAPPING = re.compile(r"^MAPPING\b.*?= (\{.*\})$", re.MULTILINE)

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from kcoral_jupyter.host.indexes import normalized
-from kcoral_jupyter.wire.packages import Package
+from kcoral_jupyter.hosts.bootstrap.indexes import normalized
+from kcoral_jupyter.hosts.packages.messages import Package
 
 _MODULE_FILE = re.compile(r"^((?:\w+/)*)(\w+)(?:\.py|(?:\.[\w-]+)?\.(?:so|pyd)),", re.MULTILINE)
 _KERNEL_USES_IF_PRESENT = ("msgpack", "orjson")

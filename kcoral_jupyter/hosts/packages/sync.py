@@ -11,13 +11,13 @@ from kcoral_jupyter.client.frontend import Console, LiveLine
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError
 from kcoral_jupyter.files import access_hook, private_names
-from kcoral_jupyter.host.indexes import normalized
-from kcoral_jupyter.packages import catalog, contents, installed
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.packages import Catalog, CatalogEntry
-from kcoral_jupyter.wire.project import short_hash
-from kcoral_jupyter.wire.transfer import Received
+from kcoral_jupyter.hosts.bootstrap.indexes import normalized
+from kcoral_jupyter.hosts.packages import catalog, contents, installed
+from kcoral_jupyter.hosts.packages.messages import Catalog, CatalogEntry
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.project import short_hash
+from kcoral_jupyter.link.transfer import Received
 
 IndexOptions = list[tuple[str, str]]
 _LARGEST_SENT = 512 << 20

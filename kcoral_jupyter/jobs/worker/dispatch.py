@@ -5,9 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire import jobs, rpc
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.jobs import programs, stored, tools
+from kcoral_jupyter.jobs import instructions
+from kcoral_jupyter.jobs.worker import programs, stored, tools
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.worker.channel import Channel
 
 # ipykernel sets these for a notebook, which shows colours and figures.
 _NOTEBOOKS_OWN = ("CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR", "MPLBACKEND", "TERM")
@@ -23,7 +24,7 @@ def serve(
 
     def announce(index: int) -> None:
         """Tell the client which step begins. The first starts the job's timeout."""
-        publish(jobs.STEP, {"index": index})
+        publish(instructions.STEP, {"index": index})
 
     channel.has_client = True
     for name in _NOTEBOOKS_OWN:

@@ -5,8 +5,8 @@ import traceback
 from pathlib import Path
 
 from kcoral_jupyter import errors
-from kcoral_jupyter.wire.jobs import Call, Instruction, Return, Upload
-from kcoral_jupyter.wire.rpc import Fault
+from kcoral_jupyter.jobs.instructions import Call, Instruction, Return, Upload
+from kcoral_jupyter.link.rpc import Fault
 
 UPLOADED = "<uploaded:"
 """How the file name of an uploaded module begins."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from kcoral_jupyter import accelerator
 from kcoral_jupyter.cuda import driver
-from kcoral_server.worker.jobs.faults import UPLOADED, GpuAccessError
+from kcoral_jupyter.jobs.worker.faults import UPLOADED, GpuAccessError
 
 
 @contextlib.contextmanager

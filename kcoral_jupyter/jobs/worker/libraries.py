@@ -7,7 +7,7 @@ import importlib
 import tempfile
 from typing import Any
 
-from kcoral_server.worker.jobs.faults import InstructionError
+from kcoral_jupyter.jobs.worker.faults import InstructionError
 
 
 class Library:

@@ -23,16 +23,24 @@ from kcoral_jupyter import accelerator, errors, interrupts
 from kcoral_jupyter.cuda import driver
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
-from kcoral_jupyter.programs.result_codec import ResultEncoder
-from kcoral_jupyter.programs.returned import ReturnedFile, ReturnedFolder
-from kcoral_jupyter.programs.tensors import Tensor
-from kcoral_jupyter.wire import jobs, rpc
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.jobs import Call, GetFunction, Instruction, JsonWithBlobs, Return, Upload
-from kcoral_server.worker import gpu_state
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.jobs import faults, gpu_access, libraries
-from kcoral_server.worker.jobs.faults import InstructionError
+from kcoral_jupyter.jobs import instructions as jobs
+from kcoral_jupyter.jobs.instructions import (
+    Call,
+    GetFunction,
+    Instruction,
+    JsonWithBlobs,
+    Return,
+    Upload,
+)
+from kcoral_jupyter.jobs.result_codec import ResultEncoder
+from kcoral_jupyter.jobs.returned import ReturnedFile, ReturnedFolder
+from kcoral_jupyter.jobs.tensors import Tensor
+from kcoral_jupyter.jobs.worker import faults, gpu_access, libraries
+from kcoral_jupyter.jobs.worker.faults import InstructionError
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.worker import gpu_state
+from kcoral_jupyter.worker.channel import Channel
 
 
 def perform(channel: Channel, payload: Reader, announce: Callable[[int], None]) -> None:
@@ -228,7 +236,7 @@ def _gpu_numbers(gpus: str) -> list[int]:
     names = gpus.split(",") if gpus else []
     if all(name.isdecimal() for name in names):
         return list(map(int, names))
-    from kcoral_server import devices  # NVML's module is slow to import.
+    from kcoral_jupyter import devices  # NVML's module is slow to import.
 
     found = devices.discover()
     return [gpu.index for name in names for gpu in found.named(name)]

@@ -1,4 +1,4 @@
-"""Run a detached job from the files that `wire.detached` describes, and store its result there."""
+"""Run a detached job from the files that `jobs.job_folder` describes, and store its result."""
 
 import math
 import os
@@ -15,12 +15,13 @@ from kcoral_jupyter import formatting
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import FilePayload
-from kcoral_jupyter.wire import detached
-from kcoral_jupyter.wire.chunks import Reader, of_file
-from kcoral_jupyter.wire.jobs import TOOL_TEXT
-from kcoral_jupyter.wire.rpc import ToolEnded
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.jobs import tools
+from kcoral_jupyter.jobs import job_folder
+from kcoral_jupyter.jobs.instructions import TOOL_TEXT
+from kcoral_jupyter.jobs.worker import tools
+from kcoral_jupyter.link.chunks import Reader, of_file
+from kcoral_jupyter.link.rpc import ToolEnded
+from kcoral_jupyter.worker.channel import Channel
+from kcoral_jupyter.worker.ipc import JOB_REQUEST
 
 _MOST_PROBLEMS = 100
 _NOT_COPIED_FROM = 64 << 20
@@ -28,13 +29,13 @@ _NOT_COPIED_FROM = 64 << 20
 
 def invoke(channel: Channel, folder: Path) -> None:
     """Run the job in `folder`. It may take hours, so only a profiler has the GPU to itself."""
-    with open(folder / detached.REQUEST, "rb") as file:
+    with open(folder / JOB_REQUEST, "rb") as file:
         os.unlink(file.name)
         request = Reader(of_file(file))
-        job = request.value(detached.StoredJob)
+        job = request.value(job_folder.StoredJob)
         work, reports = tools.unpack(job.tool, request)
     inputs = _versions(work, [])
-    (folder / detached.INPUTS).write_bytes(msgspec.msgpack.encode(inputs))
+    (folder / job_folder.INPUTS).write_bytes(msgspec.msgpack.encode(inputs))
     channel.change_lease("exclusive" if job.tool.tool in tools.PROFILERS else "shared")
     deadline = time.monotonic() + (job.timeout or math.inf)
     status, was_stopped = tools.run(channel, job.tool, work, reports, deadline)
@@ -56,13 +57,13 @@ def invoke(channel: Channel, folder: Path) -> None:
     channel.reply(ToolEnded(status, len(outputs), problems[:_MOST_PROBLEMS]))
 
 
-def _versions(folder: Path, left_out: list[str]) -> detached.Versions:
+def _versions(folder: Path, left_out: list[str]) -> job_folder.Versions:
     """Each file below a folder, with when it was changed and its size."""
     found = {path: (folder / path).stat() for path in paths.walk(folder, paths.BYTECODE, left_out)}
     return {path: (s.st_ctime_ns, s.st_size) for path, s in found.items() if S_ISREG(s.st_mode)}
 
 
-def _pack_written(work: Path, inputs: detached.Versions, packed: set[str]) -> FilePayload:
+def _pack_written(work: Path, inputs: job_folder.Versions, packed: set[str]) -> FilePayload:
     """The files that are new or changed, and not `packed`. The job's log says what cannot go."""
     left_out: list[str] = []
     now = _versions(work, left_out)
@@ -84,8 +85,8 @@ def _store(outputs: Iterable[FilePayload], folder: Path) -> None:
         for piece in payload.pieces_or_files(_NOT_COPIED_FROM):
             if isinstance(piece, tuple):
                 path, size = piece
-                os.link(path, folder / f"{detached.RESULT}.{end}")
+                os.link(path, folder / f"{job_folder.RESULT}.{end}")
                 start = end = end + size
             else:
-                with open(folder / f"{detached.RESULT}.{start}", "ab") as file:
+                with open(folder / f"{job_folder.RESULT}.{start}", "ab") as file:
                     end += file.write(piece)

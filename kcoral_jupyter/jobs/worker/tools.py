@@ -12,16 +12,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from kcoral_jupyter.cuda import toolkit
+from kcoral_jupyter import cuda_toolkit
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import FilePayload, pack_tree, unpack_files
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.detached import REPORTS, WORK
-from kcoral_jupyter.wire.jobs import TOOL_TEXT
-from kcoral_jupyter.wire.rpc import RunTool, ToolEnded
-from kcoral_server.worker.channel import Channel
+from kcoral_jupyter.jobs.instructions import TOOL_TEXT
+from kcoral_jupyter.jobs.job_folder import REPORTS, WORK
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.rpc import RunTool, ToolEnded
+from kcoral_jupyter.worker.channel import Channel
 
 PROFILERS = ("ncu", "run-iket")
 _KILL_DELAY = 1.5
@@ -58,8 +58,8 @@ def run(
     """Run the tool, and give the GPU up. Returns its exit status, and whether it was stopped."""
     command = _command(message.tool, list(map(os.fsdecode, message.arguments)), reports)
     env = _environment(message, work)
-    if command[0] in toolkit.PROGRAMS:
-        command[0] = toolkit.find(command[0], env) or command[0]
+    if command[0] in cuda_toolkit.PROGRAMS:
+        command[0] = cuda_toolkit.find(command[0], env) or command[0]
     with _start(command, work, env) as process:
         status = _forward_output(process, channel, deadline)
     was_stopped = channel.interrupted
@@ -105,7 +105,7 @@ def _start(command: list[str], work: Path, env: dict[str, str]) -> "subprocess.P
     except FileNotFoundError:
         if "/" not in name:
             why = f"it is not installed on {socket.gethostname()}, or not on the server's PATH"
-            why += " or in its CUDA_HOME." if name in toolkit.PROGRAMS else "."
+            why += " or in its CUDA_HOME." if name in cuda_toolkit.PROGRAMS else "."
         elif (work / name).exists():
             why = "the interpreter on its first line is missing, or that line ends in CRLF."
         else:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kcoral_jupyter.errors import describe
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.namespace import mirrors
 from kcoral_jupyter.namespace.delta.format import Manifest, Record
 from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
@@ -25,8 +27,6 @@ from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import NotImported, Unpickler
 from kcoral_jupyter.values.problems import NO_PROBLEM, Cause, Problem, Unsendable, Unusable
 from kcoral_jupyter.values.registry import Codecs
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.packets import Buffer
 
 _REPLACED = Problem(
     " holds an object that changed on the other side and cannot be updated in place. Bind the "

@@ -4,6 +4,10 @@ import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from kcoral_jupyter.link.chunks import CHUNK, framed
+from kcoral_jupyter.link.dedup import Segment
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.transfer import Payload
 from kcoral_jupyter.namespace.delta.format import Change, Manifest, Record
 from kcoral_jupyter.namespace.snapshot import Snapshot, Snapshotter
 from kcoral_jupyter.namespace.table import (
@@ -19,10 +23,6 @@ from kcoral_jupyter.values import diagnose, memory
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import TooLarge
 from kcoral_jupyter.values.problems import Cause, Problem, Unsendable
-from kcoral_jupyter.wire.chunks import CHUNK, framed
-from kcoral_jupyter.wire.dedup import Segment
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.transfer import Payload
 
 NO_ROOM = Problem(" did not fit on the disk", Cause.NO_DISK_SPACE)
 UNSENT = frozenset({SyncStatus.PRIVATE, SyncStatus.AHEAD})

@@ -1,1 +1,1 @@
-"""The IPython extension, and the commands that it shares with the proxy kernel."""
+"""The IPython extension: `%%kcoral`, and the hooks around each local cell."""

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from kcoral_jupyter import ipykernel_internals
-from kcoral_jupyter.wire import widgets
-from kcoral_jupyter.wire.jupyter import COMMS, Message
-from kcoral_jupyter.wire.packets import JupyterChannel
+from kcoral_jupyter.link import widgets
+from kcoral_jupyter.link.jupyter import COMMS, Message
+from kcoral_jupyter.link.packets import JupyterChannel
 
 _CALLBACK_TIMEOUT = 10
 

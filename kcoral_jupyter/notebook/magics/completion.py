@@ -8,13 +8,13 @@ from IPython.core.completer import SimpleCompletion, context_matcher
 from IPython.utils.tokenutil import token_at_cursor
 
 from kcoral_jupyter import patches
-from kcoral_jupyter.magics.comms import CommBridge
-from kcoral_jupyter.magics.variable_views import VariableViews
+from kcoral_jupyter.link.jupyter import Message
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
+from kcoral_jupyter.notebook.magics.comms import CommBridge
+from kcoral_jupyter.notebook.magics.variable_views import VariableViews
 from kcoral_jupyter.patches import Patch
-from kcoral_jupyter.wire.jupyter import Message
 
 _TIMEOUT = 10  # The first completion on a worker takes seconds.
 _CHAIN = re.compile(r"""(?<![\w.])(\w+)(?:\.\w+|\[[^][]+\])*(?:\.\w*|\[["'][^"']*)$""")

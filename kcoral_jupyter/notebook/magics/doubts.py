@@ -11,6 +11,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from kcoral_jupyter import formatting
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.namespace import mirrors, results, write_sets
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
@@ -19,7 +20,6 @@ from kcoral_jupyter.namespace.mirrors import Place
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.wire.background import WriteSet
 
 _DEFINITIONS = ModuleType, FunctionType, type
 

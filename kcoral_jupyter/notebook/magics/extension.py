@@ -5,27 +5,28 @@ from typing import Any
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting, ipykernel_internals, patches
-from kcoral_jupyter.client import cell as remote_cell
-from kcoral_jupyter.client import commands, file_hints, lifecycle
-from kcoral_jupyter.client.target import Destination, Target
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError, describe, imitation
+from kcoral_jupyter.files.notebook import hints as file_hints
 from kcoral_jupyter.interrupt_guard import InterruptGuard
 from kcoral_jupyter.ipython_internals import prompt
-from kcoral_jupyter.magics import completion, set_up_hints
-from kcoral_jupyter.magics.automagic import AbsentNameChecker
-from kcoral_jupyter.magics.comms import CommBridge
-from kcoral_jupyter.magics.frontend import ShellFrontend
-from kcoral_jupyter.magics.local_cells import LocalCells
-from kcoral_jupyter.magics.variables import NamespaceSync
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import JupyterChannel
+from kcoral_jupyter.link.rpc import RunCell
 from kcoral_jupyter.namespace import results, set_up
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
+from kcoral_jupyter.notebook import cell as remote_cell
+from kcoral_jupyter.notebook import commands, lifecycle
+from kcoral_jupyter.notebook.magics import completion, set_up_hints
+from kcoral_jupyter.notebook.magics.automagic import AbsentNameChecker
+from kcoral_jupyter.notebook.magics.comms import CommBridge
+from kcoral_jupyter.notebook.magics.frontend import ShellFrontend
+from kcoral_jupyter.notebook.magics.local_cells import LocalCells
+from kcoral_jupyter.notebook.magics.variables import NamespaceSync
+from kcoral_jupyter.notebook.target import Destination, Target
 from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.syntax import cuda, magics, registry
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.packets import JupyterChannel
-from kcoral_jupyter.wire.rpc import RunCell
 
 _loaded: "dict[Any, Extension]" = {}
 _last_targets: dict[Any, Target | None] = {}

@@ -7,9 +7,9 @@ from typing import Any
 from kcoral_jupyter import ipykernel_internals
 from kcoral_jupyter.client.frontend import Sink, Terminal
 from kcoral_jupyter.display.notices import Notice
-from kcoral_jupyter.magics.comms import CommBridge
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.notebook.magics.comms import CommBridge
 from kcoral_jupyter.syntax import editor_requests
-from kcoral_jupyter.wire.jupyter import Message
 
 
 class ShellFrontend(Terminal):

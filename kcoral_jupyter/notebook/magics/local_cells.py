@@ -6,19 +6,19 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
-from kcoral_jupyter.client import lifecycle
-from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.background.local_cells import BesideBackground
 from kcoral_jupyter.client.states import Replication
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, as_content, imitation
-from kcoral_jupyter.magics.background import BesideBackground
-from kcoral_jupyter.magics.frontend import ShellFrontend
-from kcoral_jupyter.magics.local_files import LocalFiles
-from kcoral_jupyter.magics.partial_fetch_runner import PartialFetchRunner
-from kcoral_jupyter.magics.variable_views import VariableViews
-from kcoral_jupyter.magics.variables import NamespaceSync
+from kcoral_jupyter.files.notebook.local_cells import LocalFiles
 from kcoral_jupyter.namespace.analysis import cells
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
+from kcoral_jupyter.notebook import lifecycle
+from kcoral_jupyter.notebook.magics.frontend import ShellFrontend
+from kcoral_jupyter.notebook.magics.partial_fetch_runner import PartialFetchRunner
+from kcoral_jupyter.notebook.magics.variable_views import VariableViews
+from kcoral_jupyter.notebook.magics.variables import NamespaceSync
+from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.syntax import marker
 from kcoral_jupyter.syntax.editor_requests import ONLY_LOOKING, Purpose
 

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kcoral_jupyter.client import lifecycle
-from kcoral_jupyter.client.session import Session
 from kcoral_jupyter.client.states import Replication
-from kcoral_jupyter.magics.variables import NamespaceSync
 from kcoral_jupyter.namespace import parts
 from kcoral_jupyter.namespace.analysis import partial_fetches
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.analysis.partial_fetches import READ_PART, SHOW, Chain, PartialFetches
 from kcoral_jupyter.namespace.delta.writer import Delta
+from kcoral_jupyter.notebook import lifecycle
+from kcoral_jupyter.notebook.magics.variables import NamespaceSync
+from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.values.codec import ATOMS
 
 _LONGEST_TEXT = 10_000

@@ -1,11 +1,11 @@
 """The line under a cell that says what moved."""
 
 from kcoral_jupyter import formatting
+from kcoral_jupyter.link.blocking import Volume
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.budgets import BUDGET
 from kcoral_jupyter.namespace.delta.invalidation import DeltaSummary
 from kcoral_jupyter.namespace.delta.writer import Delta
-from kcoral_jupyter.wire.link import Volume
 
 _WORTH_SAYING = 0.8
 """Compression is mentioned if it leaves less than this share."""

@@ -15,15 +15,15 @@ import re
 import threading
 from typing import Any
 
-from kcoral_jupyter.client.session import Session
-from kcoral_jupyter.magics.variables import NamespaceSync
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.namespace import mentions, results
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.notebook.magics.variables import NamespaceSync
+from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.patches import Patch, Patches
 from kcoral_jupyter.syntax.editor_requests import Purpose
-from kcoral_jupyter.wire.background import WriteSet
 
 _THREAD_TIMEOUT = 10
 _MOST_WALKED = 2000

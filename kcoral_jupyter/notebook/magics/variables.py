@@ -10,17 +10,17 @@ from typing import Any, Literal
 from msgspec.structs import asdict, replace
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.client.session import Session
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.client.states import Replication
-from kcoral_jupyter.client.variable_sync import VariableSync, lost_sentence
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove, ConnectError, UsageError
 from kcoral_jupyter.files import access_hook
-from kcoral_jupyter.magics.backups import Backups
-from kcoral_jupyter.magics.doubts import Doubts
-from kcoral_jupyter.magics.traffic import Traffic
-from kcoral_jupyter.magics.worker_threads import WorkerThreads
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.chunks import Reader
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.rpc import VariableInfo
+from kcoral_jupyter.link.transfer import Aborted, Payload, Received
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -30,14 +30,14 @@ from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import Binding, SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
+from kcoral_jupyter.notebook.magics.doubts import Doubts
+from kcoral_jupyter.notebook.magics.traffic import Traffic
+from kcoral_jupyter.notebook.magics.worker_threads import WorkerThreads
+from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.notebook.variable_sync import VariableSync, lost_sentence
+from kcoral_jupyter.saves.backups import Backups
 from kcoral_jupyter.values import windows_paths
 from kcoral_jupyter.values.path_map import PathMap
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.background import WriteSet
-from kcoral_jupyter.wire.chunks import Reader
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.rpc import VariableInfo
-from kcoral_jupyter.wire.transfer import Aborted, Payload, Received
 
 
 class _NeedsWorker(Exception):

@@ -1,9 +1,9 @@
 """The notebook's half of `namespace.threads`: which local cells concern the worker's threads."""
 
+from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.namespace import write_sets
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
-from kcoral_jupyter.wire.background import WriteSet
 
 
 class WorkerThreads:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kcoral_jupyter import interrupts
-from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.link.jupyter import Message
 
 _STEPS = (
     "initialize", "attach", "dumpCell", "setBreakpoints", "setExceptionBreakpoints",

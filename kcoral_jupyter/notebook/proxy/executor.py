@@ -6,18 +6,18 @@ import queue
 import re
 from typing import Any
 
-from kcoral_jupyter.client import cell as remote_cell
-from kcoral_jupyter.client import commands, lifecycle
-from kcoral_jupyter.client.target import Destination
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, as_content
-from kcoral_jupyter.kernel.carry_over import CarryOver
-from kcoral_jupyter.kernel.frontend import KernelFrontend
-from kcoral_jupyter.kernel.sockets import FrontendRequest
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.rpc import RunCell
+from kcoral_jupyter.notebook import cell as remote_cell
+from kcoral_jupyter.notebook import commands, lifecycle
+from kcoral_jupyter.notebook.proxy.frontend import KernelFrontend
+from kcoral_jupyter.notebook.proxy.sockets import FrontendRequest
+from kcoral_jupyter.notebook.target import Destination
+from kcoral_jupyter.saves.carry_over import CarryOver
 from kcoral_jupyter.syntax import magics, split
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.rpc import RunCell
 
 _OK: dict[str, Any] = {"status": "ok", "payload": [], "user_expressions": {}}
 _NO_DEBUGGER = "The new worker's debugger did not start. Switch the debugger off and on again."

@@ -9,13 +9,13 @@ from typing import Any
 from kcoral_jupyter import interrupts, ipykernel_internals
 from kcoral_jupyter.client.frontend import Sink
 from kcoral_jupyter.display.notices import Notice
-from kcoral_jupyter.kernel.debugger import Debugger
-from kcoral_jupyter.kernel.sockets import FrontendRequest, Sockets
+from kcoral_jupyter.link import widgets
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.jupyter import COMMS, Message
+from kcoral_jupyter.notebook.proxy.debugger import Debugger
+from kcoral_jupyter.notebook.proxy.sockets import FrontendRequest, Sockets
 from kcoral_jupyter.syntax import editor_requests
 from kcoral_jupyter.version import __version__
-from kcoral_jupyter.wire import widgets
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.jupyter import COMMS, Message
 
 # What to answer, with no worker, so that a front end carries on.
 _EMPTY_REPLIES: dict[str, dict[str, Any]] = {

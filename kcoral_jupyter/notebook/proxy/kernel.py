@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client import lifecycle
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.kernel.executor import Executor
-from kcoral_jupyter.kernel.frontend import KernelFrontend
-from kcoral_jupyter.kernel.parent import Parent
-from kcoral_jupyter.kernel.sockets import FrontendRequest, Sockets
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.jupyter import COMMS, Message
+from kcoral_jupyter.notebook import lifecycle
+from kcoral_jupyter.notebook.proxy.executor import Executor
+from kcoral_jupyter.notebook.proxy.frontend import KernelFrontend
+from kcoral_jupyter.notebook.proxy.parent import Parent
+from kcoral_jupyter.notebook.proxy.sockets import FrontendRequest, Sockets
 from kcoral_jupyter.syntax import editor_requests
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.jupyter import COMMS, Message
 
 _IN_TRANSIT = 0.05
 

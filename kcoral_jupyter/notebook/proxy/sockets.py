@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import zmq
 from jupyter_client.session import Session
 
-from kcoral_jupyter import zmq_io
-from kcoral_jupyter.wire.jupyter import DELIMITER, SESSION, Message
-from kcoral_jupyter.wire.packets import Frames
-from kcoral_jupyter.zmq_io import Waker
+from kcoral_jupyter.link import zmq_io
+from kcoral_jupyter.link.jupyter import DELIMITER, SESSION, Message
+from kcoral_jupyter.link.packets import Frames
+from kcoral_jupyter.link.zmq_io import Waker
 
 _TYPES = {
     "shell": zmq.ROUTER,

@@ -12,8 +12,8 @@ from pathlib import Path
 from jupyter_client.kernelspec import KernelSpecManager
 
 from kcoral_jupyter import atomic, home
-from kcoral_jupyter.client.launchers import url as urls
 from kcoral_jupyter.errors import KCoralError, UsageError
+from kcoral_jupyter.hosts.launchers import url as urls
 
 
 def install(url: str, name: str, variables: Sequence[str] = ()) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.values import library
 from kcoral_jupyter.values.codec import BulkyCodec, Reduction, check_gpu
 from kcoral_jupyter.values.context import Context
@@ -19,7 +20,6 @@ from kcoral_jupyter.values.libraries import stand_ins
 from kcoral_jupyter.values.libraries.array_memory import Array, raw_bytes
 from kcoral_jupyter.values.library import Location
 from kcoral_jupyter.values.memory import Memory
-from kcoral_jupyter.wire.packets import Buffer
 
 # By the package of an array's class, what copies a NumPy array to the GPU.
 _UPLOADERS = {

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.values.codec import BulkyCodec, Immovable, Reduction, check_gpu
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.libraries import placement, stand_ins
@@ -19,7 +20,6 @@ from kcoral_jupyter.values.libraries.tensor_memory import (
     view,
 )
 from kcoral_jupyter.values.memory import Memory
-from kcoral_jupyter.wire.packets import Buffer
 
 _widened: weakref.WeakKeyDictionary[Any, torch.dtype | None] = weakref.WeakKeyDictionary()
 

@@ -63,7 +63,7 @@ class OfferFinder:
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         """For `importlib.metadata`. A search of chosen folders, as pip makes, gets nothing."""
         if context and context.path is sys.path:
-            from kcoral_server.worker.packages import offered_metadata
+            from kcoral_jupyter.hosts.packages.worker import offered_metadata
 
             yield from offered_metadata.find(self._offer().metadata, context.name)
 

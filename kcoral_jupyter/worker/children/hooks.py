@@ -9,8 +9,8 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from kcoral_jupyter.files import access_hook
-from kcoral_server.worker.children import VARIABLE, link
-from kcoral_server.worker.packages.finder import Offer, OfferFinder
+from kcoral_jupyter.worker.children import VARIABLE, link
+from kcoral_jupyter.worker.children.finder import Offer, OfferFinder
 
 _MOST_FOLLOWED = 50
 
@@ -59,7 +59,7 @@ class Child(access_hook.AccessListener):
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name in ("torch", "jax") and self._view["has_gpu"] and not self._checks_gpu:
             self._checks_gpu = True
-            from kcoral_server.worker.gpu_check import GpuCheck  # Too slow for every start.
+            from kcoral_jupyter.worker.gpu_check import GpuCheck  # Too slow for every start.
 
             return GpuCheck().start().find_spec(name, path, target)
         if path is None and name not in sys.stdlib_module_names:

@@ -14,7 +14,7 @@ from typing import Any
 from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import describe
 from kcoral_jupyter.files import access_hook
-from kcoral_server.worker.children import VARIABLE
+from kcoral_jupyter.worker.children import VARIABLE
 
 _SITE = str(Path(__file__).with_name("site"))
 _PATIENCE = 5

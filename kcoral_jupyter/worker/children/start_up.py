@@ -3,7 +3,7 @@
 import os
 import sys
 
-from kcoral_server.worker.children import VARIABLE
+from kcoral_jupyter.worker.children import VARIABLE
 
 _HOST_PATH = "KCORAL_HOST_PYTHONPATH"
 _SHADOWS = ("libtorch", "libcudart", "libcudnn", "libcublas", "libnccl", "libnvJitLink")
@@ -38,6 +38,6 @@ def _is_harmless(folder: str) -> bool:
 if any(os.path.basename(word) in ("pip", "pip3") for word in sys.orig_argv[1:3]):
     os.environ.pop(VARIABLE, None)
 if os.environ.get(VARIABLE) and not sys.flags.isolated:
-    from kcoral_server.worker.children import hooks
+    from kcoral_jupyter.worker.children import hooks
 
     hooks.install()

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from kcoral_jupyter.wire.project import Project
+from kcoral_jupyter.link.project import Project
 
 CHANNELS = ("shell", "control", "stdin", "post")
 

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 import msgspec
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire.packets import Frames
+from kcoral_jupyter.link.packets import Frames
 
 _HEAD = struct.Struct("=QHB")
 _MAX_PIECE = select.PIPE_BUF - _HEAD.size

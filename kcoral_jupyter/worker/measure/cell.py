@@ -7,9 +7,9 @@ from kcoral_jupyter import accelerator
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import describe
-from kcoral_jupyter.wire import rpc
-from kcoral_server.worker.measure.profiler import Profiler
-from kcoral_server.worker.measure.stopwatch import Stopwatch
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.worker.measure.profiler import Profiler
+from kcoral_jupyter.worker.measure.stopwatch import Stopwatch
 
 
 class Measurement:

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from kcoral_jupyter.wire.admin import Device
-from kcoral_jupyter.wire.packets import Body, Frames, Gauge
-from kcoral_server.devices import Gpu
+from kcoral_jupyter.devices import Gpu
+from kcoral_jupyter.link.admin import Device
+from kcoral_jupyter.link.packets import Body, Frames, Gauge
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.scheduling.scheduler import Capacity, SlotRequest
 from kcoral_server.session_store import SessionDir

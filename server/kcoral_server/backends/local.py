@@ -5,12 +5,11 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kcoral_jupyter import formatting
-from kcoral_jupyter.wire.admin import Device
-from kcoral_jupyter.wire.packets import Gauge
-from kcoral_server import devices
+from kcoral_jupyter import devices, formatting
+from kcoral_jupyter.devices import Gpu
+from kcoral_jupyter.link.admin import Device
+from kcoral_jupyter.link.packets import Gauge
 from kcoral_server.backends.base import Allocation, Worker
-from kcoral_server.devices import Gpu
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.pool import WorkerPool
 from kcoral_server.runner.spec_factory import SpecFactory

@@ -5,9 +5,9 @@ import time
 import uuid
 
 from kcoral_jupyter.errors import ConnectError
-from kcoral_jupyter.wire import admin
-from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY
-from kcoral_jupyter.wire.environment import Environment
+from kcoral_jupyter.link import admin
+from kcoral_jupyter.link.admin import DEFAULT_PRIORITY
+from kcoral_jupyter.link.environment import Environment
 from kcoral_server.gateway.admission import Admission, find
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kcoral_jupyter.errors import ConnectError
-from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, Resources
-from kcoral_jupyter.wire.packets import Ended, Hello
+from kcoral_jupyter.link.admin import DEFAULT_PRIORITY, Resources
+from kcoral_jupyter.link.packets import Ended, Hello
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir, other_home_hint
 from kcoral_server.sessions.session import WAS_AWAY, Services, Session, State

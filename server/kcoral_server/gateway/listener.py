@@ -7,9 +7,9 @@ from typing import Any
 import zmq
 
 from kcoral_jupyter.errors import KCoralError, ProtocolError, TokenError, UsageError, describe
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.chunks import sliced
-from kcoral_jupyter.wire.packets import Frames, Hello, Packet
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.chunks import sliced
+from kcoral_jupyter.link.packets import Frames, Hello, Packet
 from kcoral_server import logs
 from kcoral_server.gateway.admin_requests import AdminRequests
 from kcoral_server.gateway.admission import Admission

@@ -10,8 +10,8 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 
 from kcoral_jupyter.errors import ProtocolError, RequestError
-from kcoral_jupyter.programs.result import ProgramResult
-from kcoral_jupyter.wire.chunks import CHUNK, Reader
+from kcoral_jupyter.jobs.result import ProgramResult
+from kcoral_jupyter.link.chunks import CHUNK, Reader
 from kcoral_server.http.body import MAX_BODY
 
 _SCALARS = {bool: "boolean", int: "integer", float: "number", str: "string"}

@@ -30,10 +30,10 @@ from kcoral_jupyter.errors import (
     TokenError,
     describe,
 )
-from kcoral_jupyter.programs.execution import Execution, Limits
-from kcoral_jupyter.programs.health import as_health
-from kcoral_jupyter.programs.result import ProgramResult
-from kcoral_jupyter.wire.admin import Describe, Resources, Validate
+from kcoral_jupyter.jobs.execution import Execution, Limits
+from kcoral_jupyter.jobs.health import as_health
+from kcoral_jupyter.jobs.result import ProgramResult
+from kcoral_jupyter.link.admin import Describe, Resources, Validate
 from kcoral_server.http.answer import ResultSpool
 from kcoral_server.http.blobs import BlobCache, JsonWithFiles
 from kcoral_server.http.body import BodyReader

@@ -9,10 +9,10 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from kcoral_jupyter.link.chunks import framed, of_file
+from kcoral_jupyter.link.packets import Buffer
+from kcoral_jupyter.link.transfer import Payload
 from kcoral_jupyter.lru_folder import LruFolder
-from kcoral_jupyter.wire.chunks import framed, of_file
-from kcoral_jupyter.wire.packets import Buffer
-from kcoral_jupyter.wire.transfer import Payload
 
 
 class BlobCache(LruFolder):

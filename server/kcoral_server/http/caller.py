@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from kcoral_jupyter.client import connect
 from kcoral_jupyter.client.frontend import Asker, Terminal
-from kcoral_jupyter.client.launchers import url
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.errors import TokenError
-from kcoral_jupyter.wire.admin import AdminRequest, ServerInfo
-from kcoral_jupyter.wire.tokens import Token, fingerprint
+from kcoral_jupyter.hosts.launchers import url
+from kcoral_jupyter.hosts.launchers.base import Launcher
+from kcoral_jupyter.link.admin import AdminRequest, ServerInfo
+from kcoral_jupyter.link.tokens import Token, fingerprint
 from kcoral_server.tokens import Keyring, TokenExpired, User
 
 _GET_ONE = "Get one with `kcoral-jupyter token create NAME --http` on the server's machine"

@@ -11,9 +11,9 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kcoral_jupyter.errors import RequestError
 from kcoral_jupyter.files import paths
-from kcoral_jupyter.programs.job import DEFAULT_TIMEOUT
-from kcoral_jupyter.programs.tensors import Tensor
-from kcoral_jupyter.wire import jobs
+from kcoral_jupyter.jobs import instructions as jobs
+from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT
+from kcoral_jupyter.jobs.tensors import Tensor
 
 DIGEST = re.compile("[0-9a-f]{64}")
 _LONGEST_TIMEOUT = 900

@@ -8,8 +8,9 @@ import sys
 import msgspec
 import zmq
 
+from kcoral_jupyter import devices
 from kcoral_jupyter.version import __version__
-from kcoral_server import devices, tasks
+from kcoral_server import tasks
 from kcoral_server.ray.agent import Agent
 from kcoral_server.ray.handshake import AgentConfig, AgentEndpoint, NodeInfo
 from kcoral_server.runner.spec_factory import SpecFactory

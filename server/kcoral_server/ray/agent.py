@@ -13,13 +13,13 @@ from pathlib import Path
 import msgspec
 
 from kcoral_jupyter import home
+from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import describe
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.packets import Body, Chunk, Credit, Frames
-from kcoral_jupyter.wire.project import Project
-from kcoral_jupyter.wire.streams import Stream
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.packets import Body, Chunk, Credit, Frames
+from kcoral_jupyter.link.project import Project
+from kcoral_jupyter.link.streams import Stream
 from kcoral_server import tasks
-from kcoral_server.devices import Gpu
 from kcoral_server.project_store import ProjectDir
 from kcoral_server.ray import folders, messages
 from kcoral_server.ray.connection import AgentConnection

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import zmq
 
 from kcoral_jupyter import formatting
+from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.wire.admin import Device
+from kcoral_jupyter.link.admin import Device
 from kcoral_server import session_store
 from kcoral_server.backends.base import Allocation
-from kcoral_server.devices import Gpu
 from kcoral_server.ray.api import RayApi
 from kcoral_server.ray.capacity import RayCapacity
 from kcoral_server.ray.handshake import AgentConfig

@@ -18,9 +18,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
+from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import KCoralError, describe
 from kcoral_server import logs
-from kcoral_server.devices import Gpu
 from kcoral_server.ray.api import Placement, RayApi
 from kcoral_server.ray.handshake import AgentEndpoint
 from kcoral_server.ray.membership import Membership

@@ -14,9 +14,9 @@ from collections.abc import Callable
 import msgspec
 import zmq
 
-from kcoral_jupyter.wire.packets import Frames, StreamPacket
-from kcoral_jupyter.wire.streams import Aborted, Priority, Stream, Streams
-from kcoral_jupyter.wire.tokens import fingerprint
+from kcoral_jupyter.link.packets import Frames, StreamPacket
+from kcoral_jupyter.link.streams import Aborted, Priority, Stream, Streams
+from kcoral_jupyter.link.tokens import fingerprint
 from kcoral_server import tasks
 from kcoral_server.message_socket import MessageSocket
 from kcoral_server.ray.messages import Heartbeat, Message

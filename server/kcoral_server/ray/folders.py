@@ -18,8 +18,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.streams import Stream
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.streams import Stream
 from kcoral_server.ray.connection import AgentConnection
 from kcoral_server.ray.messages import Done, Entries, FolderEntry, FolderName, GetFolder, PutFolder
 

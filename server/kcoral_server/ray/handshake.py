@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from kcoral_server.devices import Gpu
+from kcoral_jupyter.devices import Gpu
 from kcoral_server.settings import Settings
 
 

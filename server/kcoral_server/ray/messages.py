@@ -13,9 +13,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from kcoral_jupyter.wire.packets import Body, Gauge
-from kcoral_jupyter.wire.project import Project
-from kcoral_server.devices import Gpu
+from kcoral_jupyter.devices import Gpu
+from kcoral_jupyter.link.packets import Body, Gauge
+from kcoral_jupyter.link.project import Project
 
 FolderName: TypeAlias = Literal["session", "project"]
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
+from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import KCoralError
-from kcoral_server.devices import Gpu
 from kcoral_server.ray.handshake import AgentEndpoint, NodeInfo
 from kcoral_server.scheduling.slots import matches_shape
 

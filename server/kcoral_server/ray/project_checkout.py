@@ -6,8 +6,8 @@ import shutil
 import threading
 from pathlib import Path
 
+from kcoral_jupyter.worker.ipc import run_marks
 from kcoral_server import project_store
-from kcoral_server.ipc import run_marks
 from kcoral_server.project_store import ProjectDir
 from kcoral_server.ray import folders
 from kcoral_server.ray.connection import AgentConnection

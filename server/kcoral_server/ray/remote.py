@@ -10,13 +10,14 @@ import asyncio
 import shutil
 from collections.abc import Awaitable, Callable
 
+from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import ProtocolError, describe
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.packets import Body, Frames, Gauge
-from kcoral_jupyter.wire.streams import Stream
-from kcoral_server import logs, save_files, tasks
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.packets import Body, Frames, Gauge
+from kcoral_jupyter.link.streams import Stream
+from kcoral_jupyter.saves import save_files
+from kcoral_server import logs, tasks
 from kcoral_server.backends.base import Worker
-from kcoral_server.devices import Gpu
 from kcoral_server.ray import folders, messages
 from kcoral_server.ray.connection import AgentConnection
 from kcoral_server.ray.messages import GetFolder, Message, WorkerExited

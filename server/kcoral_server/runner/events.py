@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kcoral_jupyter.wire.packets import Body, Frames
+from kcoral_jupyter.link.packets import Body, Frames
 
 
 class WorkerEvents(Protocol):

@@ -18,15 +18,15 @@ from collections.abc import Callable
 import msgspec
 import psutil  # noqa: F401  Or each keeper would import it as its worker ends.
 
+from kcoral_jupyter.worker import app
+from kcoral_jupyter.worker.ipc.launch import ForkRequest
 from kcoral_server import keeper
-from kcoral_server.ipc.launch import ForkRequest
-from kcoral_server.worker import app
 
 _LONGEST_REQUEST = 1 << 16
 _MOST_DESCRIPTORS = 32
 _IMPORTED_BY_A_KERNEL = (
     "kcoral_jupyter.values.libraries.tensors", "ipykernel.debugger", "IPython.core.magics",
-    "sqlite3", "kcoral_server.worker.jobs.dispatch",
+    "sqlite3", "kcoral_jupyter.jobs.worker.dispatch",
 )  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire.project import Project
+from kcoral_jupyter.link.project import Project
 from kcoral_server import logs, session_store, tasks
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.process import WorkerProcess

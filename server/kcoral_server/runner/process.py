@@ -18,11 +18,11 @@ import zmq
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire import jupyter, packets, shared_memory
-from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, Packet
-from kcoral_server.ipc import run_marks
-from kcoral_server.ipc.launch import CHANNELS, WorkerArgs
-from kcoral_server.ipc.output_pipe import PipeReader
+from kcoral_jupyter.link import jupyter, packets, shared_memory
+from kcoral_jupyter.link.packets import Body, Frames, Jupyter, Packet
+from kcoral_jupyter.worker.ipc import run_marks
+from kcoral_jupyter.worker.ipc.launch import CHANNELS, WorkerArgs
+from kcoral_jupyter.worker.ipc.output_pipe import PipeReader
 from kcoral_server.message_socket import MessageSocket
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.spec import StartKeeper, WorkerSpec, reap, spawn_keeper

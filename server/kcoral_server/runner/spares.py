@@ -22,10 +22,10 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from kcoral_jupyter.wire.packets import Body, Frames
-from kcoral_jupyter.wire.project import Project
+from kcoral_jupyter.link.packets import Body, Frames
+from kcoral_jupyter.link.project import Project
+from kcoral_jupyter.worker.ipc.launch import ForkRequest, WorkerArgs
 from kcoral_server import session_store
-from kcoral_server.ipc.launch import ForkRequest, WorkerArgs
 from kcoral_server.runner.process import WorkerProcess
 from kcoral_server.runner.spec import Keeper, WorkerSpec, reap
 from kcoral_server.runner.spec_factory import SpecFactory, packages_stamp
@@ -80,7 +80,7 @@ class WarmWorker(Spare):
 
 
 class ForkServer(Spare):
-    """The server's end of `worker/fork_server.py`. `worker` is the fork for the next job."""
+    """The server's end of `runner/fork_server.py`. `worker` is the fork for the next job."""
 
     def __init__(self, specs: SpecFactory, owner: str) -> None:
         super().__init__(owner, None)
@@ -92,7 +92,7 @@ class ForkServer(Spare):
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.setblocking(False)
         with theirs:
-            module = ["-u", "-m", "kcoral_server.worker.fork_server", str(theirs.fileno())]
+            module = ["-u", "-m", "kcoral_server.runner.fork_server", str(theirs.fileno())]
             self._process = subprocess.Popen(
                 [*prefix, python, *module],
                 stdin=subprocess.DEVNULL,

@@ -13,9 +13,9 @@ import msgspec
 import psutil
 
 from kcoral_jupyter import home
-from kcoral_jupyter.wire.project import skeleton_place
+from kcoral_jupyter.link.project import skeleton_place
+from kcoral_jupyter.worker.ipc.launch import WorkerArgs
 from kcoral_server import keeper
-from kcoral_server.ipc.launch import WorkerArgs
 from kcoral_server.project_store import ProjectDir
 from kcoral_server.runner.sandbox import Sandbox
 
@@ -107,7 +107,7 @@ def spawn_keeper(spec: WorkerSpec, args: WorkerArgs, passed: list[int]) -> Keepe
     """The `StartKeeper` that runs new programs."""
     prefix, python, env = spec.command()
     keeper_args = ["confined" if prefix else "", ",".join(map(str, passed))]
-    worker = [python, "-u", "-m", "kcoral_server.worker", msgspec.json.encode(args).decode()]
+    worker = [python, "-u", "-m", "kcoral_jupyter.worker", msgspec.json.encode(args).decode()]
     process = subprocess.Popen(
         [*prefix, *_KEEPER, *keeper_args, *worker],
         stdin=subprocess.PIPE,

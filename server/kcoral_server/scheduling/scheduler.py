@@ -17,7 +17,7 @@ from typing import Protocol
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import ConnectError
-from kcoral_jupyter.wire.admin import DEFAULT_PRIORITY, Status
+from kcoral_jupyter.link.admin import DEFAULT_PRIORITY, Status
 
 _REMEMBERED = 200
 _FORESEEN = 50

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from kcoral_jupyter import formatting
-from kcoral_server.devices import Gpu
+from kcoral_jupyter.devices import Gpu
 from kcoral_server.scheduling.scheduler import SlotRequest
 
 CPU = "CPU"

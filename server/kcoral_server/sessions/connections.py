@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.packets import Ended, Frames, Packet
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.packets import Ended, Frames, Packet
 from kcoral_server.message_socket import MessageSocket
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.settings import MAX_PACKETS_A_SECOND

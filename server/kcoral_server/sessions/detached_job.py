@@ -8,12 +8,14 @@ from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire import compression, detached, packets, rpc, transfer
-from kcoral_jupyter.wire.admin import JobOutcome, Status
-from kcoral_jupyter.wire.jobs import TOOL_TEXT
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.link import Link, Waiter
-from kcoral_jupyter.wire.packets import Body, Ended, Frames, Packet
+from kcoral_jupyter.jobs import job_folder
+from kcoral_jupyter.jobs.instructions import TOOL_TEXT
+from kcoral_jupyter.link import compression, packets, rpc, transfer
+from kcoral_jupyter.link.admin import JobOutcome, Status
+from kcoral_jupyter.link.blocking import Link, Waiter
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.packets import Body, Ended, Frames, Packet
+from kcoral_jupyter.worker.ipc import JOB_REQUEST
 from kcoral_server import tasks
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir
@@ -66,7 +68,7 @@ class DetachedJob(Session):
         self._uploaded += sum(map(len, payload))
         if self._uploaded > (most := self._services.settings.keep_bytes):
             raise KCoralError(f"A job's inputs may not exceed {formatting.size(most)} here.")
-        with open(self.session_dir.worker_dir / detached.REQUEST, "ab") as file:
+        with open(self.session_dir.worker_dir / JOB_REQUEST, "ab") as file:
             file.writelines(payload)
         if chunk.then == "more":
             self.outbox.send(packets.Credit(chunk.stream, chunk.size))
@@ -138,10 +140,10 @@ class DetachedJob(Session):
         if message.kind != "stream" or self._logged > MAX_JOB_LOG:
             return
         data = message.content["text"].encode(TOOL_TEXT, "replace")
-        record = detached.log_record(message.content["name"], data)
+        record = job_folder.log_record(message.content["name"], data)
         self._logged += len(record)
         try:
-            with open(self.session_dir.path / detached.LOG, "ab") as file:
+            with open(self.session_dir.path / job_folder.LOG, "ab") as file:
                 file.write(record)
         except OSError:
             self._logged = MAX_JOB_LOG + 1

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Hashable
 
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.packets import Body, GpuUse
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.packets import Body, GpuUse
 from kcoral_server.backends.base import Allocation
 from kcoral_server.scheduling.leases import Claim, Leases
 from kcoral_server.scheduling.scheduler import SlotRequest

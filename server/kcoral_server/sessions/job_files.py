@@ -1,4 +1,4 @@
-"""Read a detached job's log and result from its folder, which `wire.detached` describes.
+"""Read a detached job's log and result from its folder, which `jobs.job_folder` describes.
 
 A job that was killed has stored no result. Its files are then served from where it wrote them, as
 if they had been stored. Nothing is copied, so that works on a full disk, and after any crash.
@@ -18,20 +18,20 @@ from pathlib import Path
 import msgspec
 
 from kcoral_jupyter.files import paths
-from kcoral_jupyter.wire import detached
-from kcoral_jupyter.wire.chunks import framed
-from kcoral_jupyter.wire.files import FileEntry
+from kcoral_jupyter.files.messages import FileEntry
+from kcoral_jupyter.jobs import job_folder
+from kcoral_jupyter.link.chunks import framed
 from kcoral_server.session_store import SessionDir
 
 _MOST_READ = 8 << 20
 _LARGEST_INPUTS_RECORD = 64 << 20
-_WORK = f"files/{detached.WORK}"
-_REPORTS = f"files/{detached.REPORTS}"
+_WORK = f"files/{job_folder.WORK}"
+_REPORTS = f"files/{job_folder.REPORTS}"
 
 
 def read_log(job: SessionDir, offset: int) -> bytes:
     """Some of a job's log, or nothing at its end."""
-    return _read(job.path, detached.LOG, offset, _MOST_READ)
+    return _read(job.path, job_folder.LOG, offset, _MOST_READ)
 
 
 def read_result(job: SessionDir, offset: int) -> bytes:
@@ -39,11 +39,11 @@ def read_result(job: SessionDir, offset: int) -> bytes:
     root = job.worker_dir
     if not (job.job and job.job.bundles) and os.path.lexists(root / _WORK):
         return _unstored_result(root, job.ended).read(offset)
-    pieces = root.glob(f"{detached.RESULT}.*")
+    pieces = root.glob(f"{job_folder.RESULT}.*")
     starts = [int(each.suffix[1:]) for each in pieces if each.suffix[1:].isdecimal()]
     start = max((each for each in starts if each <= offset), default=0)
     most = min([_MOST_READ, *(each - offset for each in starts if each > offset)])
-    return _read(root, f"{detached.RESULT}.{start}", offset - start, most)
+    return _read(root, f"{job_folder.RESULT}.{start}", offset - start, most)
 
 
 class _UnstoredResult:
@@ -88,11 +88,11 @@ def _unstored_result(root: Path, ended: float) -> _UnstoredResult:
     return _UnstoredResult(root)
 
 
-def _inputs(root: Path) -> detached.Versions:
+def _inputs(root: Path) -> job_folder.Versions:
     """The files that the job was sent. With no record of those, every file counts as written."""
     try:
-        record = _read(root, detached.INPUTS, 0, _LARGEST_INPUTS_RECORD)
-        return msgspec.msgpack.decode(record, type=detached.Versions)
+        record = _read(root, job_folder.INPUTS, 0, _LARGEST_INPUTS_RECORD)
+        return msgspec.msgpack.decode(record, type=job_folder.Versions)
     except (OSError, ValueError, msgspec.DecodeError):
         return {}
 

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from kcoral_jupyter.wire import jupyter, packets
-from kcoral_jupyter.wire.packets import Body, Frames, Packet
-from kcoral_jupyter.wire.replay import ReplayBuffer
+from kcoral_jupyter.link import jupyter, packets
+from kcoral_jupyter.link.packets import Body, Frames, Packet
+from kcoral_jupyter.link.replay import ReplayBuffer
 from kcoral_server import tasks
 from kcoral_server.sessions.output_buffer import OutputBuffer
 from kcoral_server.settings import MAX_BUFFERED_OUTPUT

@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.wire import jupyter
-from kcoral_jupyter.wire.packets import Body, Frames, Jupyter, MissedOutput, weight
+from kcoral_jupyter.link import jupyter
+from kcoral_jupyter.link.packets import Body, Frames, Jupyter, MissedOutput, weight
 
 _LONGEST_TEXT = 1 << 16
 

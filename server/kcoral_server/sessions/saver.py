@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kcoral_jupyter.wire.packets import Body, Frames, Save, Saved
+from kcoral_jupyter.link.packets import Body, Frames, Save, Saved
 from kcoral_server import logs
 from kcoral_server.backends.base import Allocation
 

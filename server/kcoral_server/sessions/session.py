@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from kcoral_jupyter import atomic, formatting
 from kcoral_jupyter.errors import KCoralError, ProtocolError, describe
-from kcoral_jupyter.wire import jupyter, packets
-from kcoral_jupyter.wire.admin import Status
-from kcoral_jupyter.wire.packets import Body, Ended, Frames, Jupyter, Packet
+from kcoral_jupyter.link import jupyter, packets
+from kcoral_jupyter.link.admin import Status
+from kcoral_jupyter.link.packets import Body, Ended, Frames, Jupyter, Packet
 from kcoral_server import logs
 from kcoral_server.backends.base import Backend
 from kcoral_server.kept_sessions import KeptSessions

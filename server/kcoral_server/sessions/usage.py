@@ -8,7 +8,7 @@ import msgspec
 
 from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire.admin import GpuHours
+from kcoral_jupyter.link.admin import GpuHours
 from kcoral_server import logs
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.tokens import owner_name

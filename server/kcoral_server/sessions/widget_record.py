@@ -3,9 +3,9 @@
 import contextlib
 from collections import deque
 
-from kcoral_jupyter.wire.jupyter import COMMS, Message
-from kcoral_jupyter.wire.packets import Frames
-from kcoral_jupyter.wire.widgets import VIEW, Widgets
+from kcoral_jupyter.link.jupyter import COMMS, Message
+from kcoral_jupyter.link.packets import Frames
+from kcoral_jupyter.link.widgets import VIEW, Widgets
 from kcoral_server.settings import MAX_WIDGET_STATE
 
 _MOST_VIEWS = 100

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from kcoral_jupyter.display import notices
-from kcoral_jupyter.wire import jupyter, packets, rpc
-from kcoral_jupyter.wire.packets import Body, Frames, Jupyter
+from kcoral_jupyter.link import jupyter, packets, rpc
+from kcoral_jupyter.link.packets import Body, Frames, Jupyter
 from kcoral_server import logs
 from kcoral_server.backends.base import Allocation, Worker
 from kcoral_server.scheduling.scheduler import SlotRequest

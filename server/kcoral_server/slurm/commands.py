@@ -9,7 +9,7 @@ import subprocess
 from typing import NamedTuple
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire.admin import Resources
+from kcoral_jupyter.link.admin import Resources
 
 UNKNOWN = "UNKNOWN"
 """A job's state while Slurm's controller does not answer, as a busy one often does not."""

@@ -4,7 +4,8 @@ import os
 import time
 from pathlib import Path
 
-from kcoral_server import logs, private_installs, single_user, tasks
+from kcoral_jupyter.hosts import private_installs
+from kcoral_server import logs, single_user, tasks
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
 from kcoral_server.slurm import commands

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import msgspec
 
 from kcoral_jupyter import home
-from kcoral_jupyter.wire.batch import BatchRequest
+from kcoral_jupyter.hosts.batch import BatchRequest
 
 _KEEP_FOR = 30 * 86400
 

@@ -16,10 +16,11 @@ import msgspec
 
 from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.host.messages import ask, tell
-from kcoral_jupyter.wire.admin import Resources
-from kcoral_jupyter.wire.batch import BatchRequest
-from kcoral_server import private_installs, session_store
+from kcoral_jupyter.hosts import private_installs
+from kcoral_jupyter.hosts.batch import BatchRequest
+from kcoral_jupyter.hosts.bootstrap.messages import ask, tell
+from kcoral_jupyter.link.admin import Resources
+from kcoral_server import session_store
 from kcoral_server.gateway.admission import explain_end
 from kcoral_server.runner.process import MORE_MEMORY
 from kcoral_server.session_store import SessionDir

@@ -4,7 +4,7 @@ import random
 import select
 import socket
 
-from kcoral_jupyter.tunnel import MAX_STREAMS
+from kcoral_jupyter.ports.tunnel import MAX_STREAMS
 from tests.support.ports import ECHO, echoed, forward
 from tests.support.server import closed_port, eventually
 

@@ -85,7 +85,7 @@ def test_a_widgets_callback_may_change_an_unchecked_value(notebook):
 def test_a_disconnect_fetches_all_names_at_once(notebook):
     notebook.remote("\n".join(f"v{n} = bytes([{n}]) * 20_000" for n in range(150)))
     notebook.run(
-        "from kcoral_jupyter.client.session import Session as S\n"
+        "from kcoral_jupyter.notebook.session import Session as S\n"
         "calls, call = [], S.exchange\nS.exchange = lambda *a: calls.append(1) or call(*a)"
     )
     notebook.run("%kcoral_disconnect")

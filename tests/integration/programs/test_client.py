@@ -170,7 +170,7 @@ def test_a_failure_is_data(client, source, kind, op, words, in_traceback):
     assert error["instruction_index"] == 4 + ["upload", "get_function", "run", "return"].index(op)
     assert words in error["message"]
     assert in_traceback in error["traceback"]
-    assert "kcoral_server" not in error["traceback"]
+    assert "kcoral_jupyter" not in error["traceback"]
 
 
 def test_each_program_is_fresh_and_leaves_nothing(client):

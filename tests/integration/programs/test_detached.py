@@ -222,7 +222,7 @@ def test_a_stopping_server_lets_a_job_run_and_be_heard_of(start_server, gate):
 
 def test_a_worker_that_fails_late_in_its_start(start_server, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys\nif 'kcoral_server.worker' in sys.orig_argv: os.chdir = None"
+        "import os, sys\nif 'kcoral_jupyter.worker' in sys.orig_argv: os.chdir = None"
     )
     server = start_server("--device", "cpu", PYTHONPATH=str(tmp_path))
     ran = cli(server, "wait", detach(server, ""))

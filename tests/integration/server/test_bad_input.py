@@ -6,9 +6,9 @@ import uuid
 import pytest
 import zmq
 
-from kcoral_jupyter.wire import jupyter, packets
-from kcoral_jupyter.wire.packets import Packet, encode
-from kcoral_jupyter.wire.tokens import Token
+from kcoral_jupyter.link import jupyter, packets
+from kcoral_jupyter.link.packets import Packet, encode
+from kcoral_jupyter.link.tokens import Token
 from tests.support.server import raw_client
 
 

@@ -28,7 +28,7 @@ def machine(monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
         if visible is None:
             monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-        spec = importlib.util.find_spec("kcoral_server.devices")
+        spec = importlib.util.find_spec("kcoral_jupyter.devices")
         devices = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(devices)
         return devices

@@ -6,8 +6,8 @@ import contextlib
 import pytest
 import zmq
 
-from kcoral_jupyter.wire import packets
-from kcoral_jupyter.wire.jupyter import Message
+from kcoral_jupyter.link import packets
+from kcoral_jupyter.link.jupyter import Message
 from kcoral_server import session_store
 from kcoral_server.ray.agent import Agent
 from kcoral_server.ray.remote import RemoteAllocation

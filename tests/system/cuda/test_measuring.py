@@ -8,7 +8,7 @@ import pytest
 
 from kcoral_jupyter.cuda import driver
 from kcoral_jupyter.timing import Timing, benchmark, duration
-from kcoral_server.worker.measure import profiler
+from kcoral_jupyter.worker.measure import profiler
 
 
 def figures(cell):

@@ -266,7 +266,7 @@ def test_commands_reach_a_server(laptop, server, tmp_path):
 def test_what_ssh_would_send_to_a_host(laptop, tmp_path):
     code = (
         "import json\n"
-        "from kcoral_jupyter.client.launchers import askpass, host_program, release, ssh\n"
+        "from kcoral_jupyter.hosts.launchers import askpass, host_program, release, ssh\n"
         "print(json.dumps([release.describe_laptop(), *release.wheel()]))"
     )
     ran = laptop.run("-c", code, cwd=tmp_path)
@@ -275,4 +275,4 @@ def test_what_ssh_would_send_to_a_host(laptop, tmp_path):
     assert (described["python"], described["versions"]["numpy"]) == ("3.11", "1.26.4")
     assert name.endswith("-py3-none-any.whl")
     files = zipfile.ZipFile(io.BytesIO(base64.b64decode(content))).namelist()
-    assert {"kcoral_jupyter/host/start.py", "kcoral_server/worker/kernel.py"} <= set(files)
+    assert {"kcoral_jupyter/hosts/bootstrap/start.py", "kcoral_server/server.py"} <= set(files)

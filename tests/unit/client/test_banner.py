@@ -2,8 +2,8 @@ from types import SimpleNamespace
 
 from kcoral_jupyter.client.banner import LiveBanner
 from kcoral_jupyter.display.status import Facts, Link
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.packets import Gauge, Usage, Welcome
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.packets import Gauge, Usage, Welcome
 
 
 def usage(busy):

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from kcoral_jupyter.client.launchers import identity
-from kcoral_jupyter.host.places import environment_of
+from kcoral_jupyter.hosts.bootstrap.places import environment_of
+from kcoral_jupyter.hosts.launchers import identity
 
 
 @pytest.fixture

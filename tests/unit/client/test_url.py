@@ -1,10 +1,10 @@
 import pytest
 
 from kcoral_jupyter.client.frontend import Terminal
-from kcoral_jupyter.client.launchers import schemes, url
-from kcoral_jupyter.client.launchers.address import Scheme
-from kcoral_jupyter.client.launchers.base import Launcher
 from kcoral_jupyter.errors import UsageError
+from kcoral_jupyter.hosts.launchers import schemes, url
+from kcoral_jupyter.hosts.launchers.address import Scheme
+from kcoral_jupyter.hosts.launchers.base import Launcher
 
 
 @pytest.mark.parametrize(

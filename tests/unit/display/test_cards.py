@@ -10,8 +10,8 @@ from matplotlib.image import imread
 
 from kcoral_jupyter.display import cards, notices, pictures, status
 from kcoral_jupyter.display.summary import summarise
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.packets import Gauge, Usage, Welcome
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.packets import Gauge, Usage, Welcome
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from kcoral_jupyter.files.decide import Action, decide
-from kcoral_jupyter.wire.files import ELSEWHERE, FileEntry, Origin, nothing
+from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, Origin, nothing
 
 VERSIONS = {
     "-": nothing("p"),

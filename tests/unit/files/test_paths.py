@@ -7,13 +7,13 @@ import pytest
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.files.messages import FileEntry
 from kcoral_jupyter.files.paths import suits_windows
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.payload import unpack_files
 from kcoral_jupyter.files.project import LocalProject
+from kcoral_jupyter.link.chunks import Reader, framed
 from kcoral_jupyter.values.path_map import PathMap
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.files import FileEntry
 
 
 @pytest.mark.parametrize(

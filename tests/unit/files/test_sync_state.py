@@ -3,9 +3,9 @@ from msgspec.structs import replace
 
 from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import Folder
+from kcoral_jupyter.files.messages import FileEntry, Origin, Report, nothing
 from kcoral_jupyter.files.privacy import Privacy
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.wire.files import FileEntry, Origin, Report, nothing
 
 DELETED = replace(nothing("journal"), origin=Origin.CELL)
 

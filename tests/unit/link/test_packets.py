@@ -3,11 +3,11 @@ import random
 import pytest
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire import jupyter, packets, rpc
-from kcoral_jupyter.wire.chunks import Reader, framed
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.packets import Packet
-from kcoral_jupyter.wire.replay import ReplayBuffer
+from kcoral_jupyter.link import jupyter, packets, rpc
+from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.packets import Packet
+from kcoral_jupyter.link.replay import ReplayBuffer
 
 SAMPLES = [
     (packets.Hello("abc", name="é", gpus=2), 0),

@@ -8,11 +8,11 @@ from collections import deque
 
 import pytest
 
-from kcoral_jupyter.wire import streams
-from kcoral_jupyter.wire.chunks import CHUNK
-from kcoral_jupyter.wire.link import Link, Waiter
-from kcoral_jupyter.wire.packets import Chunk
-from kcoral_jupyter.wire.streams import Aborted, Priority, Streams
+from kcoral_jupyter.link import streams
+from kcoral_jupyter.link.blocking import Link, Waiter
+from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.packets import Chunk
+from kcoral_jupyter.link.streams import Aborted, Priority, Streams
 
 
 class End:

@@ -4,13 +4,13 @@ import weakref
 import pytest
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.wire import compression, dedup, shared_memory
-from kcoral_jupyter.wire.chunks import CHUNK, Reader, framed
-from kcoral_jupyter.wire.link import Link, Waiter
-from kcoral_jupyter.wire.packets import Chunk
-from kcoral_jupyter.wire.rpc import RpcHeader, Sync
-from kcoral_jupyter.wire.transfer import receive
-from kcoral_server.worker.upload_cache import DiskCache
+from kcoral_jupyter.link import compression, dedup, shared_memory
+from kcoral_jupyter.link.blocking import Link, Waiter
+from kcoral_jupyter.link.chunks import CHUNK, Reader, framed
+from kcoral_jupyter.link.packets import Chunk
+from kcoral_jupyter.link.rpc import RpcHeader, Sync
+from kcoral_jupyter.link.transfer import receive
+from kcoral_jupyter.link.upload_cache import DiskCache
 
 TEXT = (b"the quick brown fox " * CHUNK)[:CHUNK]
 

@@ -1,5 +1,5 @@
-from kcoral_jupyter.wire.jupyter import Message
-from kcoral_jupyter.wire.widgets import Widgets
+from kcoral_jupyter.link.jupyter import Message
+from kcoral_jupyter.link.widgets import Widgets
 
 
 def note(widgets, kind, comm_id, size):

@@ -4,8 +4,8 @@ import weakref
 import pytest
 
 from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.link.chunks import Reader, cut
 from kcoral_jupyter.namespace.analysis import cells
-from kcoral_jupyter.wire.chunks import Reader, cut
 from tests.support.pair import ZEROS, Pair
 
 

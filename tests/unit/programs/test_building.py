@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kcoral_jupyter import Client, KCoralError, Program, Register, ReturnedFile, ReturnedFolder
-from kcoral_jupyter.programs.tensors import Tensor
+from kcoral_jupyter.jobs.tensors import Tensor
 
 LIMIT = 3
 

@@ -1,8 +1,8 @@
 import pytest
 
 from kcoral_jupyter.errors import UsageError
-from kcoral_jupyter.programs import manifests
-from kcoral_jupyter.wire.admin import Resources
+from kcoral_jupyter.jobs import manifests
+from kcoral_jupyter.link.admin import Resources
 
 HEAD = "apiVersion: gpu.scheduler.io/v1alpha1\nkind: CUDAExperiment\n"
 WHOLE = f"""---

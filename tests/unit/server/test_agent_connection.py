@@ -5,7 +5,7 @@ import os
 import pytest
 import zmq
 
-from kcoral_jupyter.wire.streams import Aborted
+from kcoral_jupyter.link.streams import Aborted
 from kcoral_server.ray import folders, messages
 from kcoral_server.ray.agent import Agent
 from kcoral_server.ray.connection import AgentConnection

@@ -2,8 +2,8 @@ import threading
 
 import pytest
 
-from kcoral_jupyter.wire import packets, rpc
-from kcoral_server.worker.channel import Channel
+from kcoral_jupyter.link import packets, rpc
+from kcoral_jupyter.worker.channel import Channel
 
 
 class SilentSocket(list):

@@ -4,8 +4,8 @@ import platform
 
 import pytest
 
-from kcoral_server.devices import Gpu
-from kcoral_server.worker.gpu_builds import Builds, choose
+from kcoral_jupyter.devices import Gpu
+from kcoral_jupyter.hosts.packages.worker.gpu_builds import Builds, choose
 
 CARDS = {"K80": 37, "P100": 60, "V100": 70, "T4": 75, "H100": 90, "B200": 100, "RTX 5090": 120}
 

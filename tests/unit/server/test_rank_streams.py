@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kcoral_jupyter import interrupts
-from kcoral_server.worker.ranks import messages
-from kcoral_server.worker.ranks.output import MergedStream
+from kcoral_jupyter.ranks import messages
+from kcoral_jupyter.ranks.output import MergedStream
 
 
 @pytest.mark.parametrize(

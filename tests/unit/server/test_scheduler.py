@@ -5,8 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import ConnectError
-from kcoral_server.devices import Gpu
 from kcoral_server.scheduling.scheduler import Scheduler, SlotRequest
 from kcoral_server.scheduling.slots import Slots
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.wire.admin import Resources
+from kcoral_jupyter.link.admin import Resources
 from kcoral_server.slurm.commands import JobState, sbatch_options, state_of
 from kcoral_server.slurm.compute_node import time_to_save
 

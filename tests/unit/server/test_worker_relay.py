@@ -1,6 +1,6 @@
 from unittest.mock import MagicMock
 
-from kcoral_jupyter.wire.packets import Chunk, Start
+from kcoral_jupyter.link.packets import Chunk, Start
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.sessions.gpu_lease import LeaseManager
 from kcoral_server.sessions.outbox import Outbox

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import KCoralError
-from kcoral_server.worker.children import VARIABLE, link
+from kcoral_jupyter.worker.children import VARIABLE, link
 
 _HEADER = b"#!/bin/sh\n# It installs its package, which replaces it.\n"
 

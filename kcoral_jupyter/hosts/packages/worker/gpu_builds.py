@@ -31,7 +31,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from kcoral_server.devices import Gpu
+    from kcoral_jupyter.devices import Gpu
 
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _OPEN = 999
@@ -139,7 +139,7 @@ def gpus_here() -> list[Gpu]:
     """This session's cards, as NVML describes them. It starts no CUDA context."""
     if not os.environ.get("CUDA_VISIBLE_DEVICES"):
         return []
-    from kcoral_server import devices  # NVML's module is slow to import.
+    from kcoral_jupyter import devices  # NVML's module is slow to import.
 
     found = devices.discover()
     # A sandbox or a cgroup may hide the other cards, and then NVML numbers ours anew.

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter.host.indexes import uv_variables
-from kcoral_jupyter.host.private_env import remove_loose_bytecode, run_installer
-from kcoral_server import private_installs
+from kcoral_jupyter.hosts import private_installs
+from kcoral_jupyter.hosts.bootstrap.indexes import uv_variables
+from kcoral_jupyter.hosts.bootstrap.private_env import remove_loose_bytecode, run_installer
 
 
 class Installer:

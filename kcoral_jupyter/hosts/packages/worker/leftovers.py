@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from kcoral_jupyter import atomic
-from kcoral_jupyter.host.private_env import names_in
-from kcoral_jupyter.packages import installed
-from kcoral_jupyter.wire.packages import Catalog
-from kcoral_server.worker.packages.plan import Situation, requirements
+from kcoral_jupyter.hosts.bootstrap.private_env import names_in
+from kcoral_jupyter.hosts.packages import installed
+from kcoral_jupyter.hosts.packages.messages import Catalog
+from kcoral_jupyter.hosts.packages.worker.plan import Situation, requirements
 
 
 def find(catalog: Catalog, situation: Situation) -> list[str]:

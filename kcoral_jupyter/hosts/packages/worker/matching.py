@@ -14,9 +14,9 @@ from collections.abc import Callable
 from importlib import metadata
 
 from kcoral_jupyter import formatting
-from kcoral_jupyter.packages.contents import Contents
-from kcoral_jupyter.packages.installed import fields, version_of
-from kcoral_jupyter.wire.packages import CatalogEntry, Origin
+from kcoral_jupyter.hosts.packages.contents import Contents
+from kcoral_jupyter.hosts.packages.installed import fields, version_of
+from kcoral_jupyter.hosts.packages.messages import CatalogEntry, Origin
 
 _MOST_PATCHED = 0.1
 

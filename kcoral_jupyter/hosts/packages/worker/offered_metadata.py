@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from kcoral_jupyter.host.indexes import normalized
+from kcoral_jupyter.hosts.bootstrap.indexes import normalized
 
 
 def find(offered: dict[str, dict[str, str]], name: str | None) -> Iterator[metadata.Distribution]:

@@ -24,18 +24,18 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from kcoral_jupyter.host.indexes import normalized
-from kcoral_jupyter.host.messages import HostError
-from kcoral_jupyter.host.private_env import IndexUnreachable, names_in
-from kcoral_jupyter.host.room import require_room
-from kcoral_jupyter.packages import installed
-from kcoral_jupyter.packages.catalog import APPLE_ONLY
-from kcoral_jupyter.packages.contents import Contents
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.packages import CatalogEntry, Origin
-from kcoral_server.worker.gpu_builds import Builds
-from kcoral_server.worker.packages import matching
-from kcoral_server.worker.packages.installers import Installer
+from kcoral_jupyter.hosts.bootstrap.indexes import normalized
+from kcoral_jupyter.hosts.bootstrap.messages import HostError
+from kcoral_jupyter.hosts.bootstrap.private_env import IndexUnreachable, names_in
+from kcoral_jupyter.hosts.bootstrap.room import require_room
+from kcoral_jupyter.hosts.packages import installed
+from kcoral_jupyter.hosts.packages.catalog import APPLE_ONLY
+from kcoral_jupyter.hosts.packages.contents import Contents
+from kcoral_jupyter.hosts.packages.messages import CatalogEntry, Origin
+from kcoral_jupyter.hosts.packages.worker import matching
+from kcoral_jupyter.hosts.packages.worker.gpu_builds import Builds
+from kcoral_jupyter.hosts.packages.worker.installers import Installer
+from kcoral_jupyter.link import rpc
 
 _BYTES_FOR_A_GPU = {"torch": 5_000_000_000, "jax": 4_000_000_000, "tensorflow": 5_000_000_000}
 _Need = tuple[str, str]

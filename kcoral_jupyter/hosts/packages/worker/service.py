@@ -14,21 +14,20 @@ from kcoral_jupyter import formatting, ipython_internals
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import access_hook
-from kcoral_jupyter.host.messages import HostError
-from kcoral_jupyter.host.private_env import PrivateEnv, is_private
-from kcoral_jupyter.packages import installed
-from kcoral_jupyter.packages.catalog import APPLE_ONLY
-from kcoral_jupyter.wire import rpc
-from kcoral_jupyter.wire.environment import Environment
-from kcoral_jupyter.wire.packages import Catalog, CatalogEntry, Origin
-from kcoral_server.worker import gpu_builds
-from kcoral_server.worker.channel import Channel
-from kcoral_server.worker.children import link
-from kcoral_server.worker.children.service import Children
-from kcoral_server.worker.packages import commands, leftovers, matching
-from kcoral_server.worker.packages.finder import Offer, OfferFinder, is_the_users
-from kcoral_server.worker.packages.installers import Installer, UsersInstaller
-from kcoral_server.worker.packages.plan import BuildFailed, Plan, Situation
+from kcoral_jupyter.hosts.bootstrap.messages import HostError
+from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv, is_private
+from kcoral_jupyter.hosts.packages import installed
+from kcoral_jupyter.hosts.packages.catalog import APPLE_ONLY
+from kcoral_jupyter.hosts.packages.messages import Catalog, CatalogEntry, Origin
+from kcoral_jupyter.hosts.packages.worker import commands, gpu_builds, leftovers, matching
+from kcoral_jupyter.hosts.packages.worker.installers import Installer, UsersInstaller
+from kcoral_jupyter.hosts.packages.worker.plan import BuildFailed, Plan, Situation
+from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.worker.channel import Channel
+from kcoral_jupyter.worker.children import link
+from kcoral_jupyter.worker.children.finder import Offer, OfferFinder, is_the_users
+from kcoral_jupyter.worker.children.service import Children
 
 
 class WorkerPackages:

@@ -9,7 +9,7 @@ def _start() -> None:
     sys.path[:] = [each for each in sys.path if each != here]
     ours = sys.modules.pop(__name__)
     # Any Python at all may get here, so the names in this function are all old ones.
-    for module in ("kcoral_server.worker.children.start_up", __name__):
+    for module in ("kcoral_jupyter.worker.children.start_up", __name__):
         try:  # noqa: SIM105
             __import__(module)
         except ImportError:

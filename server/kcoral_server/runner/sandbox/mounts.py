@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from kcoral_jupyter.cuda import toolkit
+from kcoral_jupyter import cuda_toolkit
 
 _SYSTEM = (
     "/usr /bin /sbin /lib /lib32 /lib64 /etc /opt /sys /nix/store /run/nvidia /run/opengl-driver"
@@ -97,8 +97,8 @@ def _python() -> Iterator[str]:
 
 def _toolkit(home: Path) -> Iterator[str]:
     """The folders that CUDA's programs need. Of the home, only a toolkit that a variable names."""
-    roots = list(map(Path, toolkit.homes()))
-    for program in filter(None, map(toolkit.find, toolkit.PROGRAMS)):
+    roots = list(map(Path, cuda_toolkit.homes()))
+    for program in filter(None, map(cuda_toolkit.find, cuda_toolkit.PROGRAMS)):
         folder = Path(program).resolve().parent
         if not folder.is_relative_to(home):
             yield str(folder)

@@ -1,0 +1,1 @@
+"""`%kcoral_forward`: the laptop's `listeners`, and the `tunnel` that leads to the worker."""
