@@ -4,10 +4,9 @@ import copy
 from typing import Any
 
 from kcoral_jupyter.background.follower import Failures
-from kcoral_jupyter.background.messages import WriteSet
+from kcoral_jupyter.background.messages import Peek, WriteSet
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, imitation
 from kcoral_jupyter.files.notebook.local_cells import shared_with_background
-from kcoral_jupyter.link import rpc
 from kcoral_jupyter.namespace import results, write_sets
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -112,7 +111,7 @@ class BesideBackground:
                 newer = self._newer_here(names, cell.write_set) if cell else {}
                 may_be_written = table.targets(cell.write_set.objects if cell and newer else ())
                 given = copies.Copy(newer, self._sync.context, shared | may_be_written)
-                answer = session.call(rpc.Peek(expression, list(shared)), given)
+                answer = session.call(Peek(expression, list(shared)), given)
                 data = b"".join(map(bytes, answer.payload.rest()))
         except CannotMove as error:
             raise KCoralError(f"Cannot peek at `{expression}`: {error}") from None

@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from kcoral_jupyter.link.packets import Tagged
+
 INHERITED = "kcoral_inherited"
 """In an `execute_reply`, the key of the number of the background cell whose error that is."""
 BOUND = "kcoral_bound"
@@ -50,3 +52,22 @@ class Failure(Struct, frozen=True):
             "Run it again to go on with the values as they are."
         )
         return self.error | {"traceback": [*self.error["traceback"], why]}
+
+
+class Peek(Tagged, frozen=True):
+    """Asks for a copy of an expression's value. Each way, the payload is one of `copies`.
+
+    The notebook's is a dict of the variables that it has newer. `Peeked` answers.
+    """
+
+    expression: str
+    classes: list[int] = []
+    """The numbers of the classes that the notebook has, which are not copied."""
+    bind: str | None = None
+    """For a notebook with no values: the name that gets the copy, or "" to have it shown."""
+
+
+class Peeked(Tagged, frozen=True):
+    """The answer to `Peek`. `shown` is the content of a `display_data` message."""
+
+    shown: dict[str, Any] | None = None

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kcoral_jupyter import formatting
+from kcoral_jupyter.background.messages import Peek, Peeked
 from kcoral_jupyter.errors import KCoralError
-from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.namespace import write_sets
 from kcoral_jupyter.namespace.shell_sync import ShellSync
@@ -18,7 +18,7 @@ from kcoral_jupyter.values.context import Context
 
 
 def answer(
-    request: rpc.Peek,
+    request: Peek,
     payload: Reader,
     sync: ShellSync,
     in_rank: Callable[[str, dict[str, Any]], Any] | None,
@@ -30,13 +30,13 @@ def answer(
     given = load_given(b"".join(map(bytes, payload.rest())), context, table)
     value = (in_rank or functools.partial(evaluate, sync))(request.expression, given)
     if request.bind is None:
-        return rpc.Peeked(), pickled(value, context, table.targets(request.classes))
+        return Peeked(), pickled(value, context, table.targets(request.classes))
     if request.bind:
         bind(request.bind, copied(value, context))
     elif value is not None:
         data, metadata = sync.shell.displayhook.compute_format_data(value)
-        return (rpc.Peeked({"data": data, "metadata": metadata}),)
-    return (rpc.Peeked(),)
+        return (Peeked({"data": data, "metadata": metadata}),)
+    return (Peeked(),)
 
 
 def evaluate(sync: ShellSync, expression: str, given: dict[str, Any]) -> Any:

@@ -4,6 +4,9 @@ import enum
 
 from msgspec import Struct
 
+from kcoral_jupyter.link.packets import Tagged
+from kcoral_jupyter.link.project import Project
+
 ELSEWHERE = ".."
 """In place of a path: somewhere that does not sync, such as outside the project."""
 
@@ -117,3 +120,71 @@ class Need(Struct, frozen=True, omit_defaults=True):
     """From a forked process to its worker: each sign that it gives, its path, and any new place."""
     git: bool | None = None
     """Likewise: that it may use git, and whether that is sure."""
+
+
+class ProjectView(Struct, frozen=True):
+    """The project as a joining notebook has it, which may be a copy elsewhere of the session's."""
+
+    project: Project
+    cwd: str = ""
+    import_paths: list[str] = []
+    aliases: dict[str, str] = {}
+    """Folders that the worker has already, and its paths for them."""
+    metadata: dict[str, str] = {}
+    """The `.dist-info` files of the packages that were installed from the project."""
+    ignores_case: bool = False
+    """Whether the notebook's disk takes `Data` for `data`. Then Unicode form is ignored too."""
+
+
+class LaptopFiles(Tagged, frozen=True):
+    """The notebook's half of file sync, which carries files. `CopyFiles` is the other half.
+
+    Either may be the request, and the other answers it.
+    """
+
+    wanted: list[str] = []
+    """The paths whose content the worker's next message is to carry."""
+    confirmed: list[tuple[FileEntry, FileEntry]] = []
+    """For each path that the sides now agree on, the version agreed before, and the new one."""
+    absent: dict[str, bool] = {}
+    """The paths that have come to be, or ceased to be, ones that the worker must ask for."""
+    is_complete: bool = False
+    """Whether no other path is absent."""
+    names: dict[str, int] = {}
+    """Files whose content stays at home, each with the time that a listing is to show."""
+    folder_times: dict[str, int] = {}
+    to_track: list[str] = []
+    """Paths that the user asks for by hand, which may be in folders that are not watched."""
+    force: bool = False
+    """Whether a folder that is in the way may go, with all that is in it."""
+    everything: bool = False
+    """Whether the worker's next report is to be complete."""
+    project: ProjectView | None = None
+    """As in `Join`, when a package has been installed from the project or removed."""
+
+
+class CopyFiles(Tagged, frozen=True):
+    """The worker's half of file sync. It carries the files that were `wanted`."""
+
+    report: Report
+    need: Need | None = None
+    is_before_cell: bool = False
+    """Whether a cell is about to begin, so that the copy must be brought up to date."""
+
+
+class GetSkeletons(Tagged, frozen=True):
+    """Asks for the skeleton of each of the project's repositories. Answered by `Skeletons`."""
+
+    version: str
+    """That of the last answer which the worker has had."""
+    named: list[str]
+    """The files that the cell names, and so may change before it asks git for a diff."""
+    names_git: bool
+    """Whether the cell is known to use git, and has not merely started a program."""
+
+
+class Skeletons(Tagged, frozen=True):
+    """By each repository's folder, its skeleton's files. None is for one that has not changed."""
+
+    version: str
+    files: dict[str, dict[str, bytes | None]]

@@ -44,14 +44,14 @@ Then: TypeAlias = Literal["more", "end", "abort"]
 GpuUse: TypeAlias = Literal["shared", "exclusive", "none"]
 
 
-class _Body(Struct, frozen=True, omit_defaults=True, tag=True):
-    pass
+class Tagged(Struct, frozen=True, omit_defaults=True, tag=True):
+    """A packet or an RPC. It is encoded with its class's name, by which a union is decoded."""
 
 
 # About one connection. These are not numbered, and never sent again.
 
 
-class Hello(_Body, frozen=True):
+class Hello(Tagged, frozen=True):
     """The first packet on every connection. `client` is random, and the same on a reconnect."""
 
     client: Word
@@ -83,7 +83,7 @@ class Hello(_Body, frozen=True):
         return Resources(*(getattr(self, name) for name in Resources.__struct_fields__))
 
 
-class Welcome(_Body, frozen=True):
+class Welcome(Tagged, frozen=True):
     """The server's answer to a `Hello` that it accepts."""
 
     session: str = ""
@@ -94,14 +94,14 @@ class Welcome(_Body, frozen=True):
     """The answer to an admin request, for which there is no session."""
 
 
-class Refused(_Body, frozen=True):
+class Refused(Tagged, frozen=True):
     """The server's answer to a `Hello` that it does not accept."""
 
     reason: str
     token_at_fault: bool = False
 
 
-class Ping(_Body, frozen=True):
+class Ping(Tagged, frozen=True):
     """A heartbeat, which the server echoes. `stamp` is the client's clock, or 0 for a bare ack."""
 
     stamp: float = 0
@@ -110,13 +110,13 @@ class Ping(_Body, frozen=True):
 # Between client and worker. The server passes these on.
 
 
-class Jupyter(_Body, frozen=True):
+class Jupyter(Tagged, frozen=True):
     """A Jupyter message. The payload is header, parent, metadata, content, and any buffers."""
 
     channel: JupyterChannel
 
 
-class Chunk(_Body, frozen=True):
+class Chunk(Tagged, frozen=True):
     """Part of a stream (see `streams`). Its content is the payload frames, of 1 MiB at most."""
 
     stream: int
@@ -129,7 +129,7 @@ class Chunk(_Body, frozen=True):
     """The place and sizes of the frames, if they are in shared memory instead."""
 
 
-class Credit(_Body, frozen=True):
+class Credit(Tagged, frozen=True):
     """The reader has taken a stream's oldest chunk, of `count` bytes."""
 
     stream: int
@@ -138,14 +138,14 @@ class Credit(_Body, frozen=True):
     """How long the reader waited for a plain chunk, in seconds a byte."""
 
 
-class CachedSegments(_Body, frozen=True):
+class CachedSegments(Tagged, frozen=True):
     """For each segment in an RPC's plan, whether the reader's cache has it."""
 
     stream: int
     segments: list[bool]
 
 
-class Cancel(_Body, frozen=True):
+class Cancel(Tagged, frozen=True):
     """Asks the other end of a stream to give up."""
 
     stream: int
@@ -157,17 +157,17 @@ StreamPacket: TypeAlias = Chunk | Credit | CachedSegments | Cancel
 # From client to server.
 
 
-class Interrupt(_Body, frozen=True):
+class Interrupt(Tagged, frozen=True):
     """Send SIGINT to the worker."""
 
 
-class Kill(_Body, frozen=True):
+class Kill(Tagged, frozen=True):
     """End the worker. `Died` answers, unless the worker had died already."""
 
     reason: Word
 
 
-class Start(_Body, frozen=True):
+class Start(Tagged, frozen=True):
     """Ask for a worker after `Died`. Until then, whatever was meant for the old one is dropped.
 
     From server to worker, it says that the client has changed. The worker echoes it, to mark where
@@ -175,51 +175,51 @@ class Start(_Body, frozen=True):
     """
 
 
-class ShareMemory(_Body, frozen=True):
+class ShareMemory(Tagged, frozen=True):
     """The client has opened `Ready.rings`, and takes over the server's end of them."""
 
 
-class Close(_Body, frozen=True):
+class Close(Tagged, frozen=True):
     """End the connection. To "leave" ends the session too, unless it was requested ahead."""
 
     how: CloseMode = "leave"
 
 
-class Extend(_Body, frozen=True):
+class Extend(Tagged, frozen=True):
     """Have the session end this long from now."""
 
     seconds: Seconds
 
 
-class SetPriority(_Body, frozen=True):
+class SetPriority(Tagged, frozen=True):
     """Change the priority with which the session queues, now and whenever it is rejoined."""
 
     priority: Priority
 
 
-class GetUsage(_Body, frozen=True):
+class GetUsage(Tagged, frozen=True):
     """Ask what the session uses of its machine. `Usage` answers."""
 
 
-class KeepBackups(_Body, frozen=True):
+class KeepBackups(Tagged, frozen=True):
     """Have the server keep the backup that the worker has just written. `Saved` answers."""
 
 
 # Between server and worker.
 
 
-class ClientAway(_Body, frozen=True):
+class ClientAway(Tagged, frozen=True):
     """The client is long gone, so the worker is to end its waits for it."""
 
 
-class Save(_Body, frozen=True):
+class Save(Tagged, frozen=True):
     """Has the worker write a backup, or its final save. `Saved` answers."""
 
     is_final: bool
     is_backup_current: bool
 
 
-class Saved(_Body, frozen=True):
+class Saved(Tagged, frozen=True):
     """How a save went. It also answers a client's `KeepBackups`."""
 
     size: int = 0
@@ -229,20 +229,20 @@ class Saved(_Body, frozen=True):
     """For a session's last one: whether the copy may have results that no report has told of."""
 
 
-class Assign(_Body, frozen=True):
+class Assign(Tagged, frozen=True):
     """A worker's first packet, when a session takes it. `gpus` is for `CUDA_VISIBLE_DEVICES`."""
 
     gpus: str
     is_proxy_kernel: bool
 
 
-class WantLease(_Body, frozen=True):
+class WantLease(Tagged, frozen=True):
     """The worker changes its lease on the GPU in the midst of a cell."""
 
     use: GpuUse
 
 
-class Lease(_Body, frozen=True):
+class Lease(Tagged, frozen=True):
     """Whether the worker may use the GPU, or must wait. `gpus` is as in `Assign`."""
 
     granted: bool
@@ -252,19 +252,19 @@ class Lease(_Body, frozen=True):
 # From server to client.
 
 
-class Waiting(_Body, frozen=True):
+class Waiting(Tagged, frozen=True):
     """Why the session or its cell is waiting. With no reason, the wait is over."""
 
     reason: str = ""
 
 
-class Warn(_Body, frozen=True):
+class Warn(Tagged, frozen=True):
     """A warning for the user."""
 
     text: str
 
 
-class Ready(_Body, frozen=True):
+class Ready(Tagged, frozen=True):
     """The worker can take cells."""
 
     environment: Environment
@@ -279,7 +279,7 @@ class Ready(_Body, frozen=True):
     """Where it has each of the project's folders."""
 
 
-class Died(_Body, frozen=True):
+class Died(Tagged, frozen=True):
     """The worker has exited. `stack` is faulthandler's dump, if it crashed."""
 
     reason: str
@@ -288,7 +288,7 @@ class Died(_Body, frozen=True):
     """The age in seconds of the session's last save, if it has one."""
 
 
-class Ended(_Body, frozen=True):
+class Ended(Tagged, frozen=True):
     """The session is over. If it was `saved`, it can be rejoined."""
 
     reason: str
@@ -303,7 +303,7 @@ class Ended(_Body, frozen=True):
     """As in `Saved`."""
 
 
-class MissedOutput(_Body, frozen=True):
+class MissedOutput(Tagged, frozen=True):
     """Output for an earlier client of this session. The payload is as for `Jupyter`."""
 
 
@@ -316,7 +316,7 @@ class Gauge(Struct, frozen=True):
     utilisation: int | None
 
 
-class Usage(_Body, frozen=True):
+class Usage(Tagged, frozen=True):
     """What a session uses of its machine."""
 
     gauges: list[Gauge]

@@ -20,6 +20,7 @@ from kcoral_jupyter.notebook import connect_magic, lifecycle
 from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.target import Destination
 from kcoral_jupyter.notebook.variable_sync import VariableSync
+from kcoral_jupyter.saves.messages import BackUp, SaveReport
 from kcoral_jupyter.syntax import magics
 from kcoral_jupyter.syntax.options import index_options
 
@@ -110,8 +111,8 @@ def _save(session: Session, args: Namespace) -> None:
         if changes := session.variables.before_save():
             session.hand_over(*changes)
         try:
-            report = session.call(rpc.Save()).message
-            assert isinstance(report, rpc.SaveReport)
+            report = session.call(BackUp()).message
+            assert isinstance(report, SaveReport)
             session.client.keep_backups()
         except CannotMove as error:
             raise KCoralError(f"The session was not saved, and goes on. {error}") from None

@@ -12,11 +12,12 @@ from kcoral_jupyter.errors import WorkerDied
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.hosts.launchers import homes
 from kcoral_jupyter.hosts.launchers import url as urls
-from kcoral_jupyter.link import admin, packets, rpc
+from kcoral_jupyter.link import admin, packets
 from kcoral_jupyter.link.packets import Hello
 from kcoral_jupyter.notebook import lifecycle
 from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.target import Target
+from kcoral_jupyter.saves.messages import Recover
 from kcoral_jupyter.syntax.options import resources
 
 
@@ -139,6 +140,6 @@ def _change_terms(session: Session, asked: Hello) -> None:
 
 def _recover(session: Session, just_joined: bool) -> None:
     """Add the values that earlier workers have saved, and this one lacks."""
-    with session.turn(), session.variables.recovering(rpc.Recover(just_joined)) as prepared:
+    with session.turn(), session.variables.recovering(Recover(just_joined)) as prepared:
         request, payloads = prepared
         session.hand_over(*payloads, message=request)

@@ -17,12 +17,13 @@ from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.hosts.launchers import homes, schemes
 from kcoral_jupyter.hosts.packages.sync import start_package_scan
-from kcoral_jupyter.link import admin, rpc
+from kcoral_jupyter.link import admin
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.packets import CloseMode, Hello
 from kcoral_jupyter.notebook import losses
 from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.target import Target
+from kcoral_jupyter.saves.messages import DropRestored
 
 # Having a session
 
@@ -255,7 +256,7 @@ def _drop_restored_save(session: Session) -> None:
     client = session.client
     if client.resume.begun_cell is not None and client.is_alive and not client.is_quiet:
         with contextlib.suppress(KCoralError), session.waiting():
-            session.exchange(rpc.DropRestored())
+            session.exchange(DropRestored())
 
 
 def _with_files(lost: str, session: Session) -> str:

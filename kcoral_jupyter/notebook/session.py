@@ -31,8 +31,10 @@ from kcoral_jupyter.client.states import (
 from kcoral_jupyter.client.worker_client import Answer, WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
+from kcoral_jupyter.files.messages import ProjectView
 from kcoral_jupyter.files.notebook.project_link import ProjectLink
 from kcoral_jupyter.files.notebook.sync import FileSync
+from kcoral_jupyter.hosts.packages.messages import GetPackage, InstallProgress
 from kcoral_jupyter.hosts.packages.sync import PackageSync, files_for_worker
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.environment import Environment
@@ -265,10 +267,10 @@ class Session:
                 case rpc.Detach():
                     answer(rpc.Done())
                     self._detached = message
-                case rpc.InstallProgress(line):
+                case InstallProgress(line):
                     self.packages.show_progress(line)
                     answer(rpc.Done())
-                case rpc.GetPackage():
+                case GetPackage():
                     answer(files_for_worker(message))
                 case _ if self.files:
                     self.files.serve(message, payload, answer)
@@ -385,7 +387,7 @@ class Session:
             files is None,
             variables.has_variables,
             files.top_names() if files else [],
-            project=files.link.view() if files else rpc.ProjectView(project.for_server()),
+            project=files.link.view() if files else ProjectView(project.for_server()),
             catalog=self.packages.new_catalog(),
         )
         join, payloads = variables.complete_join(join, files.link.worker_paths if files else {})

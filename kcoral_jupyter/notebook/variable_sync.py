@@ -8,6 +8,7 @@ from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.transfer import Payload, Received
+from kcoral_jupyter.saves.messages import Recover
 
 
 def lost_sentence(has_save: bool) -> str:
@@ -82,6 +83,6 @@ class VariableSync:
         """Note that the session has a backup of this worker's values."""
 
     @contextlib.contextmanager
-    def recovering(self, request: rpc.Recover) -> Iterator[tuple[rpc.Recover, list[Payload]]]:
+    def recovering(self, request: Recover) -> Iterator[tuple[Recover, list[Payload]]]:
         """Around a recovery from backups. Yields the complete request, and its payloads."""
         yield request, []

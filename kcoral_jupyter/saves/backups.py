@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.transfer import Payload
 from kcoral_jupyter.namespace import checkpoint
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import Key, SyncStatus, Table
+from kcoral_jupyter.saves.messages import Recover
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import ObjectPickler
 
@@ -95,9 +95,7 @@ class Backups:
         self._newer = set()
 
     @contextlib.contextmanager
-    def recovering(
-        self, session: str, request: rpc.Recover
-    ) -> Iterator[tuple[rpc.Recover, list[Payload]]]:
+    def recovering(self, session: str, request: Recover) -> Iterator[tuple[Recover, list[Payload]]]:
         """Around a recovery. Yields the complete request, and the delta that goes with it."""
         sync = self._sync
         is_guest = request.just_joined and session not in self._lost_workers

@@ -14,6 +14,7 @@ from kcoral_jupyter.link.chunks import CHUNK
 from kcoral_jupyter.link.transfer import Payload, Received
 from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.variable_sync import VariableSync, lost_sentence
+from kcoral_jupyter.saves.messages import GetCheckpoint
 
 
 class CarryOver(VariableSync, Payload):
@@ -34,7 +35,7 @@ class CarryOver(VariableSync, Payload):
         file = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             with session.turn():
-                file.writelines(session.call(rpc.GetCheckpoint()).payload.rest())
+                file.writelines(session.call(GetCheckpoint()).payload.rest())
         except OSError as error:
             raise CannotMove(
                 f"The worker's variables cannot be kept here: {error.strerror}."

@@ -6,11 +6,11 @@ from typing import Any
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.link.chunks import Reader
-from kcoral_jupyter.link.rpc import Recover
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.saves import checkpoint, save_files
 from kcoral_jupyter.saves.checkpoint import Header, Restored
+from kcoral_jupyter.saves.messages import Recover
 from kcoral_jupyter.saves.worker import Saves
 from kcoral_jupyter.worker.set_up import SetUpCells
 

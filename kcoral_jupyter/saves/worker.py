@@ -19,6 +19,7 @@ from kcoral_jupyter.namespace.delta.writer import NO_ROOM
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.saves import checkpoint, save_files
 from kcoral_jupyter.saves.checkpoint import Header, Restored
+from kcoral_jupyter.saves.messages import SaveReport
 
 
 class _NotWritten(KCoralError):
@@ -65,7 +66,7 @@ class Saves:
 
     # Writing
 
-    def back_up(self) -> rpc.SaveReport:
+    def back_up(self) -> SaveReport:
         """Write a backup. If that fails, the earlier ones are as they were."""
         path = save_files.new_backup(self._folder)
         written = self._write(path)
@@ -75,7 +76,7 @@ class Saves:
         save_files.remove_surplus(self._folder)
         header = written.header
         outdated = checkpoint.outdated_warning(header.outdated)
-        return rpc.SaveReport(written.size, header.warnings + header.unsaved_warnings() + outdated)
+        return SaveReport(written.size, header.warnings + header.unsaved_warnings() + outdated)
 
     def save_final(self, is_backup_current: bool) -> Saved:
         """Write the final save. With too little room, it has the smallest values."""

@@ -12,11 +12,12 @@ import msgspec
 from msgspec.structs import replace
 
 from kcoral_jupyter.background import peek
+from kcoral_jupyter.background.messages import Peek
 from kcoral_jupyter.background.worker import Background
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import KCoralError, ProtocolError, UsageError, describe
 from kcoral_jupyter.files import access_hook, path_literals
-from kcoral_jupyter.files.messages import Need
+from kcoral_jupyter.files.messages import LaptopFiles, Need
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.worker import thread as file_thread
 from kcoral_jupyter.files.worker.project_files import (
@@ -25,6 +26,7 @@ from kcoral_jupyter.files.worker.project_files import (
     explain_error,
     open_copy,
 )
+from kcoral_jupyter.hosts.packages.messages import Install, InstallProgress
 from kcoral_jupyter.hosts.packages.worker.service import WorkerPackages
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.blocking import BlockingStream
@@ -39,6 +41,7 @@ from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.shell_sync import ShellSync
 from kcoral_jupyter.ranks.parent import Ranks
 from kcoral_jupyter.saves import checkpoint, save_files
+from kcoral_jupyter.saves.messages import BackUp, DropRestored, GetCheckpoint, Recover, SaveReport
 from kcoral_jupyter.saves.recovery import Recovery
 from kcoral_jupyter.saves.worker import Saves
 from kcoral_jupyter.syntax import registry
@@ -232,7 +235,7 @@ class NotebookService:
 
     def _answer_between_cells(self, received: Received) -> None:
         # A value that is freed, or peeked at, may write a file.
-        may_write = isinstance(received.message, rpc.Sync | rpc.Peek | rpc.Recover)
+        may_write = isinstance(received.message, rpc.Sync | Peek | Recover)
         with self.running() if may_write else contextlib.nullcontext():
             self._answer(received)
 
@@ -258,31 +261,31 @@ class NotebookService:
                 if self._deleted:
                     self.drop_hidden_references(cells.CellUsage(), keep_traceback=False)
                 self.hand_over(0 if empty else BUDGET)  # A value may be what cut the last one off.
-            case rpc.GetCheckpoint():
+            case GetCheckpoint():
                 with checkpoint.taken(self.sync, checkpoint.Header(), {}) as values:
-                    reply(rpc.GetCheckpoint(), values)
-            case rpc.Save():
+                    reply(GetCheckpoint(), values)
+            case BackUp():
                 reply(self._back_up())
-            case rpc.DropRestored() if self._saves:
+            case DropRestored() if self._saves:
                 self._saves.drop_restored()
                 reply(rpc.Done())
-            case rpc.Recover():
+            case Recover():
                 self._recover(message, payload)
-            case rpc.Install():
+            case Install():
                 reply(self.packages.install(message, self._report_installing))
-            case rpc.Peek():
+            case Peek():
                 in_rank = self.ranks.evaluate if self.ranks.are_running else None
                 reply(*peek.answer(message, payload, self.sync, in_rank, self.background.bind))
             case rpc.ListVariables():
                 reply(rpc.VariableList(self.sync.variables()))
-            case rpc.LaptopFiles() if self.files:
+            case LaptopFiles() if self.files:
                 with access_hook.suspended():
                     self.files.sync.serve(message, payload)
             case _:
                 raise ProtocolError(f"A worker cannot answer {type(message).__name__} here.")
 
     def _report_installing(self, line: str) -> None:
-        self.channel.ask(rpc.InstallProgress(line))
+        self.channel.ask(InstallProgress(line))
 
     def _join(self, join: rpc.Join, payload: Reader) -> None:
         """Begin with a notebook: resume with it, restore what was saved, or start afresh."""
@@ -359,7 +362,7 @@ class NotebookService:
         except Exception as error:
             return Saved(failure=describe(error).encode(errors="replace").decode())
 
-    def _back_up(self) -> rpc.SaveReport:
+    def _back_up(self) -> SaveReport:
         if not self._saves:
             raise KCoralError("The embedded server keeps no sessions: it ends with the kernel.")
         with self.running():
@@ -385,7 +388,7 @@ class NotebookService:
         self.recovery.has_settings = True
         return found
 
-    def _recover(self, request: rpc.Recover, payload: Reader) -> None:
+    def _recover(self, request: Recover, payload: Reader) -> None:
         if self.with_values:
             self.receive(payload)
         objects = kept_objects(self._shell.user_ns)

@@ -6,11 +6,11 @@ from kcoral_jupyter import home
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import project
 from kcoral_jupyter.files.folder import Folder, Stamp, escaped
+from kcoral_jupyter.files.messages import ProjectView
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.hosts.packages import editable, installed
 from kcoral_jupyter.link.packets import Ready
 from kcoral_jupyter.link.project import Project
-from kcoral_jupyter.link.rpc import ProjectView
 
 _WORTH_REMEMBERING = 64 << 10
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kcoral_jupyter.files.folder import Stamp, escaped, unescaped
 from kcoral_jupyter.files.git_skeleton import Files, Skeleton
+from kcoral_jupyter.files.messages import GetSkeletons, Skeletons
 from kcoral_jupyter.files.paths import join, parent
 from kcoral_jupyter.files.privacy import Privacy, Reason
 from kcoral_jupyter.files.project import repository_of
 from kcoral_jupyter.files.sync_state import SyncState
-from kcoral_jupyter.link import rpc
 
 _LARGEST = 64 << 20
 _LARGEST_UNASKED = 256 << 10
@@ -28,7 +28,7 @@ class Repositories:
         self._sent: dict[str, Files] = {}
         self._version = ""
 
-    def answer(self, request: rpc.GetSkeletons) -> rpc.Skeletons:
+    def answer(self, request: GetSkeletons) -> Skeletons:
         state = self._state
         state.look_again()
         nested = (parent(path) for path in state.index.stamps if path.endswith("/.git"))
@@ -50,7 +50,7 @@ class Repositories:
                 self._sent[path] = files
                 old = known.get(path, {})
                 changes[path] = {p: None if old.get(p) == new else new for p, new in files.items()}
-        return rpc.Skeletons(self._version, changes)
+        return Skeletons(self._version, changes)
 
     def _stays(self, folder: str, name: str) -> bool:
         """Whether a tracked file is private. Git may have versions of one that has been deleted."""

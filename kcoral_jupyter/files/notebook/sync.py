@@ -17,7 +17,15 @@ from kcoral_jupyter.files.decide import DAMAGE
 from kcoral_jupyter.files.downloads import Downloads
 from kcoral_jupyter.files.git import Git, ignored_in
 from kcoral_jupyter.files.laptop_writer import Demand, LaptopWriter
-from kcoral_jupyter.files.messages import FileEntry, Report, Writing, nothing
+from kcoral_jupyter.files.messages import (
+    CopyFiles,
+    FileEntry,
+    GetSkeletons,
+    LaptopFiles,
+    Report,
+    Writing,
+    nothing,
+)
 from kcoral_jupyter.files.notebook.hints import explain_own_module
 from kcoral_jupyter.files.notebook.notices import FileNotices
 from kcoral_jupyter.files.notebook.project_link import ProjectLink
@@ -30,6 +38,7 @@ from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
 from kcoral_jupyter.files.trash import Trash
 from kcoral_jupyter.files.uploads import Uploads
+from kcoral_jupyter.hosts.packages.messages import ExplainModule
 from kcoral_jupyter.hosts.packages.sync import explain_missing
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.chunks import CHUNK, Reader
@@ -178,14 +187,14 @@ class FileSync:
     def serve(self, message: rpc.Rpc, payload: Reader, answer: Callable[..., None]) -> None:
         """Answer a request that the worker makes while a cell runs."""
         with self.working():
-            if isinstance(message, rpc.ExplainModule):
+            if isinstance(message, ExplainModule):
                 hint = explain_own_module(self.state, message.name) or explain_missing(message.name)
                 answer(rpc.Done(warnings=[hint]))
                 return
-            if isinstance(message, rpc.GetSkeletons):
+            if isinstance(message, GetSkeletons):
                 answer(self._repositories.answer(message))
                 return
-            assert isinstance(message, rpc.CopyFiles)
+            assert isinstance(message, CopyFiles)
             requested = self._requested
             self._requested = set()
             self._receive(message.report, payload, requested, Demand.NOBODY)
@@ -303,7 +312,7 @@ class FileSync:
         everything = self._missed_report
         self._missed_report = True  # Unless the answer is read to its end.
         answer, payload, _ = self._send(plan, self._call, everything=everything, **fields)
-        assert isinstance(answer, rpc.CopyFiles)
+        assert isinstance(answer, CopyFiles)
         failures = self._receive(answer.report, payload, set(fields.get("wanted", ())), demand)
         self._missed_report = False
         return answer.report, failures
@@ -323,7 +332,7 @@ class FileSync:
         absent |= {entry.path: state.stays_absent(entry) for entry in payload.entries}
         folders = {each.path if each.folder else parent(each.path) for each in plan.entries}
         folders.update(map(parent, plan.names))
-        message = rpc.LaptopFiles(
+        message = LaptopFiles(
             confirmed=list(state.unconfirmed.values()),
             absent=absent,
             is_complete=changes is None,

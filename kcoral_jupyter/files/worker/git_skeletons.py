@@ -23,11 +23,11 @@ from pathlib import Path
 from kcoral_jupyter import atomic, home
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.folder import unescaped
+from kcoral_jupyter.files.messages import GetSkeletons, Skeletons
 from kcoral_jupyter.files.paths import join
 from kcoral_jupyter.files.worker.project_copy import ProjectCopy
 from kcoral_jupyter.files.worker.signs import Sign
 from kcoral_jupyter.files.worker.sync import WorkerFileSync
-from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.project import SKELETON, skeleton_place
 from kcoral_jupyter.worker.channel import Channel
 
@@ -96,8 +96,8 @@ class GitSkeletons:
             if self._asked_with == (copy.record.serial, named, may_diff):
                 return
             self._files.exchange()
-            answer = self._channel.ask(rpc.GetSkeletons(self._version, named, may_diff)).message
-            assert isinstance(answer, rpc.Skeletons)
+            answer = self._channel.ask(GetSkeletons(self._version, named, may_diff)).message
+            assert isinstance(answer, Skeletons)
             self._skeletons = {
                 path: {p: self._skeletons[path][p] if c is None else c for p, c in files.items()}
                 for path, files in answer.files.items()

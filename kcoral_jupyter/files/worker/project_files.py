@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.files import access_hook, project
 from kcoral_jupyter.files.folder import Folder
-from kcoral_jupyter.files.messages import Report
+from kcoral_jupyter.files.messages import ProjectView, Report
 from kcoral_jupyter.files.paths import join
 from kcoral_jupyter.files.worker import project_packages
 from kcoral_jupyter.files.worker.project_copy import ProjectCopy
 from kcoral_jupyter.files.worker.requests import FileRequests
 from kcoral_jupyter.files.worker.sync import WorkerFileSync
 from kcoral_jupyter.hosts.bootstrap.private_env import is_private
+from kcoral_jupyter.hosts.packages.messages import ExplainModule
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.path_map import PathMap
@@ -43,7 +44,7 @@ class ProjectFiles:
     """All that syncs files with one notebook. There is none where the worker runs in its folder."""
 
     def __init__(
-        self, copy: ProjectCopy, view: rpc.ProjectView, channel: Channel, children: Children
+        self, copy: ProjectCopy, view: ProjectView, channel: Channel, children: Children
     ) -> None:
         copy.notebook = view.project.key
         self.copy = copy
@@ -167,7 +168,7 @@ def _ask_about(module: str, files: ProjectFiles | None, channel: Channel) -> str
     """What the notebook says of a module, if it is the user's own."""
     with contextlib.suppress(KCoralError, KeyboardInterrupt), channel.calling() as can_ask:
         if can_ask and files:
-            answer = channel.ask(rpc.ExplainModule(module)).message
+            answer = channel.ask(ExplainModule(module)).message
             return "".join(answer.warnings) if isinstance(answer, rpc.Done) else ""
     return ""
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import KCoralError
+from kcoral_jupyter.files.messages import ProjectView
 from kcoral_jupyter.files.worker.project_copy import ProjectCopy
 from kcoral_jupyter.link.project import short_hash
-from kcoral_jupyter.link.rpc import ProjectView
 
 
 def provide(view: ProjectView, copy: ProjectCopy) -> None:

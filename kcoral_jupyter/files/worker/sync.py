@@ -7,7 +7,16 @@ from msgspec.structs import replace
 
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.decide import is_same
-from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, Need, Origin, Report
+from kcoral_jupyter.files.messages import (
+    ELSEWHERE,
+    CopyFiles,
+    FileEntry,
+    LaptopFiles,
+    Need,
+    Origin,
+    ProjectView,
+    Report,
+)
 from kcoral_jupyter.files.paths import parent
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.payload import FilePayload
@@ -15,7 +24,6 @@ from kcoral_jupyter.files.worker import project_packages
 from kcoral_jupyter.files.worker.copy_writer import CopyWriter
 from kcoral_jupyter.files.worker.project_copy import ProjectCopy
 from kcoral_jupyter.files.worker.record import COPY, Row
-from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.link.streams import Priority
 from kcoral_jupyter.worker.channel import Channel
@@ -26,7 +34,7 @@ _MOST_ROUNDS = 5
 class WorkerFileSync:
     """The exchanges with one notebook about the copy. The notebook decides, and this obeys."""
 
-    def __init__(self, copy: ProjectCopy, view: rpc.ProjectView, channel: Channel) -> None:
+    def __init__(self, copy: ProjectCopy, view: ProjectView, channel: Channel) -> None:
         self.absent = PathSet()
         """What a cell must ask the notebook for, each with all that is below it."""
         self.must_report_all = True
@@ -74,7 +82,7 @@ class WorkerFileSync:
             origins = {copy.held(path).origin for path in copy.unreported}
             return self.must_report_all or bool(copy.agreed_elsewhere or origins - {Origin.CELL})
 
-    def serve(self, message: rpc.LaptopFiles, payload: Reader) -> None:
+    def serve(self, message: LaptopFiles, payload: Reader) -> None:
         """Answer the notebook's call."""
         with self._reporting_all_on_failure():
             self._take(message, payload)
@@ -82,7 +90,7 @@ class WorkerFileSync:
                 self._copy.track(message.to_track)
             only = message.wanted if message.wanted and not self.must_report_all else None
             report, files = self._outgoing(message.wanted, only)
-            self._channel.reply(rpc.CopyFiles(report), files)
+            self._channel.reply(CopyFiles(report), files)
 
     def exchange(
         self,
@@ -97,10 +105,10 @@ class WorkerFileSync:
                 report, files = self._outgoing(wanted, only=wanted)
                 if not (need or wanted or report.has_news):
                     return {}
-                message = rpc.CopyFiles(report, need, is_before_cell)
+                message = CopyFiles(report, need, is_before_cell)
                 with self._channel.asking(message, files, priority=priority) as received:
                     answer = received.message
-                    assert isinstance(answer, rpc.LaptopFiles)
+                    assert isinstance(answer, LaptopFiles)
                     writer = self._take(answer, received.payload)
             wanted = answer.wanted
             if not (wanted or writer.refused):
@@ -140,7 +148,7 @@ class WorkerFileSync:
             entries = [each for each in map(self._as_reported, wanted) if each.link != ELSEWHERE]
             return report, FilePayload(copy.folder, entries, unreadable={})
 
-    def _take(self, message: rpc.LaptopFiles, payload: Reader) -> CopyWriter:
+    def _take(self, message: LaptopFiles, payload: Reader) -> CopyWriter:
         copy = self._copy
         self._confirm(message.confirmed)
         if message.project:

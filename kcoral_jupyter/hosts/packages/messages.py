@@ -4,6 +4,9 @@ import enum
 
 from msgspec import Struct
 
+from kcoral_jupyter.link.environment import Environment
+from kcoral_jupyter.link.packets import Tagged
+
 
 class Package(Struct, frozen=True, array_like=True):
     """An installed package. `version` includes any label of the build, such as `+cpu`."""
@@ -62,3 +65,48 @@ class Catalog(Struct, frozen=True):
     index_options: list[tuple[str, str]] = []
     environment: str = ""
     """A hash of the folders that hold the packages. uv's temporary environments each have one."""
+
+
+class Install(Tagged, frozen=True):
+    """Match some of a catalog's packages, or none. Answered by `PackageList`."""
+
+    catalog: Catalog
+    names: list[str]
+
+
+class PackageList(Tagged, frozen=True):
+    """The worker's packages by version, and the modules that its cells did not find."""
+
+    versions: dict[str, str]
+    imported: list[str]
+    not_found: list[str]
+    environment: Environment
+    changed: list[str]
+    """The packages that the `Install` has added or replaced."""
+
+
+class GetPackage(Tagged, frozen=True):
+    """Asks the notebook about the files of one of its packages. Answered by `PackageFiles`."""
+
+    name: str
+    as_wheel: bool
+
+
+class PackageFiles(Tagged, frozen=True):
+    """A package as a wheel, or else the hashes of its Python files."""
+
+    wheel_name: str = ""
+    wheel: bytes = b""
+    source_hashes: dict[str, str] = {}
+
+
+class InstallProgress(Tagged, frozen=True):
+    """A line of the installer's output, during an `Install`. Answered by `Done`."""
+
+    line: str
+
+
+class ExplainModule(Tagged, frozen=True):
+    """A module was not found on the worker. `Done` answers, with a warning if it is the user's."""
+
+    name: str

@@ -13,7 +13,14 @@ from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError
 from kcoral_jupyter.files import access_hook, private_names
 from kcoral_jupyter.hosts.bootstrap.indexes import normalized
 from kcoral_jupyter.hosts.packages import catalog, contents, installed
-from kcoral_jupyter.hosts.packages.messages import Catalog, CatalogEntry
+from kcoral_jupyter.hosts.packages.messages import (
+    Catalog,
+    CatalogEntry,
+    GetPackage,
+    Install,
+    PackageFiles,
+    PackageList,
+)
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.project import short_hash
@@ -111,15 +118,15 @@ class PackageSync:
         with access_hook.suspended():
             return catalog.describe(self._project)
 
-    def _install(self, names: list[str], index_options: IndexOptions) -> rpc.PackageList:
+    def _install(self, names: list[str], index_options: IndexOptions) -> PackageList:
         offered = Catalog(self._describe() if names else [], self._index_options + index_options)
         try:
-            answer = self._call(rpc.Install(offered, names))
+            answer = self._call(Install(offered, names))
         except CannotMove as error:
             raise KCoralError(str(error)) from None
         finally:
             self._progress.finish()
-        assert isinstance(answer.message, rpc.PackageList)
+        assert isinstance(answer.message, PackageList)
         return answer.message
 
 
@@ -130,19 +137,19 @@ def start_package_scan() -> None:
     threading.Thread(target=scan, name="kcoral packages", daemon=True).start()
 
 
-def files_for_worker(request: rpc.GetPackage) -> rpc.PackageFiles:
+def files_for_worker(request: GetPackage) -> PackageFiles:
     """Answer a worker that cannot tell from its index whether it has the notebook's code."""
     with access_hook.suspended():
         files = catalog.contents(request.name)
         if not request.as_wheel:
-            return rpc.PackageFiles(source_hashes=files.source_hashes())
+            return PackageFiles(source_hashes=files.source_hashes())
         places = {path: place for path, place in files.places.items() if os.path.isfile(place)}
         beside = {path: place for path, place in files.beside.items() if os.path.isfile(place)}
         if files.is_editable:  # A working folder may hold more than was meant to be published.
             places = {k: v for k, v in places.items() if not private_names.is_credential_file(k)}
         if sum(map(os.path.getsize, [*places.values(), *beside.values()])) > _LARGEST_SENT:
             raise CannotMove(f"It is over {_LARGEST_SENT >> 20} MiB, which is too large to send.")
-        return rpc.PackageFiles(*contents.wheel(files.package, _read(places), _read(beside)))
+        return PackageFiles(*contents.wheel(files.package, _read(places), _read(beside)))
 
 
 def _read(places: dict[str, str]) -> dict[str, bytes]:

@@ -36,6 +36,7 @@ from kcoral_jupyter.notebook.magics.worker_threads import WorkerThreads
 from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.variable_sync import VariableSync, lost_sentence
 from kcoral_jupyter.saves.backups import Backups
+from kcoral_jupyter.saves.messages import Recover
 from kcoral_jupyter.values import windows_paths
 from kcoral_jupyter.values.path_map import PathMap
 
@@ -238,7 +239,7 @@ class NamespaceSync(VariableSync):
         self._backups.note_backup()
 
     @contextlib.contextmanager
-    def recovering(self, request: rpc.Recover) -> Iterator[tuple[rpc.Recover, list[Payload]]]:
+    def recovering(self, request: Recover) -> Iterator[tuple[Recover, list[Payload]]]:
         with self._backups.recovering(self._session, request) as prepared:
             yield prepared
         self.doubts.dismiss(prepared[0].older_copies)

@@ -6,9 +6,9 @@ import queue
 import re
 from typing import Any
 
+from kcoral_jupyter.background.messages import Peek, Peeked
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError, as_content
-from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.jupyter import Message
 from kcoral_jupyter.link.rpc import RunCell
 from kcoral_jupyter.notebook import cell as remote_cell
@@ -112,10 +112,10 @@ class Executor:
             with session.turn_beside_background():
                 if session.running:
                     session.running.explain_peek(expression)
-                answer = session.call(rpc.Peek(expression, bind=call.name)).message
+                answer = session.call(Peek(expression, bind=call.name)).message
         except CannotMove as error:
             raise KCoralError(f"Cannot peek at `{expression}`: {error}") from None
-        if isinstance(answer, rpc.Peeked) and answer.shown:
+        if isinstance(answer, Peeked) and answer.shown:
             content = answer.shown | {"execution_count": self._count}
             self._frontend.show(Message.new("execute_result", content))
 

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.files.messages import LaptopFiles
 from kcoral_jupyter.link import jupyter, packets, rpc
 from kcoral_jupyter.link.chunks import Reader, framed
 from kcoral_jupyter.link.environment import Environment
@@ -32,7 +33,7 @@ def mangled(data, rng):
 @pytest.mark.parametrize(("body", "count"), SAMPLES)
 def test_a_decoder_gives_a_valid_message_or_a_protocol_error(body, count):
     packet, payload, rng = Packet(body, 7, 3), [b"{}"] * count, random.Random(repr(body))
-    head, message = packets.encode(packet), framed(rpc.RpcHeader(rpc.LaptopFiles(["a"]), 1))
+    head, message = packets.encode(packet), framed(rpc.RpcHeader(LaptopFiles(["a"]), 1))
     assert packets.decode([head, *payload]) == (packet, payload)
     refused = 0
     for _ in range(3000):

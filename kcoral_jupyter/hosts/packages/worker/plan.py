@@ -31,11 +31,10 @@ from kcoral_jupyter.hosts.bootstrap.room import require_room
 from kcoral_jupyter.hosts.packages import installed
 from kcoral_jupyter.hosts.packages.catalog import APPLE_ONLY
 from kcoral_jupyter.hosts.packages.contents import Contents
-from kcoral_jupyter.hosts.packages.messages import CatalogEntry, Origin
+from kcoral_jupyter.hosts.packages.messages import CatalogEntry, GetPackage, Origin, PackageFiles
 from kcoral_jupyter.hosts.packages.worker import matching
 from kcoral_jupyter.hosts.packages.worker.gpu_builds import Builds
 from kcoral_jupyter.hosts.packages.worker.installers import Installer
-from kcoral_jupyter.link import rpc
 
 _BYTES_FOR_A_GPU = {"torch": 5_000_000_000, "jax": 4_000_000_000, "tensorflow": 5_000_000_000}
 _Need = tuple[str, str]
@@ -86,7 +85,7 @@ class Plan:
         situation: Situation,
         builds: Builds,
         installer: Installer,
-        ask: Callable[[rpc.GetPackage], rpc.PackageFiles],
+        ask: Callable[[GetPackage], PackageFiles],
         folder: Path,
     ) -> None:
         self._situation = situation
@@ -236,7 +235,7 @@ class Plan:
                 "--index-url.",
             )
         self._installer.progress(f"Sending {entry.name} from the notebook")
-        files = self._ask(rpc.GetPackage(entry.name, as_wheel=True))
+        files = self._ask(GetPackage(entry.name, as_wheel=True))
         wheel = self._folder / Path(files.wheel_name).name
         wheel.write_bytes(files.wheel)
         (info,) = (each for each in zipfile.Path(wheel).iterdir() if each.name.endswith("-info"))
@@ -244,7 +243,7 @@ class Plan:
         self._pins[entry.name] = f"{entry.name} @ {wheel.as_uri()}"
 
     def _difference(self, entry: CatalogEntry, package: metadata.Distribution) -> str:
-        request = rpc.GetPackage(entry.name, as_wheel=False)
+        request = GetPackage(entry.name, as_wheel=False)
         return matching.difference(
             entry, Contents(package), lambda: self._ask(request).source_hashes
         )

@@ -18,11 +18,18 @@ from kcoral_jupyter.hosts.bootstrap.messages import HostError
 from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv, is_private
 from kcoral_jupyter.hosts.packages import installed
 from kcoral_jupyter.hosts.packages.catalog import APPLE_ONLY
-from kcoral_jupyter.hosts.packages.messages import Catalog, CatalogEntry, Origin
+from kcoral_jupyter.hosts.packages.messages import (
+    Catalog,
+    CatalogEntry,
+    GetPackage,
+    Install,
+    Origin,
+    PackageFiles,
+    PackageList,
+)
 from kcoral_jupyter.hosts.packages.worker import commands, gpu_builds, leftovers, matching
 from kcoral_jupyter.hosts.packages.worker.installers import Installer, UsersInstaller
 from kcoral_jupyter.hosts.packages.worker.plan import BuildFailed, Plan, Situation
-from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.worker.channel import Channel
 from kcoral_jupyter.worker.children import link
@@ -156,7 +163,7 @@ class WorkerPackages:
                 return f"{each.name} is for Apple's machines. Use it in a local cell."
         return self._failures.get(error.name, "")
 
-    def install(self, request: rpc.Install, progress: Callable[[str], None]) -> rpc.PackageList:
+    def install(self, request: Install, progress: Callable[[str], None]) -> PackageList:
         """Answer an `Install`."""
         changed = []
         if request.names:
@@ -166,7 +173,7 @@ class WorkerPackages:
                 raise KCoralError(str(error)) from None
         versions = {each.name: each.release for each in installed.everything()}
         missing = sorted(self.not_found)
-        return rpc.PackageList(versions, installed.imported(), missing, Environment.here(), changed)
+        return PackageList(versions, installed.imported(), missing, Environment.here(), changed)
 
     def _try_to_install(self, wanted: list[CatalogEntry]) -> None:
         """A failure is a warning, and is kept for the import to report."""
@@ -267,7 +274,7 @@ class WorkerPackages:
         with contextlib.suppress(OSError):  # On a full disk, a command is simply not found.
             commands.offer({name: each.name for each in self._offered for name in each.commands})
 
-    def _ask(self, request: rpc.GetPackage) -> rpc.PackageFiles:
+    def _ask(self, request: GetPackage) -> PackageFiles:
         try:
             with self._channel.calling() as can_ask:
                 if not can_ask:
@@ -275,7 +282,7 @@ class WorkerPackages:
                 answer = self._channel.ask(request).message
         except KCoralError as error:
             raise HostError(f"The notebook did not send {request.name}. {error}") from None
-        assert isinstance(answer, rpc.PackageFiles)
+        assert isinstance(answer, PackageFiles)
         return answer
 
 
