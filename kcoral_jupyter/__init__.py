@@ -32,16 +32,16 @@ __all__ = [
 ]
 
 _LAZY = {
-    "Client": "programs.client",
-    "Program": "programs.program",
-    "ProgramResult": "programs.result",
-    "ProtocolError": "programs.client",
-    "Register": "programs.program",
-    "RemoteExecutionError": "programs.result",
-    "RemoteFunction": "programs.functions",
-    "ReturnedFile": "programs.returned",
-    "ReturnedFolder": "programs.returned",
-    "TransportError": "programs.client",
+    "Client": "jobs.client",
+    "Program": "jobs.program",
+    "ProgramResult": "jobs.result",
+    "ProtocolError": "jobs.client",
+    "Register": "jobs.program",
+    "RemoteExecutionError": "jobs.result",
+    "RemoteFunction": "jobs.functions",
+    "ReturnedFile": "jobs.returned",
+    "ReturnedFolder": "jobs.returned",
+    "TransportError": "jobs.client",
     "benchmark": "timing",
 }
 
