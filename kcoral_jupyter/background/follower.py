@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from kcoral_jupyter import formatting, interrupts
 from kcoral_jupyter.background.messages import Failure, WriteSet
+from kcoral_jupyter.client.cancellation import Cancellation
 from kcoral_jupyter.client.frontend import LiveLine, SplitFrontend
 from kcoral_jupyter.client.resume import ResumeState
 from kcoral_jupyter.client.worker_client import WorkerClient
@@ -123,7 +124,7 @@ class BackgroundCell:
 
     def abandon(self) -> None:
         """Stop following it, as its worker is about to be ended."""
-        self._cancellation.give_up()
+        self._client.cancellation.give_up()
         self._client.wake()
         self._join()
 
@@ -135,7 +136,7 @@ class BackgroundCell:
 
     def _run(self) -> None:
         try:
-            with access_hook.suspended():
+            with access_hook.suspended(), self._client.following_in_background():
                 self._follow()
         except KeyboardInterrupt:
             self._finish("No longer followed", is_bad=True)
@@ -147,7 +148,6 @@ class BackgroundCell:
                 self.error = as_content(error)
                 self._finish("Failed", str(error), is_bad=True)
         finally:
-            self._client.background_thread = None
             self._frontend.rejoin()
             self._has_ended.set()
 
@@ -155,6 +155,7 @@ class BackgroundCell:
         cell = self._client.cell
         assert cell
         reply = self._client.finish_cell(self._keep_results).content
+        self._client.cancellation = Cancellation()  # A cancel is for the cell, and not its files.
         if self._files:
             self._files.download_results()
             self._warn_of_early_use(self._files.take_written_since())

@@ -30,14 +30,20 @@ _DEDUP_FROM = 1 << 20
 _JOB_DEDUP_FROM = 64 << 10
 
 
+class LinkLost(BaseException):
+    """The worker ended during a call beside a background cell, whose thread is yet to learn how.
+
+    That thread may be waiting for a lock of the caller's, so nothing on the way out may catch this.
+    """
+
+
 class _BesideCell(Waiter):
     """The wait of a thread that calls while a background cell's thread handles the events."""
 
-    def __init__(self, events: WorkerEvents, console: Console) -> None:
+    def __init__(self, console: Console) -> None:
         super().__init__()
         self.was_pressed = False
         self.progress_bar = ProgressBar(console)
-        self._events = events
 
     def press(self) -> None:
         self.was_pressed = True
@@ -46,7 +52,8 @@ class _BesideCell(Waiter):
     def check(self, link: Link) -> None:
         if self.was_pressed:
             raise KeyboardInterrupt
-        self._events.check_worker()
+        if link.is_closed:
+            raise LinkLost
         self.progress_bar.update(self.progress())
 
 
@@ -103,6 +110,15 @@ class WorkerClient(WorkerEvents):
             self._end_last_call()
             self._progress_bar.finish()
             self._waiting_line.finish()
+
+    @contextlib.contextmanager
+    def following_in_background(self) -> Iterator[None]:
+        """Around all the work of the `background_thread`."""
+        try:
+            yield
+        finally:
+            self._end_last_call()
+            self.background_thread = None
 
     @contextlib.contextmanager
     def unless_quiet(self) -> Iterator[None]:
@@ -188,7 +204,7 @@ class WorkerClient(WorkerEvents):
 
         The worker's `background` module has the protocol.
         """
-        beside = self._thread.beside = _BesideCell(self, self._frontend)
+        beside = self._thread.beside = _BesideCell(self._frontend)
         stream = self.link.open(rpc.TURN)
         with interrupts.handled_by(beside.press):
             try:

@@ -30,7 +30,7 @@ from kcoral_jupyter.client.running_cell import RunningCell
 from kcoral_jupyter.display import notices, status
 from kcoral_jupyter.errors import SessionEnded, UsageError, WorkerDied
 from kcoral_jupyter.hosts.launchers.base import Launcher
-from kcoral_jupyter.link import jupyter, packets
+from kcoral_jupyter.link import jupyter, packets, rpc
 from kcoral_jupyter.link.blocking import BlockingStream, Link, Waiter
 from kcoral_jupyter.link.jupyter import Message
 from kcoral_jupyter.link.packets import Body, Frames, Hello, JupyterChannel
@@ -64,8 +64,8 @@ class WorkerEvents(Waiter):
         self.launcher = launcher
         self.resume = resume
         self.banner = banner or LiveBanner()
-        self.link = Link(lambda *_: None, lambda _: None, is_client=True)
-        self.link.close()  # Each worker gets a new one.
+        self.link = Link.closed()
+        """Each worker gets a new one."""
         self.ports = Ports(lambda: self.link)
         self.ready: packets.Ready | None = None
         self.death = ""
@@ -257,7 +257,7 @@ class WorkerEvents(Waiter):
             with contextlib.suppress(OSError), open(ready.rings, "r+b") as file:
                 rings = Rings(file.fileno(), is_worker=False)
                 self.connection.send(packets.ShareMemory())
-        self.link = Link(self.connection.send, self.connection.post, is_client=True, rings=rings)
+        self.link = Link(self.connection.send, self._on_message_begun, is_client=True, rings=rings)
         self.ready = ready
 
     def _lose_worker(self, backup_age: float | None) -> None:
@@ -328,6 +328,11 @@ class WorkerEvents(Waiter):
             self.ports.close()
             self.banner.set_link(status.Link.SAVED if body.saved else status.Link.ENDED)
         return body, frames
+
+    def _on_message_begun(self, stream: BlockingStream) -> None:
+        # A port has its own threads. An idle notebook would let its events pile up.
+        if stream.state.service in (rpc.CELL, rpc.CALL, rpc.CALL_IN_TURN):
+            self.connection.post(stream)
 
     def _sort_message(self, body: packets.Jupyter, message: Message) -> Arrival | None:
         if message.parent.get("msg_type") in (jupyter.SERVING, jupyter.SAVING):

@@ -112,6 +112,13 @@ class Link:
         """The streams that this end has opened, until their answers begin."""
         self._waiters: list[tuple[Stream | None, Waiter]] = []
 
+    @classmethod
+    def closed(cls) -> "Link":
+        """A link to nobody."""
+        link = cls(lambda *_: None, lambda _: None, is_client=False)
+        link.close()
+        return link
+
     def open(self, service: str) -> "BlockingStream":
         with self.lock:
             stream = BlockingStream(self, self._streams.open(service))

@@ -28,7 +28,7 @@ from kcoral_jupyter.client.states import (
     Machine,
     Replication,
 )
-from kcoral_jupyter.client.worker_client import Answer, WorkerClient
+from kcoral_jupyter.client.worker_client import Answer, LinkLost, WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
 from kcoral_jupyter.files.messages import ProjectView
@@ -172,10 +172,15 @@ class Session:
         """
         if self.running and not self.is_waiting:
             borrowing = self.client.turn_beside_cell(with_files, self.variables.receipt)
-            with self._explaining_death(), borrowing as is_lent:
-                if is_lent:
-                    yield True
-                    return
+            try:
+                with self._explaining_death(), borrowing as is_lent:
+                    if is_lent:
+                        yield True
+                        return
+            except LinkLost:
+                with self.waiting():  # Either step raises the worker's death, with its cost.
+                    self.client.poll()
+                raise WorkerDied(self.client.death) from None
         with self.turn():
             yield bool(self.running)
 

@@ -72,7 +72,7 @@ class Pickled:
 
     def write(self, piece: Any) -> None:
         self.pieces.append(piece if type(piece) is bytes else bytes(piece))
-        self._grow(len(piece))
+        self._grow(len(self.pieces[-1]))
 
     def attach(self, buffer: pickle.PickleBuffer) -> None:
         """Keep an out-of-band buffer, without copying it."""

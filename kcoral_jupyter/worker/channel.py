@@ -100,12 +100,13 @@ class Channel:
     def serving_cell(self, stream: int) -> Iterator[None]:
         """Around all the work for a cell, whose inputs come on the stream with this number."""
         self._socket.poll()
-        with self._serving(self._link.accept(stream, rpc.CELL)):
+        # The cell may have waited while its client was replaced. Its number is then an old link's.
+        link = self._link if self.has_client else Link.closed()
+        with self._serving(link.accept(stream, rpc.CELL)):
             yield
 
     def receive_cell(self) -> Received:
-        if not (self.has_client and self._main.serving):
-            raise Aborted("The notebook that sent the cell has gone away.")
+        assert self._main.serving
         return transfer.receive(self._main.serving, self._main, self._open_cache)
 
     def serve(self, stream: BlockingStream, handler: Handler) -> None:
@@ -190,7 +191,7 @@ class Channel:
 
         On the main thread, an interrupt is deferred to the end of the block.
         """
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or not self._socket.may_wait:
             yield False
             return
         caller = self._caller()

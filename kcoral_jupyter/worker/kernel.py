@@ -127,6 +127,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         history = self.shell.history_manager
         for inputs in (history.input_hist_raw, history.input_hist_parsed):  # So that `In[n]` fits.
             inputs += [""] * (metadata.count - len(inputs))
+        self._channel.has_client |= metadata.job  # A job begins with no `Join`.
         try:
             with self._channel.serving_cell(metadata.stream):
                 # The reply takes the pipe, which spares it a trip through ipykernel's threads.

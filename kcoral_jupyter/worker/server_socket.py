@@ -35,9 +35,20 @@ class ServerSocket:
     def start(self, on_packet: Callable[[Body, Frames], None]) -> None:
         self._on_packet = on_packet
         descriptor = self._socket.getsockopt(zmq.FD)
-        threading.Thread(
+        self._thread = threading.Thread(
             target=self._run, args=[descriptor], name="kcoral link", daemon=True
-        ).start()
+        )
+        self._thread.start()
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether packets could still arrive if this thread waited for one.
+
+        The garbage collector runs the user's finalizers on any thread and at any point, and one of
+        those may open a file that only the notebook has.
+        """
+        holds_lock = self.lock._is_owned()  # type: ignore[attr-defined]
+        return not holds_lock and threading.current_thread() is not self._thread
 
     def send(self, body: Body, payload: Frames = ()) -> None:
         with self.lock:

@@ -58,6 +58,8 @@ def empty(shell):
 class Worker:
     """Stands in for the worker's kernel, and for the socket of its channel."""
 
+    may_wait = True
+
     def __init__(self, shell, folder, on_run, send):
         self._send = send
         self._is_killed = False

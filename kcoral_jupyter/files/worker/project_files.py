@@ -166,7 +166,10 @@ def explain_error(error: BaseException, files: ProjectFiles | None, channel: Cha
 
 def _ask_about(module: str, files: ProjectFiles | None, channel: Channel) -> str:
     """What the notebook says of a module, if it is the user's own."""
-    with contextlib.suppress(KCoralError, KeyboardInterrupt), channel.calling() as can_ask:
+    with (
+        contextlib.suppress(KCoralError, KeyboardInterrupt),
+        channel.calling(with_files=True) as can_ask,
+    ):
         if can_ask and files:
             answer = channel.ask(ExplainModule(module)).message
             return "".join(answer.warnings) if isinstance(answer, rpc.Done) else ""

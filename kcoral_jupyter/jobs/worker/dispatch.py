@@ -26,7 +26,6 @@ def serve(
         """Tell the client which step begins. The first starts the job's timeout."""
         publish(instructions.STEP, {"index": index})
 
-    channel.has_client = True
     for name in _NOTEBOOKS_OWN:
         os.environ.pop(name, None)
     with channel.replying_on_failure():
