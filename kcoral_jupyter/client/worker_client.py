@@ -100,7 +100,7 @@ class WorkerClient(WorkerEvents):
 
     @contextlib.contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
-        """Make Stop an event among the others, so that no message is ever half handled."""
+        """Have Stop be noted, and not raise, so that no message is ever half handled."""
         self.cancellation = Cancellation()
         self._outage.begin_wait()
         try:

@@ -8,7 +8,8 @@ Which thread owns what
   the thread that runs the cell, or a background cell's own thread. So a cell's output, the worker's
   requests, the results and the worker's death reach the user in the order in which they happened.
 
-While the follower waits, Stop is one more event and not an exception. Nothing is left half done.
+While the follower waits, Stop is only noted, and `check` acts on it between events. So even if the
+wait then ends in KeyboardInterrupt, no event is left half handled.
 """
 
 import contextlib

@@ -64,17 +64,17 @@ Where things are
     how they move        `payload` reads them and `writer` places them. Only `laptop_writer` and
                          `trash` change the user's files
     what a cell uses     `access_hook` sees Python's use, and `path_literals` guesses other code's
-    on the worker        `project_copy` scans, `file_origins` tells results from damage,
-                         `file_record` stores the record, and `copy_writer` places uploads
+    on the worker        `project_copy` scans, `origins` tells results from damage,
+                         `record` stores the record, and `copy_writer` places uploads
 
 Threads
 -------
 In the notebook, the objects of this package have no locks and start no threads. They belong to the
 session's `FileSync`, and whichever thread holds its lock may use them: the main thread, one that
 follows a background cell, or a thread of the user's that opens a file. On the worker they belong to
-`ProjectCopy`, whose lock also keeps out the copy's other workers. The main thread takes it around a
-cell, the thread for files about once a second, and any thread of a cell's when it needs a path. No
-thread on the worker waits for the notebook while it holds that lock. Both locks suspend
+`ProjectCopy`, whose lock also keeps out the copy's other workers. The main thread takes it before
+and after a cell, the thread for files about once a second, and any thread of a cell's when it needs
+a path. No thread on the worker waits for the notebook while it holds that lock. Both locks suspend
 `access_hook`, so that sync does not take its own reads and writes for a cell's.
 """
 

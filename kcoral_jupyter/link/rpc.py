@@ -4,9 +4,9 @@ Each RPC and its answer have a stream of their own, for one of the services belo
 may be files, or a delta of values. A feature's RPCs are in the `messages` module of its folder.
 
 The notebook asks with `RunCell`, `Sync`, `LaptopFiles`, `GetCheckpoint`, `ListVariables`, `BackUp`,
-`Recover`, `Install`, `Peek` or `Join`. While the worker serves one of those, it may ask with
-`Sync`, `CopyFiles`, `GetSkeletons`, `GetPackage`, `ExplainModule`, `InstallProgress`, `RunMagic` or
-`Detach`. A job's session has one request, which is `RunProgram` or `RunTool`.
+`Recover`, `DropRestored`, `Install`, `Peek` or `Join`. While the worker serves one of those, it may
+ask with `Sync`, `CopyFiles`, `GetSkeletons`, `GetPackage`, `ExplainModule`, `InstallProgress`,
+`RunMagic` or `Detach`. A job's session has one request, which is `RunProgram` or `RunTool`.
 """
 
 from argparse import Namespace

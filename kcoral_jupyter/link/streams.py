@@ -16,7 +16,7 @@ A stream is two runs of chunks, one each way, under one number. Its first chunk 
 that it is for. Each direction ends by itself, with an "end" or an "abort" chunk.
 
 A writer may have only a *window* of bytes that the reader has not taken. The reader returns credit
-for each chunk that it takes. So a stalled stream holds up no other, and its memory is bounded.
+as it takes the chunks. So a stalled stream holds up no other, and its memory is bounded.
 
 Priority needs no scheduler, because nothing queues here: a chunk is made only when it may be sent.
 What matters is how much is queued further on. An urgent stream has a large window, for speed. A
@@ -38,9 +38,10 @@ The invariants
   either opens a stream, or is merely late.
 - `Cancel` is a request, and not an end: a writer aborts if it has more than a window to send. A
   short message, such as an interrupted cell's results, therefore arrives whole.
-- Every chunk earns credit, also one that is discarded. No writer waits for a reader that has left.
+- A chunk that more will follow earns credit, even if it is discarded. So no writer waits for a
+  reader that has left.
 
-`link` adds the lock and the waiting, and says which thread owns what.
+`blocking` adds the lock and the waiting, and says which thread owns what.
 """
 
 import enum

@@ -23,11 +23,11 @@ million rows would cost a million entries.
 What we do
 ----------
 
-An object gets an *identity*, a number that both sides know it by, only where a program could
-notice the lack: the object is mutable, and its reference count shows a second referrer. `walk`
-finds those. Arrays, tensors, storages, data frames, closure cells and the notebook's functions and
-classes always get one, except for an array of up to 1 KiB with a single referrer. Everything else
-is pickled inside its owner.
+An object gets an *identity*, a number that both sides know it by, where a program could notice the
+lack: the object is mutable, and its reference count shows a second referrer. `walk` finds those.
+Some always get one: the types whose codec says so, such as tensors, arrays of over 1 KiB and the
+notebook's functions and classes; an instance that a name holds, as a weak reference tracks it for
+nothing; and every so many links of a long chain. Everything else is pickled inside its owner.
 
 Wherever a pickle would hold an object with identity, it holds the number instead. The object has a
 record of its own, in two halves: how to *make* it, and how to *fill* it. The receiver makes an
@@ -48,14 +48,14 @@ Invariants
 
 - A number means one object, on both sides, for as long as they are peers. The notebook gives out
   odd numbers and the worker even ones, so neither has to ask. No number is used twice.
-- An object keeps its number while it lives, even once it has only one referrer again.
+- An object keeps its number even once it has only one referrer again.
 - When an object gains a number, its owner's pickle changes, so the owner is sent again.
 - Each side compares an object only with its own last pickle of that object, never with the peer's.
   A pickle that is unstable therefore costs a resend, and no more.
 - Where an object cannot be filled in place, it is replaced in lists and dicts, and a cell that
-  reaches the old one by another way is refused (`Table.replace`).
-- A saved session keeps the numbers and statuses (`checkpoint`), so identity survives a restore. A
-  second `Peer` writes the save, so the worker can go on afterwards.
+  reaches the old one by another way is refused. The number passes to the new one (`Table.replace`).
+- A saved session keeps the numbers and statuses (`checkpoint`), so identity survives a restore. The
+  save is written as if to a second notebook, so the worker can go on with the first afterwards.
 
 The parts are in `table` (the numbers), this module (which objects a pickle gives by number),
 `values.pickling` (the pickles) and `delta.reader` (making and filling). All of them run on the

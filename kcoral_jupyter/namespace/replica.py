@@ -28,7 +28,7 @@ Invariants:
 
 A replica has no lock and no thread, and whichever thread has the turn owns it. That is the one
 that runs cells, except on a worker during a background cell, where calls are answered one at a
-time beside the cell. The namespace is not refreshed then, and changes are reported at the end.
+time beside the cell. No names are checked for changes then: those are reported at the end.
 """
 
 import contextlib

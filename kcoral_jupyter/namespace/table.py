@@ -5,7 +5,7 @@ Each entry has a `SyncStatus`, which says how this side's copy relates to the pe
     PRIVATE   the peer has no copy            AHEAD   this side's copy is the newer
     SHARED    the two copies agree            STALE   the peer's copy is the newer
 
-Only the methods under "Transitions" in `Table` change a status, and a test holds us to that.
+Only the methods under "Transitions" in `Table` change a status. A test keeps other modules from it.
 
     Event                                     Method                    New status
     ----------------------------------------  ------------------------  ---------------
@@ -18,13 +18,15 @@ Only the methods under "Transitions" in `Table` change a status, and a test hold
     the peer announces a change               mark_changed_by_peer      STALE
     the peer announces a new value            add_stale_name            STALE
     a record could not be applied here        mark_outdated             STALE
-    the peer's copy dies                      mark_private              PRIVATE
+    the peer's copy dies                      mark_private              PRIVATE, or still STALE
+    an object cannot be filled in place       replace                   STALE, for the old one
     a saved session is resumed                restore_status            the saved one
 
 Comparing a large value after every cell would be slow. So the worker may announce that the value
 is *possibly changed*: AHEAD there and STALE in the notebook, both with `possibly_changed` set, and
-both keeping their baselines. A fetch makes the comparison. If the value is the same, both sides
-`mark_shared` and no bytes move. If not, the worker calls `confirm_change` and sends a record.
+both keeping the hashes of their last pickles. A fetch makes the comparison. If the value is the
+same, both sides `mark_shared` and no bytes move. If not, the worker calls `confirm_change` and
+sends a record.
 
 The table keeps an object alive only while the peer may still need the object's changes.
 """

@@ -11,10 +11,10 @@ can reach but pickles leave out, such as a function's globals. So a walk follows
 codec's `parts` and `reaches`, and from a function's bytecode to the globals that it may use. It
 stops at what the peer can import, and at stale objects, whose references are out of date too.
 
-The walk also decides on `identity`, which an object needs only if it is mutable and has a second
+The walk also decides on `identity`, which an object needs if it is mutable and has a second
 referrer. That referrer may be anywhere in the process, and no search could be afforded. The
 reference count tells at once. The walk goes a level at a time, so that the counts of a whole level
-are read in one call, and the lists and dicts with one referrer each are opened in another.
+are read in one call. The contents of its lists and dicts come from one call of `gc.get_referents`.
 
 Invariants:
 

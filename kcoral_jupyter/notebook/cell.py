@@ -68,7 +68,7 @@ def _send_changed_files(session: Session) -> None:
 def _send_request_and_inputs(session: Session, request: Message, options: rpc.RunCell) -> None:
     variables = session.variables
     code = request.content["code"]
-    run = replace(
+    message = replace(
         options,
         environment={},
         set_up=session.set_up,
@@ -77,23 +77,23 @@ def _send_request_and_inputs(session: Session, request: Message, options: rpc.Ru
     )
     metadata = rpc.CellMetadata(
         0,
-        run.count,
-        run.below_magic,
+        message.count,
+        message.below_magic,
         raised_there=variables.has_variables,
-        use=run.use,
+        use=message.use,
         receipt=variables.receipt(),
     )
 
     def inputs() -> Iterator[Payload]:
-        """These are made while the request travels. `run` follows them, so it can still change."""
+        """The values, pickled while the request travels. They decide which secrets go too."""
         session.note_handed_over()
-        deltas, strings = variables.for_cell(code, run.inputs)
-        run.environment.update(
-            session.environment.for_cell("\n".join([*run.set_up, code]), strings)
+        deltas, strings = variables.for_cell(code, message.inputs)
+        message.environment.update(
+            session.environment.for_cell("\n".join([*message.set_up, code]), strings)
         )
         yield from deltas
 
-    session.client.start_cell(request, metadata, run, inputs())
+    session.client.start_cell(request, metadata, message, inputs())
 
 
 def _note_failures_seen(session: Session, reply: Reply) -> None:

@@ -1,9 +1,10 @@
 """A notebook's session: the one object through which it uses a worker.
 
 It lasts as long as the notebook, across workers, saves and servers. `lifecycle` connects it and
-disconnects it, and `cell` runs a cell on it. Other callers need only `call`, or `turn` around
+disconnects it, and `cell` runs a cell on it. Most callers need only `call`, or `turn` around
 several calls. Those start a worker if there is none, first take in whatever an earlier cell has
-left undelivered, and explain a worker's death.
+left undelivered, and explain a worker's death. `waiting`, `catch_up` and `exchange` are their
+parts, for the few callers that must not start a worker.
 
 Only the main thread uses a session, but for a background cell's thread, which serves that cell's
 requests for files and packages.
@@ -53,8 +54,8 @@ _TURN = rpc.Sync(turn=True)
 class Session:
     """A notebook's connection, and the variables, files and packages that it keeps in step.
 
-    `run_magic` carries out a magic that has run on the worker. `rescue` fetches the variables that
-    only the worker has, before that is ended.
+    `run_magic` carries out a `%kcoral_*` magic that the worker has met in a cell and passed back.
+    `rescue` fetches the variables that only the worker has, before the worker is ended.
     """
 
     # These three are set at the first connect, and then describe the latest connection.
@@ -168,7 +169,7 @@ class Session:
     def turn_beside_background(self, with_files: bool = False) -> Iterator[bool]:
         """As `turn`, but with no wait for a background cell. Yields whether one is running.
 
-        That cell then lends the turn, and with `with_files` that of file sync too.
+        The worker then answers calls beside that cell. To move files, pass `with_files`.
         """
         if self.running and not self.is_waiting:
             borrowing = self.client.turn_beside_cell(with_files, self.variables.receipt)
@@ -230,8 +231,9 @@ class Session:
         self._replication.fire("handed over")
 
     def finish_cell(self, is_late: bool) -> tuple[Message, WriteSet | None]:
-        """Wait for the cell's reply, and apply its results. They are late after local cells.
+        """Wait for the cell's reply, and apply its results.
 
+        `is_late` says that local cells may have run since the cell was sent, and their changes win.
         A background cell is waited for only until it has its inputs. Its write set is returned too.
         """
         client = self.client

@@ -144,8 +144,7 @@ CONNECT = Parser(
 CONNECT.add_argument(
     "url",
     nargs="?",
-    help="ssh://[user@]host, slurm://login-node, tcp://host:port or local; by default "
-    "KCORAL_URL, else local",
+    help="such as ssh://[user@]host or slurm://login-node; by default KCORAL_URL, else local",
 )
 options.add_request_options(CONNECT)
 options.add_environment_option(CONNECT)

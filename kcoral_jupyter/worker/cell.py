@@ -23,9 +23,10 @@ _LIBC = ctypes.CDLL(None)
 
 
 class Cell:
-    """One cell. The kernel calls `prepare`, runs the code in `running`, and always calls `finish`.
+    """One cell on the worker.
 
-    The cell's options are in `worker.run`, once the first step has received them.
+    The kernel calls `prepare`, runs the code in `running`, calls `record_set_up`, and whatever has
+    happened, `finish`. From the first step on, the cell's options are in `worker.options`.
     """
 
     def __init__(self, worker: NotebookService, id: str, code: str) -> None:
@@ -58,7 +59,7 @@ class Cell:
         """Around the cell's code."""
         worker = self._worker
         with contextlib.ExitStack() as stack:
-            if worker.run.both:
+            if worker.options.both:
                 self._set_up_code = worker.set_up.for_later(self._code)
                 stack.enter_context(worker.set_up.first_run(self._code))
             stack.enter_context(worker.channel.running_code())
@@ -86,10 +87,10 @@ class Cell:
         worker.finished_cell = ""
         worker.background.for_reply = {}
         self._sync.replica.acknowledge(receipt.ack, receipt.refused)
-        run, delta, _ = worker.channel.receive_cell()
-        assert isinstance(run, rpc.RunCell)
-        worker.run = run
-        worker.packages.follow(run.catalog)
+        options, delta, _ = worker.channel.receive_cell()
+        assert isinstance(options, rpc.RunCell)
+        worker.options = options
+        worker.packages.follow(options.catalog)
         return delta
 
     def _update_files(self) -> None:
@@ -100,36 +101,38 @@ class Cell:
 
     def _apply_inputs(self, delta: Reader) -> None:
         worker = self._worker
-        variables = worker.environment.accept(worker.run.environment, self._sync.context.path_map)
+        variables = worker.environment.accept(
+            worker.options.environment, self._sync.context.path_map
+        )
         self._sync.process_state.give(variables)
         if worker.with_values:
             worker.receive(delta)
 
     def _repeat_set_up_cells(self) -> None:
-        self._worker.set_up.add(self._worker.run.set_up)
+        self._worker.set_up.add(self._worker.options.set_up)
         self._worker.set_up.run_pending()
 
     def _analyse_code(self) -> None:
-        run = self._worker.run
-        if run.is_partial_fetch:
-            self._sync.results.shown_for_notebook.add(f"_{run.count}")
+        options = self._worker.options
+        if options.is_partial_fetch:
+            self._sync.results.shown_for_notebook.add(f"_{options.count}")
         self._usage = self._sync.read(self._code)
-        self._usage.needs.update(run.inputs)
-        self._usage.names.update(run.inputs)
+        self._usage.needs.update(options.inputs)
+        self._usage.names.update(options.inputs)
         wants_traceback = bool(_WANTS_TRACEBACK.search(self._code))
         self._worker.drop_hidden_references(self._usage, keep_traceback=wants_traceback)
 
     def _refuse_after_failed_background_cell(self) -> None:
-        if failures := self._worker.run.failures:
+        if failures := self._worker.options.failures:
             self._worker.background.refuse_if_failed(failures, self._usage)
 
     def _detach_if_background(self, strings: list[str]) -> None:
         worker = self._worker
-        if worker.run.background:
+        if worker.options.background:
             files = worker.files
             folder = files.folder if files else Folder(self._sync.context.folder or Path.cwd())
             paths = path_literals.inside(folder, strings)
-            worker.background.detach(self._usage, worker.run.count, paths)
+            worker.background.detach(self._usage, worker.options.count, paths)
 
     def _await_gpu(self) -> None:
         worker = self._worker
@@ -142,14 +145,14 @@ class Cell:
         self._sync.context.arrived = None
         worker.begun_cell = self._id
         worker.recovery.has_settings = True
-        if worker.run.time or worker.run.profile:
-            self._measurement = Measurement(self._sync.shell, self._code, worker.run)
+        if worker.options.time or worker.options.profile:
+            self._measurement = Measurement(self._sync.shell, self._code, worker.options)
 
     # After the code
 
     def record_set_up(self, reply: Reply) -> Reply:
         """Keep a `--both` cell that has run well, for later workers."""
-        if self._worker.run.both and reply["status"] == "ok":
+        if self._worker.options.both and reply["status"] == "ok":
             self._worker.set_up.record(self._set_up_code)
             return reply | {rpc.SET_UP: self._set_up_code}
         return reply
@@ -160,7 +163,7 @@ class Cell:
                 self._worker.notify(notice)
 
     def _watch_widget_callbacks(self) -> None:
-        """The cell's functions may be a widget's callbacks, which run as threads do."""
+        """The cell's functions may be a widget's callbacks, which run between cells."""
         names = self._usage.names_in_code
         if self._worker.with_values and names and comm.get_comm_manager().comms:
             self._sync.threads.give_identity(CellUsage(names=names))

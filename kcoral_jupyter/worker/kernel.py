@@ -242,7 +242,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
 
     def _format_with_card(self, result: Any) -> Any:
         data, metadata = self._format(result)
-        is_wanted = self._service.run.cards and (not self._config or self._config.cards)
+        is_wanted = self._service.options.cards and (not self._config or self._config.cards)
         if is_wanted and list(data or ()) == ["text/plain"] and hasattr(type(result), "shape"):
             from kcoral_jupyter.display import cards
 
@@ -258,12 +258,12 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         """
         if not self._metadata.below_magic or self.shell.displayhook.exec_result:
             return lines
-        if self._service.run.ranks is None or not self._is_running_cell:
+        if self._service.options.ranks is None or not self._is_running_cell:
             return ["\n", *lines]
         return [f"get_ipython().kernel.run_in_ranks({''.join(lines)!r})\n"]
 
     def run_in_ranks(self, code: str) -> Any:
-        return self._service.ranks.run(code, self._service.run.ranks or 0, self._metadata.count)
+        return self._service.ranks.run(code, self._service.options.ranks or 0, self._metadata.count)
 
     def _refuse_subshell(self, stream: Any, ident: Any, message: Any) -> None:
         """Refuse a request that ipykernel 6, which has no subshells, would leave unanswered."""

@@ -57,7 +57,8 @@ class NotebookService:
     """The worker's variables, files, packages and saves, and the calls that use them."""
 
     def __init__(self, shell: Any, args: WorkerArgs, channel: Channel) -> None:
-        self.run = rpc.RunCell()
+        self.options = rpc.RunCell()
+        """Those of the latest cell."""
         self.is_gpu_broken = False
         self.ran_callbacks: list[Any] = []
         """The callbacks of widgets that have had a message since the last turn."""

@@ -1,7 +1,7 @@
 """Each user's copies of their projects, which last from one session to the next.
 
 projects/USER/KEY/ID/NAME/    a copy of one of the notebook's folders
-                  record/     what those hold, and what the laptop has (see `worker.file_record`)
+                  record/     what those hold, and what the laptop has (see `files.worker.record`)
 
 A sandboxed worker sees only those innermost folders, so it cannot put a link on the way to them.
 """

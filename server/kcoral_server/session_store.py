@@ -5,7 +5,7 @@ sessions/ID/session.json          who owns it, and when it ended
             output.json           what the notebook missed
             log                   a detached job's output (see `jobs.job_folder`)
             worker/files/         the worker's working folder, if the session has no project
-                   copy.sqlite    the record of those (see `worker.file_record`)
+                   copy.sqlite    the record of those (see `files.worker.record`)
                    values*        what the worker saved (see `save_files`)
                    request        a detached job's inputs, until it starts
                    inputs         which of its files those are
