@@ -60,6 +60,7 @@ def test_a_fetch_beside_a_background_cell_hears_of_the_workers_death(slowly, gat
     assert notebook.remote("1 + 1").result == "2"
 
 
+@pytest.mark.system
 def test_an_idle_notebook_goes_on_acknowledging_a_port(start_server, open_notebook):
     """The server keeps all that is not acknowledged."""
     server = start_server()

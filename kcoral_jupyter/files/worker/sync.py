@@ -44,6 +44,8 @@ class WorkerFileSync:
         self._copy = copy
         self._channel = channel
         self._unwritten: dict[str, str] = {}
+        self._owes_offer = False
+        """Whether results were reported in a message after which the notebook asks for none."""
 
     def report(self) -> Report:
         """What scans have found since the last report."""
@@ -103,7 +105,13 @@ class WorkerFileSync:
         for _ in range(_MOST_ROUNDS):
             with self._reporting_all_on_failure():
                 report, files = self._outgoing(wanted, only=wanted)
-                if not (need or wanted or report.has_news):
+                if need or wanted or is_before_cell:
+                    self._owes_offer |= report.has_news
+                    is_due = bool(need or wanted or report.has_news)
+                else:
+                    is_due = report.has_news or self._owes_offer
+                    self._owes_offer = False
+                if not is_due:
                     return {}
                 message = CopyFiles(report, need, is_before_cell)
                 with self._channel.asking(message, files, priority=priority) as received:

@@ -54,6 +54,21 @@ def test_the_old_name_goes_once_the_new_one_is_home(server, notebook_in):
 HALF = "file = open('best.pt', 'wb'); file.write(b'the head of another one'); file.flush()\n"
 
 
+def test_a_result_that_is_reported_with_a_request_comes_during_the_cell(server, notebook_in, gate):
+    notebook = notebook_in({"far/f.x": "input"}, server)
+    cell = notebook.start_remote(
+        "import time\nlate = open('late', 'w')\nopen('early', 'w').close()\nprint('on')\n"
+        f"{gate.code}late.close()\nopen(bytes.fromhex('6661722f662e78').decode()).read()\n"
+        "time.sleep(600)",
+        "on",
+    )
+    eventually((notebook.root / "early").exists)
+    gate.open()
+    eventually((notebook.root / "late").exists)
+    notebook.interrupt()
+    assert notebook.finish(cell).reply["ename"] == "KeyboardInterrupt"
+
+
 @pytest.mark.parametrize("flags", ["", " --background"])
 def test_an_open_file_never_replaces_a_finished_one(flags, server, notebook_in, gate):
     notebook = notebook_in({"best.pt": "good"}, server)
