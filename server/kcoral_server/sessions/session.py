@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from kcoral_jupyter import atomic, formatting
 from kcoral_jupyter.errors import KCoralError, ProtocolError, describe
-from kcoral_jupyter.link import jupyter, packets
+from kcoral_jupyter.link import jupyter, packets, rpc
 from kcoral_jupyter.link.admin import Status
 from kcoral_jupyter.link.packets import Body, Ended, Frames, Jupyter, Packet
 from kcoral_server import logs
@@ -215,7 +215,7 @@ class Session:
                 self._kill(reason)
             case Jupyter("iopub"):
                 raise ProtocolError("A client may not publish.")
-            case Jupyter("shell") if self._held_back or self._needs_new_worker():
+            case _ if self._must_hold_back(body):
                 self._replace_worker(relay, body, payload)
             case _ if isinstance(body, Jupyter | packets.StreamPacket | packets.ShareMemory):
                 relay.forward(body, payload)
@@ -229,6 +229,14 @@ class Session:
         self._services.scheduler.set_priority(self.request, priority)
 
     # The worker
+
+    def _must_hold_back(self, body: Body) -> bool:
+        """Whether a packet is part of a request that must first wait for `_replace_worker`."""
+        is_call = isinstance(body, packets.Chunk) and body.opens == rpc.CALL
+        if is_call or body == Jupyter("shell"):
+            return bool(self._held_back) or self._needs_new_worker()
+        held = (each.stream for each, _ in self._held_back if isinstance(each, packets.Chunk))
+        return isinstance(body, packets.StreamPacket) and body.stream in held
 
     def _needs_new_worker(self) -> bool:
         """Whether an idle worker has lost its copy, and saving it has not failed."""
