@@ -31,6 +31,7 @@ from kcoral_server.sessions.usage import UsageLedger
 from kcoral_server.settings import Settings
 from kcoral_server.tokens import owner_name
 
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 _TICK = 0.25
 _CLOSE_DELAY = 0.1  # A socket that closes with unread input resets, and takes its output with it.
 _LAST_READS = 3
@@ -83,8 +84,9 @@ class Server:
 
     async def run(self) -> None:
         """Serve until a signal or `stop`, and until every session has then ended."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        loop = asyncio.get_running_loop()
+        for number in _STOP_SIGNALS:
+            loop.add_signal_handler(number, self.stop)
         tasks.repeat(_TICK, self._tick)
         if not self._settings.folder:
             tasks.repeat(min(600, max(self._settings.keep_for / 2, 1)), self._prune)
@@ -94,6 +96,10 @@ class Server:
         self.backend.close()
         self.connections.socket.close()
         logs.event("stopped")
+        # A closing loop shuts its wake-up pipe first, and a late signal would print a traceback.
+        for number in _STOP_SIGNALS:
+            loop.remove_signal_handler(number)
+            signal.signal(number, lambda *_: None)
 
     def stop(self, *, now: bool = False) -> None:
         """Take no new sessions, and save and end those that there are.
