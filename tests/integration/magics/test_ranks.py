@@ -31,6 +31,7 @@ def has_no_process_left(cell):
     return len(pids) == 2 and all(is_gone(int(pid)) for pid in pids)
 
 
+@pytest.mark.system
 def test_the_notebooks_model_is_the_trained_one(server, open_notebook, kernel, stock):
     notebook = open_notebook(server, kernel)
     (notebook.folder / "shards.py").write_text("def of(rank): return slice(rank, None, 2)")

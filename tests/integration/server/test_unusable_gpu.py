@@ -8,6 +8,8 @@ import pytest
 from tests.support import cuda
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.system  # Each test starts a server and a worker that imports torch.
+
 CHOOSE = 'device = "cuda" if torch.cuda.is_available() else "cpu"'
 REMEDY = re.compile(r"`%kcoral %pip install torch==2\.\d+\.\d\+cu1\d\d .*--extra-index-url \S+`")
 FAKE_NVML = ROOT / "tests/support/fake_nvml.py"
