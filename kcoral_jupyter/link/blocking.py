@@ -152,10 +152,11 @@ class Link:
 
     def send(self, body: Body, frames: Frames = ()) -> None:
         with self.lock:
-            if self._rings and not self.is_closed:
+            if self.is_closed:
+                return
+            if self._rings:
                 body, frames = self._rings.put(body, frames)
-            if not self.is_closed:
-                self._send(body, frames)
+            self._send(body, frames)
 
     def wait(self, is_over: Callable[[], object], waiter: Waiter, on: Stream | None = None) -> None:
         """Block until `is_over`. Only packets of the stream `on` wake it, or with None, all do."""

@@ -108,14 +108,17 @@ class Stream:
         self._unread: deque[tuple[Chunk, Frames]] = deque()
         self._write_times: deque[float] = deque()
         self._recent_credit: deque[tuple[float, int]] = deque()
+        self._recently_delivered = 0
+        """The sum of `_recent_credit`."""
         self._round_trip = math.inf
-        self._bulk_window = _LEAST_BULK_WINDOW
 
     # Writing
 
     @property
     def window(self) -> int:
-        return self._bulk_window if self.priority is Priority.BULK else WINDOW
+        if self.priority is Priority.URGENT:
+            return WINDOW
+        return min(max(self._recently_delivered, _LEAST_BULK_WINDOW), WINDOW)
 
     @property
     def has_room(self) -> bool:
@@ -155,11 +158,10 @@ class Stream:
             self._round_trip = min(self._round_trip, now - self._write_times.popleft())
         recent = self._recent_credit
         recent.append((now, count))
+        self._recently_delivered += count
         # The span exceeds a round trip, so a window that is too small grows.
         while recent[0][0] < now - 1.5 * self._round_trip - _BULK_QUEUE_SECONDS:
-            recent.popleft()
-        delivered = sum(count for _, count in recent)
-        self._bulk_window = min(max(delivered, _LEAST_BULK_WINDOW), WINDOW)
+            self._recently_delivered -= recent.popleft()[1]
 
     # Reading
 

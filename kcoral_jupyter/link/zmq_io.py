@@ -13,7 +13,6 @@ from kcoral_jupyter.link.packets import Frames
 Socket: Any = zmq.backend.Socket
 _EVENTS = int(zmq.EVENTS)
 _IN = int(zmq.POLLIN)
-_OUT = int(zmq.POLLOUT)
 _LAST = int(zmq.NOBLOCK)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _ZERO_COPY_FROM = 1 << 16
@@ -21,10 +20,6 @@ _ZERO_COPY_FROM = 1 << 16
 # Once it has freed a block this large, glibc keeps as much for reuse. Otherwise it would give the
 # memory of each chunk back to the system, and fault it in again for the next.
 bytes(16 << 20)
-
-
-def can_send(socket: "zmq.Socket[Any]") -> bool:
-    return bool(Socket.get(socket, _EVENTS) & _OUT)
 
 
 def can_receive(socket: "zmq.Socket[Any]") -> bool:
@@ -44,7 +39,7 @@ def send(socket: "zmq.Socket[Any]", frames: Frames) -> None:
 def waiting(socket: "zmq.Socket[Any]", most: int = 200) -> Iterator[list[memoryview]]:
     """The messages that can be read at once, but not so many that other sockets starve."""
     for _ in range(most):
-        if socket.closed or not Socket.get(socket, _EVENTS) & _IN:
+        if socket.closed or not can_receive(socket):
             return
         frames: list[Any] = [Socket.recv(socket, 0, False)]
         while frames[-1].more:
