@@ -24,6 +24,7 @@ _TYPES = {
     "iopub": zmq.XPUB,
     "hb": zmq.ROUTER,
 }
+_PROMPT_RETRY_MS = 50
 
 
 class FrontendRequest(NamedTuple):
@@ -45,6 +46,7 @@ class Sockets:
         self._context: zmq.Context[Any] = zmq.Context()
         self._sockets = {channel: self._bind(channel, kind) for channel, kind in _TYPES.items()}
         self._outgoing: queue.SimpleQueue[tuple[str, Frames] | None] = queue.SimpleQueue()
+        self._undelivered_prompt: Frames = ()
         self._waker = Waker()
         scheme = self._info.get("signature_scheme", "hmac-sha256")
         self._signer = Session(key=self._info.get("key", "").encode(), signature_scheme=scheme)
@@ -79,6 +81,7 @@ class Sockets:
         bound.sndhwm = 0
         if kind == zmq.ROUTER:
             bound.router_handover = 1
+            bound.router_mandatory = channel == "stdin"  # It then raises, and drops nothing.
         else:
             bound.xpub_verbose = 1  # Every subscriber gets its welcome, and not only the first.
         if info.get("curve_secretkey"):
@@ -96,7 +99,7 @@ class Sockets:
         for source in (*self._sockets.values(), self._waker):
             poller.register(source, zmq.POLLIN)
         while True:
-            ready = dict(poller.poll())
+            ready = dict(poller.poll(_PROMPT_RETRY_MS if self._undelivered_prompt else None))
             self._waker.clear(ready)
             for channel, source in self._sockets.items():
                 if source in ready:
@@ -108,7 +111,24 @@ class Sockets:
                 if (item := self._outgoing.get()) is None:
                     self._context.destroy()
                     return
-                zmq_io.send(self._sockets[item[0]], item[1])
+                self._transmit(*item)
+            if self._undelivered_prompt:
+                self._transmit("stdin", self._undelivered_prompt)
+
+    def _transmit(self, channel: str, frames: Frames) -> None:
+        """Send a message. A prompt is kept until the front end can get it, or its cell has ended.
+
+        Each of a front end's sockets connects by itself, so the first cell can ask for a token
+        before `stdin` has connected. If that prompt were dropped, the cell would wait for ever.
+        """
+        if channel in ("stdin", "shell"):
+            self._undelivered_prompt = ()
+        try:
+            zmq_io.send(self._sockets[channel], frames)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            self._undelivered_prompt = frames
 
     def _receive(self, channel: str, frames: list[bytes]) -> None:
         if channel == "hb":

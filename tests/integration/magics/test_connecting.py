@@ -1,7 +1,9 @@
 import http.server
 import threading
+import time
 
 import pexpect
+from jupyter_client.session import Session
 
 from tests.support.notebook import BIN
 from tests.support.server import closed_port, command, eventually, is_gone
@@ -81,6 +83,22 @@ def test_a_token_is_asked_for_once(server, open_notebook, kernel, tmp_path):
     assert kept.stat().st_mode & 0o077 == 0
     again = open_notebook(kernel=kernel, folder=tmp_path / "same")
     assert "Connected" in again.run(f"%kcoral_connect {server.url}").notices
+
+
+def test_a_prompt_waits_for_a_front_end_whose_stdin_connects_late(server, open_notebook):
+    """Each of a front end's sockets connects by itself, and the first cell may outrun one."""
+    notebook = open_notebook(kernel="kcoral")
+    client = notebook.manager.client(session=Session(key=notebook.manager.session.key))
+    client.start_channels(stdin=False, hb=False)
+    try:
+        cell = notebook.track(client.execute(f"%kcoral_connect {server.url}", allow_stdin=True))
+        notebook.wait_until(lambda: cell.of_kind("execute_input"))
+        time.sleep(1)  # Nothing shows that the prompt has been sent.
+        assert "Token for" in client.get_stdin_msg(timeout=20)["content"]["prompt"]
+        client.input(server.token)
+        assert client.get_shell_msg(timeout=60)["content"]["status"] == "ok"
+    finally:
+        client.stop_channels()
 
 
 def test_a_mistyped_token_is_asked_for_again(server, start_server, open_notebook, kernel):

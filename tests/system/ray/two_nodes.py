@@ -104,7 +104,9 @@ class Cluster:
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 is_agent = process.cmdline()[2:4] == ["kcoral_server.ray", "serve"]
-                if is_agent and process.environ()["KCORAL_HOME"].endswith(name):
+                # A process that is exiting has lost its environment, and counts as gone.
+                home = process.environ().get("KCORAL_HOME") if is_agent else None
+                if home and home.endswith(name):
                     found.append(process)
         return found
 
