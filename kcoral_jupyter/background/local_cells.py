@@ -130,4 +130,4 @@ class BesideBackground:
 
     def _walk(self, wanted: CellUsage) -> Walk:
         self._sync.replica.names.refresh()
-        return write_sets.walk_all(self._sync.context, self._sync.replica.table, wanted)
+        return write_sets.walk_all(self._sync.replica.table, wanted)

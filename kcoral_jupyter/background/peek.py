@@ -44,7 +44,7 @@ def evaluate(sync: ShellSync, expression: str, given: dict[str, Any]) -> Any:
     table = sync.replica.table
     usage = sync.read(expression)
     usage.names -= given.keys()
-    reached = write_sets.walk_all(sync.context.apart(), table, usage).names
+    reached = write_sets.walk_all(table, usage, apart=True).names
     bindings = table.get_all(reached - sync.shell.user_ns.keys())
     if lacking := [b.key for b in bindings if b.status is SyncStatus.STALE]:
         raise KCoralError(f"The worker lacks {formatting.names(map(str, lacking))}.")

@@ -54,7 +54,7 @@ class Background:
 
     def refuse_if_failed(self, failures: list[Failure], cell: CellUsage) -> None:
         """Raise the error of an earlier background cell that this one depends on."""
-        walk = write_sets.walk_all(self._sync.context, self._sync.replica.table, cell)
+        walk = write_sets.walk_all(self._sync.replica.table, cell)
         for failure in failures:
             if touched := write_sets.touched(failure.write_set, walk, ()):
                 self.for_reply = {INHERITED: failure.count}
@@ -64,7 +64,7 @@ class Background:
     def detach(self, cell: CellUsage, count: int, paths: set[str]) -> None:
         """Tell the notebook what a cell that names `paths` may change. It then waits no longer."""
         replica = self._sync.replica
-        walk = write_sets.walk_all(self._sync.context, replica.table, cell)
+        walk = write_sets.walk_all(replica.table, cell)
         found = replace(write_sets.find(walk, cell, count), paths=sorted(paths))
         self._objects = {id(each): _hold(each) for each in write_sets.mutable_objects(walk)}
         del walk
@@ -96,7 +96,7 @@ class Background:
         """Refuse to send what the notebook has just asked for, if the cell may change it."""
         if self._write_set:
             replica = self._sync.replica
-            walk = Walk(replica.context, replica.table, frozenset(SyncStatus), follow_reach=True)
+            walk = Walk(replica.table, frozenset(SyncStatus), follow_reach=True)
             walk.from_items(list(replica.table.get_all(replica.last_received.wanted)))
             if not self._objects.keys().isdisjoint(map(id, write_sets.mutable_objects(walk))):
                 raise CannotMove("The background cell uses it.")

@@ -4,11 +4,10 @@ The notebook goes as far as nothing is stale. The worker goes on from there, as 
 has no copy that it could have changed. Neither runs the user's code, so no value changes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from kcoral_jupyter.namespace.table import SyncStatus, Table, TrackedItem, TrackedObject
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.registry import Codecs
 from kcoral_jupyter.values.steps import Step
 
@@ -23,45 +22,39 @@ class End(NamedTuple):
     passed: list[TrackedObject]
 
 
-def follow_fresh(context: Context, table: Table, obj: Any, steps: Sequence[Step]) -> End:
+def follow_fresh(table: Table, obj: Any, steps: Sequence[Step]) -> End:
     """In the notebook, take the steps that read nothing stale."""
-    return _follow(context, table, obj, steps, lambda each: each.status is SyncStatus.STALE)
+    return _follow(table, obj, steps, [SyncStatus.STALE])
 
 
-def follow_newer(
-    context: Context, table: Table, item: TrackedItem, steps: Sequence[Step]
-) -> End | None:
+def follow_newer(table: Table, item: TrackedItem, steps: Sequence[Step]) -> End | None:
     """On the worker, take the steps that only it can. None if all of `item` must be sent."""
-    if item.status is not SyncStatus.AHEAD:
+    obj = table.value(item)
+    if item.status is not SyncStatus.AHEAD or obj is None:
         return None
-    if isinstance(item, TrackedObject):
-        obj = table.target(item)
-    elif (obj := context.namespace.get(str(item.key))) is None:
-        return None
-    end = _follow(context, table, obj, steps, lambda each: each.status in _AT_THE_NOTEBOOK)
+    end = _follow(table, obj, steps, _AT_THE_NOTEBOOK)
     tracked = table.by_address.get(id(obj))
     return end if end.taken or (tracked and tracked.status in _AT_THE_NOTEBOOK) else None
 
 
-def _follow(
-    context: Context,
-    table: Table,
-    obj: Any,
-    steps: Sequence[Step],
-    is_barred: Callable[[TrackedObject], bool],
-) -> End:
+def _follow(table: Table, obj: Any, steps: Sequence[Step], barred: Sequence[SyncStatus]) -> End:
+    """Take steps up to an object whose status is `barred`, or whose class is stale."""
+
     def entries(*objects: Any) -> list[TrackedObject]:
         return list(filter(None, map(table.by_address.get, map(id, objects))))
+
+    def is_barred(*objects: Any) -> bool:
+        return any(each.status in barred for each in entries(*objects))
 
     codecs = Codecs()
     passed: list[TrackedObject] = []
     for taken, step in enumerate(steps):
         codec = codecs[type(obj)]
         is_class_stale = any(e.status is SyncStatus.STALE for e in entries(*type(obj).__mro__))
-        if is_class_stale or any(map(is_barred, entries(obj))) or codec.reference(obj, context):
+        if is_class_stale or is_barred(obj) or codec.reference(obj, table.context):
             return End(obj, taken, passed)
-        found = codec.step(obj, step, context)
-        if not found or any(map(is_barred, entries(*found.via))):
+        found = codec.step(obj, step, table.context)
+        if not found or is_barred(*found.via):
             return End(obj, taken, passed)
         passed += entries(obj, *found.via)
         obj = found.value

@@ -17,16 +17,14 @@ from kcoral_jupyter.namespace.table import (
 )
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.codec import ATOMS
-from kcoral_jupyter.values.context import Context
 
 
 class ChangeFinder:
     """Collects what a turn has reached, and compares it with its baselines."""
 
-    def __init__(self, context: Context, table: Table, names: NameTracker) -> None:
+    def __init__(self, table: Table, names: NameTracker) -> None:
         self.reached: dict[TrackedObject, Any] = {}
         """What cells have reached. A shared entry's object is held, to outlive a `del`."""
-        self._context = context
         self._table = table
         self._names = names
         self._orphans: set[Key] = set()
@@ -97,7 +95,7 @@ class ChangeFinder:
         """Have the other side's copies replace what this turn has changed in place."""
         table = self._table
         for item in self._shared_items():
-            if has_drifted(self._context, table, item):
+            if has_drifted(table, item):
                 table.mark_outdated(item)
                 if isinstance(item, Binding):
                     self._names.unbind(item.key)
@@ -111,9 +109,9 @@ class ChangeFinder:
 
     def _may_change_in_place(self, binding: Binding) -> bool:
         """False for a name that holds an atom, which need not be pickled again."""
-        if binding.key not in self._context.namespace:
+        if binding.key not in self._table.context.namespace:
             return False
-        cls = type(self._context.namespace[binding.key])
+        cls = type(self._table.context.namespace[binding.key])
         return cls not in ATOMS - {bytes} or binding.type_name != cls.__name__
 
     def _affordable(self, items: list[TrackedItem], budget: float) -> set[TrackedItem]:

@@ -15,7 +15,6 @@ from kcoral_jupyter.namespace.delta.writer import UNSENT
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
 from kcoral_jupyter.namespace.table import Key, SyncStatus, Table, TrackedObject
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.problems import Unsendable
 
 KEPT = "_kcoral_kept_"
@@ -56,27 +55,27 @@ class TableCheckpoint(Struct):
     weakly_known: list[int]
 
 
-def suspend(replica: Replica, context: Context, writer: Table) -> TableCheckpoint:
+def suspend(replica: Replica, writer: Table) -> TableCheckpoint:
     """Record a replica's table, which stays as it is, and give its numbers to another table.
 
     `writer` is the table of a new replica, whose hand-over of every name then has all that must be
-    saved. `context` is a copy of the replica's own, for the comparisons.
+    saved.
     """
     replica.names.refresh()
     table = replica.table.copy()
-    _compare_possibly_changed(context, table)
-    digests = _make_digests(context, table)
+    _compare_possibly_changed(table)
+    digests = _make_digests(table)
     undelivered = _state(table, digests)
     if replica.unacknowledged:
         replica.unacknowledged.rehearse_delivery(table)
     for item in table.all_items():
-        if item.status is SyncStatus.SHARED and has_drifted(context, table, item):  # By a thread.
+        if item.status is SyncStatus.SHARED and has_drifted(table, item):  # By a thread.
             table.mark_changed(item)
             undelivered.unannounced.append(item.key)
-    delivered = _state(table, digests | _make_digests(context, table))
+    delivered = _state(table, digests | _make_digests(table))
     known = table.targets(key for key in table.objects if key > 0)
     nameless = known.keys() & {*table.held, *table.kept_for_peer, *undelivered.unannounced}
-    bind_kept(context.namespace, {number: known[number] for number in nameless})
+    bind_kept(table.context.namespace, {number: known[number] for number in nameless})
     writer.next_number = table.next_number
     for number, obj in known.items():
         writer.add(obj, SyncStatus.PRIVATE, number)
@@ -84,6 +83,7 @@ def suspend(replica: Replica, context: Context, writer: Table) -> TableCheckpoin
     table.pinned.clear()  # The copy may be a cycle, and must not keep the user's values alive.
     table.held.clear()
     table.kept_for_peer.clear()
+    table.context.scratch.clear()
     return TableCheckpoint(replica.serial, replica.ack, undelivered, delivered, *extras)
 
 
@@ -180,30 +180,30 @@ def _resume_names(table: Table, state: _SavedState) -> None:
 def _take_baselines(replica: Replica) -> None:
     """Take all baselines again, since what a pickle holds depends on who it is for."""
     items = [item for item in replica.table.all_items() if item.status is SyncStatus.SHARED]
-    reader.take_baselines(replica.context, replica.table, items)
+    reader.take_baselines(replica.table, items)
     if not replica.context.peer_has_torch:  # Some dtypes are then seen wider.
         storages = [item for item in items if isinstance(item, TrackedObject) and item.hashes]
         for tracked in storages:
             tracked.hashes = None
-        reader.take_baselines(replica.context, replica.table, storages)
+        reader.take_baselines(replica.table, storages)
     replica.context.scratch.clear()
 
 
-def _compare_possibly_changed(context: Context, table: Table) -> None:
+def _compare_possibly_changed(table: Table) -> None:
     """Compare what is possibly changed now, since the baselines are not saved."""
     items = [item for item in table.all_items() if item.possibly_changed]
-    snapshotter = Snapshotter(context, table)
+    snapshotter = Snapshotter(table)
     snapshotter.scan(items)
     for item in filter(snapshotter.is_changed, items):
         table.confirm_change(item)
     snapshotter.clean_up()
 
 
-def _make_digests(context: Context, table: Table) -> dict[int, int]:
+def _make_digests(table: Table) -> dict[int, int]:
     """Return, for each object that has changed, the digest of how it would be made now."""
     ahead = (each for each in table.objects.values() if each.status is SyncStatus.AHEAD)
     changed = [tracked for tracked in ahead if not tracked.possibly_changed]
-    snapshotter = Snapshotter(context, table)
+    snapshotter = Snapshotter(table)
     found = {}
     snapshotter.scan(changed)
     for tracked in changed:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from kcoral_jupyter.namespace import running_code
 from kcoral_jupyter.namespace.snapshot import has_drifted
 from kcoral_jupyter.namespace.table import Key, Table, TrackedItem, TrackedObject
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.registry import Codecs
 
 
@@ -25,8 +24,7 @@ class _Activity(NamedTuple):
 class DriftFinder:
     """Counts the reasons to compare possibly changed values, and compares once for each reason."""
 
-    def __init__(self, context: Context, table: Table) -> None:
-        self._context = context
+    def __init__(self, table: Table) -> None:
         self._table = table
         self._activity = _Activity()
         self._compared_at: dict[Key, _Activity] = {}
@@ -44,7 +42,7 @@ class DriftFinder:
     def find(self, stale: Iterable[Key]) -> None:
         """Mark as changed here each `stale` item, or part of one, that has drifted."""
         table = self._table
-        has_background = bool(running_code.find(self._context))
+        has_background = bool(running_code.find(self._table.context))
         if has_background or self.had_background:
             self.note_unanalysed_code()
         self.had_background = has_background
@@ -55,7 +53,7 @@ class DriftFinder:
         codecs = Codecs()
         for item in {*due, *table.closure(ref for root in due for ref in root.refs)}:
             is_due = item.possibly_changed and (is_all_due or self._is_exposed(item, codecs))
-            if is_due and has_drifted(self._context, table, item):
+            if is_due and has_drifted(table, item):
                 table.mark_changed_in_place(item)
         self._compared_at |= {root.key: self._activity for root in due}
 

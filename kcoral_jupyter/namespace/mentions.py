@@ -5,19 +5,18 @@ from typing import Any
 
 from kcoral_jupyter.namespace.table import SyncStatus, Table
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.values.context import Context
 
 _NUMBERS = {bool, int, float}
 _MOST_SEARCHED = 10_000
 _MOST_SENT = 64 << 10
 
 
-def worth_sending(names: Iterable[str], context: Context, table: Table) -> list[str]:
+def worth_sending(names: Iterable[str], table: Table) -> list[str]:
     """The names that hold only a few numbers. Text might be a secret, so it never goes unasked."""
     found = []
     for name in names:
-        if _is_numeric(context.namespace.get(name)):
-            walk = Walk(context, table, follow_reach=True, limit=1000).from_names([name])
+        if _is_numeric(table.context.namespace.get(name)):
+            walk = Walk(table, follow_reach=True, limit=1000).from_names([name])
             if walk.size < _MOST_SENT and not (walk.gave_up or walk.stale or walk.usage.texts):
                 found.append(name)
     return found

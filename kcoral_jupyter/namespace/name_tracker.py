@@ -19,14 +19,12 @@ class _Placeholder:
 class NameTracker:
     """Finds changed names, by comparing the namespace with a shallow copy of it."""
 
-    def __init__(
-        self, namespace: dict[str, Any], table: Table, travels: Callable[[str, Any], bool]
-    ) -> None:
+    def __init__(self, table: Table, travels: Callable[[str, Any], bool]) -> None:
         self.ended: list[Binding] = []
         """Bindings that have ended, whose objects may be garbage now."""
         self.to_check: set[str] = set()
         """Names whose values may have been changed in place."""
-        self._namespace = namespace
+        self._namespace = table.context.namespace
         self._table = table
         self._travels = travels
         self._previous: dict[str, Any] = {}

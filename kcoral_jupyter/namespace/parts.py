@@ -42,7 +42,7 @@ def _is_much_missing(replica: Replica, binding: Binding) -> bool:
     if not (stale and is_much) or any(item.conflict for item in stale):
         return False
     # A change on both sides at once shows only in a fetch of the whole.
-    drifted = (has_drifted(replica.context, replica.table, item) for item in stale)
+    drifted = (has_drifted(replica.table, item) for item in stale)
     return not (replica.drift.had_background and any(drifted))
 
 
@@ -105,7 +105,7 @@ class PartReader:
         return self.replica.context.namespace[name]
 
     def _holds_stale(self, obj: Any) -> bool:
-        walk = Walk(self.replica.context, self.replica.table, follow_reach=True)
+        walk = Walk(self.replica.table, follow_reach=True)
         return bool(walk.from_objects([obj]).stale)
 
     def _locate(self, chain: Chain) -> _Position | None:
@@ -122,7 +122,7 @@ class PartReader:
             position = _Position(self._value(chain.name), chain.steps)
             replica.names.to_check.add(chain.name)
         while position:
-            end = chains.follow_fresh(replica.context, table, *position)
+            end = chains.follow_fresh(table, *position)
             for tracked in end.passed:  # A part with no identity changes with its owner.
                 replica.changes.check_object_later(tracked, table.target(tracked))
             position = _Position(end.obj, position.steps[end.taken :])
@@ -146,7 +146,7 @@ class PartReader:
             return self._answers.get((item.key, steps))
         for tracked in self._classes:  # The worker must not go by an old one.
             is_shared = tracked.status is SyncStatus.SHARED
-            if is_shared and has_drifted(replica.context, replica.table, tracked):
+            if is_shared and has_drifted(replica.table, tracked):
                 replica.table.mark_changed(tracked)
         try:
             self._ask(lambda: replica.request([item.key], steps), chain)

@@ -93,15 +93,15 @@ class Replica:
     ) -> None:
         self.context = context
         self.budgets = budgets
-        self.table = Table(first_number=2 if is_worker else 1)
+        self.table = Table(context, first_number=2 if is_worker else 1)
         self.side = Side.WORKER if is_worker else Side.NOTEBOOK
         self._is_worker = is_worker
         self._settings = settings
         self._drop_references = drop_references
-        self.names = NameTracker(context.namespace, self.table, travels)
-        self.changes = ChangeFinder(context, self.table, self.names)
-        self.drift = DriftFinder(context, self.table)
-        self._walks = WalkCache(context, self.table, self.changes, budgets.walk)
+        self.names = NameTracker(self.table, travels)
+        self.changes = ChangeFinder(self.table, self.names)
+        self.drift = DriftFinder(self.table)
+        self._walks = WalkCache(self.table, self.changes, budgets.walk)
         self._free_memory = free_memory
         self.unavailable: dict[str, UnavailableName] = {}
         """Names that the running cell might read, but cannot."""
@@ -156,7 +156,7 @@ class Replica:
     def touch(self, objects: list[Any]) -> None:
         """Have the next hand-over compare some objects, which code outside any cell has used."""
         self._refresh()
-        walk = Walk(self.context, self.table, code={}, follow_reach=True)
+        walk = Walk(self.table, cell=CellUsage(), follow_reach=True)
         self.changes.check_later(walk.from_objects(objects))
         self._walks.clear()
 
@@ -165,7 +165,7 @@ class Replica:
         self._refresh()
         freed = sum(binding.size for binding in self.names.ended)
         if any(binding.refs for binding in self.names.ended):
-            self._find_changes(Snapshotter(self.context, self.table))
+            self._find_changes(Snapshotter(self.table))
         self._sweep()
         return freed
 
@@ -191,11 +191,9 @@ class Replica:
         """
         delta = self._new_delta()
         if next_cell:
-            walk = Walk(self.context, self.table, code=next_cell.defines)
-            walk.usage.absorb(next_cell)
-            walk.from_objects(next_cell.objects)
+            walk = Walk(self.table, cell=next_cell).from_objects(next_cell.objects)
             mentioned = walk.usage.mentions - walk.names
-            walk.from_names(mentions.worth_sending(mentioned, self.context, self.table))
+            walk.from_names(mentions.worth_sending(mentioned, self.table))
             self.changes.check_later(walk)  # A thread may have changed what the cell reads.
             self.drift.find(walk.stale)
             delta.snapshotter.learn(walk)
@@ -220,15 +218,15 @@ class Replica:
         asked = self.last_received
         try:
             delta = self._new_delta()
-            if not answers.add_part(delta, self.context, self.table, self.names, asked):
-                walk = Walk(self.context, self.table, code={})
+            if not answers.add_part(delta, self.table, self.names, asked):
+                walk = Walk(self.table, cell=CellUsage())
                 delta.snapshotter.learn(walk.from_items(list(self.table.get_all(asked.wanted))))
                 delta.include_reached(asked.wanted, walk)
             if asked.room and delta.size > asked.room:
                 too_large = delta
                 self.names.remove(PART)
                 delta = self._new_delta()
-                answers.refuse_large(delta, too_large, self.context, self.table, asked)
+                answers.refuse_large(delta, too_large, self.table, asked)
             return self._seal(delta)
         finally:
             self.names.remove(PART)
@@ -245,7 +243,7 @@ class Replica:
         self._refresh()
         self.serial += 1
         self.unacknowledged = None
-        return Delta(self.context, self.table, self.serial, self.ack)
+        return Delta(self.table, self.serial, self.ack)
 
     def _seal(self, delta: Delta) -> Delta:
         self.context.scratch.clear()
@@ -273,15 +271,13 @@ class Replica:
         module_count = len(sys.modules)
         if self._settings:
             self._settings.process.apply_environment(manifest.process_state)
-        incoming = delta_reader.DeltaReader(
-            self.context, self.table, manifest, reader, self._load_deferred
-        )
+        incoming = delta_reader.DeltaReader(self.table, manifest, reader, self._load_deferred)
         if self._settings:
             self._settings.process.apply(manifest.process_state)
         # All bytes are read by now. An interrupt from here on would leave half a delta applied.
         with interrupts.held_back():
             orphans = garbage.possible_orphans(self.table, manifest, self._is_worker)
-            invalidation.apply(manifest, self.context, self.table, self.names, winner)
+            invalidation.apply(manifest, self.table, self.names, winner)
             summary = invalidation.summarize(manifest, self.table, incoming.apply(self._bind))
             orphans |= self.table.targets(self.table.weakly_known)
             del incoming
@@ -343,7 +339,7 @@ class Replica:
         A delta may be unacknowledged and yet have arrived. Under 0 is the answer if it has not.
         """
         self._refresh()
-        self._find_changes(Snapshotter(self.context, self.table))
+        self._find_changes(Snapshotter(self.table))
         found = {0: self._names_ahead()}
         if self.assume_delivered():
             found[self.serial] = self._names_ahead()
@@ -356,7 +352,7 @@ class Replica:
         if not unfilled:
             return
         for name in list(self.table.bindings):
-            if not unfilled.isdisjoint(Walk(self.context, self.table).from_names([name]).stale):
+            if not unfilled.isdisjoint(Walk(self.table).from_names([name]).stale):
                 self.names.unbind(name)
 
     def assume_delivered(self) -> bool:
@@ -407,7 +403,7 @@ class Replica:
         item.deferred = None
         item.problem = NO_PROBLEM
         if item.status is SyncStatus.SHARED:
-            delta_reader.take_baselines(self.context, self.table, [item])
+            delta_reader.take_baselines(self.table, [item])
         return True
 
     def _hide_unavailable(self, cell: CellUsage, walk: Walk) -> None:
@@ -421,7 +417,7 @@ class Replica:
 
     def find_unavailable(self, names: Iterable[str]) -> dict[str, UnavailableName]:
         """Return, of `names`, each that is stale or holds a stale object, with the reason."""
-        return unavailable.find(self.context, self.table, names)
+        return unavailable.find(self.table, names)
 
 
 def _is_worth_asking(item: TrackedItem, times: int) -> bool:

@@ -147,7 +147,7 @@ class Results:
 
     def _walk(self, name: str) -> Walk:
         replica = self._replica
-        walk = Walk(replica.context, replica.table, follow_reach=True, limit=20_000)
+        walk = Walk(replica.table, follow_reach=True, limit=20_000)
         return walk.from_names([name])
 
     def _measure(self, name: str) -> tuple[bool, bool]:

@@ -282,7 +282,7 @@ class ShellSync:
 
     def stale_in(self, name: str) -> set[Key]:
         """The outdated items among a name and all that it holds."""
-        return Walk(self.context, self.replica.table, follow_reach=True).from_names([name]).stale
+        return Walk(self.replica.table, follow_reach=True).from_names([name]).stale
 
     def holding_stand_ins(self) -> list[str]:
         """The names that hold a NumPy array here, in place of the peer's tensor or device array."""
@@ -306,7 +306,7 @@ class ShellSync:
             if binding.deferred:
                 found.append(VariableInfo(name, binding.type_name, 0))
             elif name in self.shell.user_ns and results.is_users(name):
-                walk = Walk(self.context, replica.table, frozenset(SyncStatus), limit=1_000_000)
+                walk = Walk(replica.table, frozenset(SyncStatus), limit=1_000_000)
                 walk.from_names([name])
                 type_name = type_name_of(self.shell.user_ns[name])
                 is_stale = self._has_certain_change(walk.stale)

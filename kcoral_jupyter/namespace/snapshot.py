@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from kcoral_jupyter.namespace.budgets import HASHED_PER_COST, ITEM_COST
 from kcoral_jupyter.namespace.identity import PreviousNumbering, TableNumbering
 from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem, TrackedObject
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import diagnose
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.memory import Memory
 from kcoral_jupyter.values.pickling import ObjectPickler, Pickled
 from kcoral_jupyter.values.problems import NO_PROBLEM, Unsendable
@@ -66,13 +64,10 @@ class Snapshotter:
     An item must first have been covered by `scan`, or by a walk that was passed to `learn`.
     """
 
-    def __init__(
-        self, context: Context, table: Table, numbering: TableNumbering | None = None
-    ) -> None:
-        self._context = context
+    def __init__(self, table: Table, numbering: TableNumbering | None = None) -> None:
         self._table = table
         self._numbering = numbering or TableNumbering(table)
-        self._pickler = ObjectPickler(context, self._numbering)
+        self._pickler = ObjectPickler(table.context, self._numbering)
         self._taken: dict[TrackedItem, Snapshot] = {}
 
     def learn(self, walk: Walk) -> None:
@@ -82,7 +77,7 @@ class Snapshotter:
 
     def scan(self, items: Iterable[TrackedItem]) -> None:
         """Find which parts of some items need identity, without entering other tracked objects."""
-        self.learn(Walk(self._context, self._table, through=frozenset()).from_items(list(items)))
+        self.learn(Walk(self._table, through=frozenset()).from_items(list(items)))
 
     def take(self, item: TrackedItem, limit: float = float("inf")) -> Snapshot:
         """An item's snapshot, taken once. Raises `Unsendable`, or `TooLarge` beyond `limit`."""
@@ -119,12 +114,6 @@ class Snapshotter:
             if cls.__module__ == "__main__" and "__slotnames__" in vars(cls):
                 type.__delattr__(cls, "__slotnames__")
 
-    def value(self, item: TrackedItem) -> Any:
-        """The object that an item stands for."""
-        if isinstance(item, TrackedObject):
-            return self._table.target(item)
-        return self._context.namespace.get(str(item.key))
-
     def _device(self, tracked: TrackedObject) -> str:
         obj = self._table.target(tracked)
         return self._pickler.codecs[type(obj)].device(obj)
@@ -137,7 +126,9 @@ class Snapshotter:
         return snapshot.digest != snapshot.item.digest
 
     def _refuse_secrets(self, pickles: list[Pickled]) -> None:
-        if name := self._context.secret_in(piece for each in pickles for piece in each.pieces):
+        if name := self._table.context.secret_in(
+            piece for each in pickles for piece in each.pieces
+        ):
             raise Unsendable(f" cannot be saved, as it holds the secret in ${name}")
 
     def _take_fresh(self, item: TrackedItem, limit: float = float("inf")) -> Snapshot:
@@ -146,17 +137,17 @@ class Snapshotter:
         if isinstance(item, Binding) and item.deferred:
             self._refuse_secrets(pickles := [Pickled.of(*item.deferred)])
             return Snapshot(item, pickles, (), 0, 0)
-        obj = self.value(item)
+        obj = self._table.value(item)
         try:
             if isinstance(item, TrackedObject):
                 codec = self._pickler.codecs[type(obj)]
                 pickles = self._pickler.dump_object(obj, codec, limit)
-                memory = codec.memory(obj, self._context)
-                is_strict = codec.needs_whole_arguments(obj, self._context)
+                memory = codec.memory(obj, self._table.context)
+                is_strict = codec.needs_whole_arguments(obj, self._table.context)
             else:
                 pickles = [self._pickler.dump(obj, limit=limit)]
         except Exception as error:
-            raise Unsendable(diagnose.explain(obj, error, self._context)) from None
+            raise Unsendable(diagnose.explain(obj, error, self._table.context)) from None
         self._refuse_secrets(pickles)
         make_digest = pickles[0].digest()
         digest = hash((make_digest, pickles[1].digest())) if len(pickles) > 1 else make_digest
@@ -164,8 +155,8 @@ class Snapshotter:
         return Snapshot(item, pickles, refs, digest, make_digest, memory, None, is_strict)
 
 
-def has_drifted(context: Context, table: Table, item: TrackedItem) -> bool:
+def has_drifted(table: Table, item: TrackedItem) -> bool:
     """Whether something changed this side's copy while it was the other side's turn."""
     if item.digest is None or not all(ref in table.objects for ref in item.refs):
         return False
-    return Snapshotter(context, table, PreviousNumbering(table, item)).has_drifted(item)
+    return Snapshotter(table, PreviousNumbering(table, item)).has_drifted(item)

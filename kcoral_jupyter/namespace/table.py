@@ -42,6 +42,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from kcoral_jupyter.namespace.cycles import ALONE, refcounts, unreachable
+from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.problems import NO_PROBLEM, Problem
 
 Key: TypeAlias = str | int
@@ -129,10 +130,12 @@ class TrackedObject(TrackedItem):
 class Table:
     """The entries for one side's names and objects, and what the other side has yet to hear.
 
+    `context` has the namespace, and says who the other side is.
     One side numbers its objects 1, 3, 5… and the other 2, 4, 6…
     """
 
-    def __init__(self, first_number: int) -> None:
+    def __init__(self, context: Context, first_number: int) -> None:
+        self.context = context
         self.bindings: dict[str, Binding] = {}
         self.objects: dict[int, TrackedObject] = {}
         self.by_address: dict[int, TrackedObject] = {}
@@ -167,6 +170,12 @@ class Table:
         """The object that an entry stands for."""
         return tracked.ref() if tracked.ref else self.pinned.get(tracked.key)
 
+    def value(self, item: TrackedItem) -> Any:
+        """The object that any item stands for, or None if it is dead or unbound."""
+        if isinstance(item, TrackedObject):
+            return self.target(item)
+        return self.context.namespace.get(str(item.key))
+
     def skip_numbers_of(self, saved: "Table") -> None:
         """Never give out a number that a save has used, which a later recovery would mistake."""
         self.next_number = max(self.next_number, saved.next_number)
@@ -174,9 +183,10 @@ class Table:
     def copy(self) -> "Table":
         """Return a table with copies of the entries, on which to try what a save must record.
 
-        The copy keeps all of its objects alive, since only this table hears of their deaths.
+        The copy keeps all of its objects alive, since only this table hears of their deaths. Its
+        comparisons leave no look-ups or warnings in this table's context.
         """
-        other = Table(self.next_number)
+        other = Table(self.context.apart(), self.next_number)
         other.bindings = {name: copy.copy(binding) for name, binding in self.bindings.items()}
         for number, tracked in self.objects.copy().items():
             if (obj := self.target(tracked)) is not None:

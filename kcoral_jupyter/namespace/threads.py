@@ -37,7 +37,7 @@ class ThreadWatch:
         usage = running_code.find(replica.context)
         if self._reached:
             replica.names.refresh()
-            earlier = Walk(replica.context, replica.table, limit=_MOST_WALKED)
+            earlier = Walk(replica.table, limit=_MOST_WALKED)
             earlier.from_items(list(replica.table.get_all(self._reached)))
             replica.changes.check_later(earlier)
             self._reached = []
@@ -53,10 +53,7 @@ class ThreadWatch:
         replica = self._replica
         replica.names.refresh()
         replica.table.sweep()  # A thread's temporary values are not to pile up.
-        walk = Walk(
-            replica.context, replica.table, code={}, limit=_MOST_WALKED, shared=_MOST_SHARED
-        )
-        walk.usage.absorb(usage)
+        walk = Walk(replica.table, cell=usage, limit=_MOST_WALKED, shared=_MOST_SHARED)
         walk.from_objects([each for group in usage.objects for each in group])
         for obj in walk.wanted.values():
             walk.known[replica.table.add(obj, SyncStatus.PRIVATE)] = obj

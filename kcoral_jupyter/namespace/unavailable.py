@@ -10,7 +10,6 @@ from kcoral_jupyter.namespace import mentions
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.table import Table
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.problems import NO_PROBLEM, Cause, Problem
 
 
@@ -78,14 +77,14 @@ class UnavailableName:
         return f"{refusal} {name}{problem}. {advice}"
 
 
-def find(context: Context, table: Table, names: Iterable[str]) -> dict[str, UnavailableName]:
+def find(table: Table, names: Iterable[str]) -> dict[str, UnavailableName]:
     """Return, of `names`, each name that is stale or holds a stale object."""
     found = {}
     for name in sorted(names):
-        stale = Walk(context, table, follow_reach=True).from_names([name]).stale
+        stale = Walk(table, follow_reach=True).from_names([name]).stale
         if items := list(table.get_all(stale)):
             worst = max(items, key=lambda item: (item.conflict, bool(item.problem)))
-            named = table.by_address.get(id(context.namespace.get(name)))
+            named = table.by_address.get(id(table.context.namespace.get(name)))
             problem = worst.problem
             if problem.names_a_part and not (worst.key == name or worst is named):
                 problem = replace(problem, text=f"…{problem}")  # The path starts further in.

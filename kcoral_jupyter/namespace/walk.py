@@ -25,20 +25,21 @@ Invariants:
 - A walk changes no status.
 
 A `Walk` belongs to the thread that makes it. It uses its context's `scratch`, so a thread that
-does not have the turn passes `context.apart()`.
+does not have the turn walks `apart`.
 """
 
 import gc
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import KW_ONLY, dataclass
 from pathlib import PurePath
 from typing import Any
 
 from kcoral_jupyter.namespace.analysis import bytecode
 from kcoral_jupyter.namespace.analysis.bytecode import LONGEST_PATH, CodeUsage
+from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.table import (
     Binding,
     Key,
@@ -48,7 +49,6 @@ from kcoral_jupyter.namespace.table import (
     TrackedObject,
 )
 from kcoral_jupyter.values.codec import ATOMS, Codec, Identity
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.registry import CONTAINERS, Codecs
 
 _PLAIN = frozenset({list, dict, tuple})
@@ -78,13 +78,12 @@ _ONE_NAME = _count_named({"": []}, "") + 1
 class Walk:
     """One traversal of the object graph, and what it has found. A `from_` method extends it."""
 
-    context: Context
     table: Table
     through: Set[SyncStatus] = FRESH
     """Which tracked objects to look inside."""
     _: KW_ONLY
-    code: Mapping[str, CodeUsage] | None = None
-    """The cell's own definitions. Unless this is None, a function leads to its globals."""
+    cell: CellUsage | None = None
+    """Code whose names the walk follows too. Only with this does a function lead to its globals."""
     follow_reach: bool = False
     """Whether to go also where code can reach but pickles do not."""
     limit: int | None = None
@@ -95,8 +94,11 @@ class Walk:
     """The number of objects past which a name goes in `large_names`."""
     shared: int = 0
     """How many objects to take for shared though they have one referrer, from the top down."""
+    apart: bool = False
+    """Whether to keep look-ups and warnings out of the table's context."""
 
     def __post_init__(self) -> None:
+        self.context = self.table.context.apart() if self.apart else self.table.context
         self.names: set[str] = set()
         self.large_names: set[str] = set()
         """The names that led to more than `large` objects."""
@@ -108,6 +110,8 @@ class Walk:
         self.wanted: dict[int, Any] = {}
         """By id, the objects that need identity and are not in the table yet."""
         self.usage = CodeUsage()
+        if self.cell:
+            self.usage.absorb(self.cell)
         self.has_containers = False
         self.count = self.size = 0
         self.bulk: dict[int, int] = {}
@@ -160,7 +164,7 @@ class Walk:
     def _implied(self) -> set[str]:
         """The names that the code met so far may use."""
         bindings = self.table.bindings
-        if self.code is None:
+        if not self.cell:
             return set()
         if self.usage.everything:
             return set(bindings)
@@ -178,8 +182,8 @@ class Walk:
         self._name = name
         namespace = self.context.namespace
         binding = self.table.bindings.get(name)
-        if self.code and name in self.code:
-            self.usage.absorb(self.code[name])
+        if self.cell and name in self.cell.defines:
+            self.usage.absorb(self.cell.defines[name])
         if binding is None:
             return
         if binding.status is SyncStatus.STALE or binding.deferred:
@@ -261,7 +265,7 @@ class Walk:
             self.size += sum(sys.getsizeof(obj) for obj in level if type(obj) in ATOMS)
         if self.follow_reach and level:
             self._note_texts(level)
-        if self.code is not None and len(level) <= _MAX_FORMULAS:  # More would be a data set.
+        if self.cell and len(level) <= _MAX_FORMULAS:  # More would be a data set.
             for text in level:
                 if type(text) is str and len(text) <= LONGEST_PATH:
                     self.names_in_code |= self.usage.note_string(text)
@@ -321,7 +325,7 @@ class Walk:
         return tracked.status in self.through
 
     def _inside(self, obj: Any, codec: Codec, tracked: TrackedObject | None) -> list[Any]:
-        if self.code is not None and (code := codec.code(obj, self.context)):
+        if self.cell and (code := codec.code(obj, self.context)):
             self.usage.absorb(usage := bytecode.of_code(code))
             self.names_in_code |= usage.names
         if self.limit is not None:
@@ -348,7 +352,7 @@ class Walk:
 
         A C object may hide a part from the collector, but could not from its last pickle.
         """
-        if item and self.code is not None:
+        if item and self.cell:
             self._recorded += item.refs
 
 

@@ -15,7 +15,6 @@ from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.changes import ChangeFinder
 from kcoral_jupyter.namespace.table import Binding, Key, SyncStatus, Table, TrackedObject
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.values.context import Context
 
 _MOST_OBJECTS = 2000
 _MOST_COST = 1 << 20
@@ -35,8 +34,7 @@ class _Summary:
 class WalkCache:
     """Walks for cells, and keeps a summary of each value that has more than `large` objects."""
 
-    def __init__(self, context: Context, table: Table, changes: ChangeFinder, large: int) -> None:
-        self._context = context
+    def __init__(self, table: Table, changes: ChangeFinder, large: int) -> None:
         self._table = table
         self._changes = changes
         self._large = large
@@ -48,8 +46,9 @@ class WalkCache:
             binding = self._table.bindings.get(name)
             if binding is not summary.binding or binding.status is SyncStatus.STALE:
                 del self._summaries[name]
-        walk = self._start(cell)
-        if self._add_summaries(walk):
+        skip = set(self._summaries)
+        walk = Walk(self._table, cell=cell, follow_reach=True, skip=skip, large=self._large)
+        if self._add_summaries(walk.from_objects(cell.objects)):
             return walk
         for name in walk.names:
             self._summaries.pop(name, None)
@@ -93,18 +92,6 @@ class WalkCache:
 
     def clear(self) -> None:
         self._summaries.clear()
-
-    def _start(self, cell: CellUsage) -> Walk:
-        walk = Walk(
-            self._context,
-            self._table,
-            code=cell.defines,
-            follow_reach=True,
-            skip=set(self._summaries),
-            large=self._large,
-        )
-        walk.usage.absorb(cell)
-        return walk.from_objects(cell.objects)
 
     def _add_summaries(self, walk: Walk) -> bool:
         """Extend a walk by the summaries of the names that it skipped. False if that finds work."""

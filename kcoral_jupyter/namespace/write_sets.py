@@ -35,10 +35,9 @@ _SETTER = re.compile(r"set(?!_printoptions)(_\w+|err|context)|chdir|use_determin
 """How it plainly changes a setting that values depend on."""
 
 
-def walk_all(context: Context, table: Table, cell: CellUsage) -> Walk:
+def walk_all(table: Table, cell: CellUsage, apart: bool = False) -> Walk:
     """All that a cell can get at on this side, outdated copies included."""
-    walk = Walk(context, table, frozenset(SyncStatus), code=cell.defines, follow_reach=True)
-    walk.usage.absorb(cell)
+    walk = Walk(table, frozenset(SyncStatus), cell=cell, follow_reach=True, apart=apart)
     return walk.from_names(cell.names)
 
 
@@ -95,8 +94,7 @@ def touched(write_set: WriteSet, walk: Walk, rebound: Collection[object]) -> str
 
     if has_any(walk):
         alone = (
-            (name, Walk(walk.context, walk.table, walk.through, follow_reach=True))
-            for name in sorted(walk.names)
+            (name, Walk(walk.table, walk.through, follow_reach=True)) for name in sorted(walk.names)
         )
         holders = (f"`{name}`" for name, each in alone if has_any(each.from_names([name])))
         return next(holders, "an object")

@@ -118,8 +118,7 @@ def taken(
         peer.context.unsavable = secrets
         try:
             if header.epoch:
-                context = sync.context.apart()
-                header.suspension = checkpoint.suspend(sync.replica, context, peer.replica.table)
+                header.suspension = checkpoint.suspend(sync.replica, peer.replica.table)
             yield Checkpoint(peer, header, room)
         finally:
             checkpoint.delete_kept(sync.context.namespace)

@@ -86,7 +86,7 @@ class Pair:
         context = self.worker.context
         serving = self.worker  # It outlives a save, and its references count.
         self.worker = self._new_worker(context)
-        saved = checkpoint.suspend(serving, context, self.worker.table)
+        saved = checkpoint.suspend(serving, self.worker.table)
         self.worker.names.refresh()
         old, names = self.worker, cells.CellUsage(names=set(self.worker.table.bindings))
         delta = old.hand_over(names)

@@ -9,7 +9,6 @@ from kcoral_jupyter.namespace.delta.writer import chunk_bytes
 from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.snapshot import has_drifted
 from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.problems import NO_PROBLEM, Problem
 
 Winner = Callable[[str], Literal["mine", "theirs", None]]
@@ -28,9 +27,7 @@ class DeltaSummary:
     conflicts: bool
 
 
-def apply(
-    manifest: Manifest, context: Context, table: Table, names: NameTracker, winner: Winner
-) -> None:
+def apply(manifest: Manifest, table: Table, names: NameTracker, winner: Winner) -> None:
     """Mark as stale what the other side has changed, and unbind what it rebound or deleted."""
     for item in table.get_all(manifest.refused):
         is_suspected = item.status is SyncStatus.AHEAD and item.possibly_changed
@@ -43,7 +40,7 @@ def apply(
             names.unbind(name)
     for change in manifest.changed:
         if isinstance(change.key, str):
-            _name_changed(change, context, table, names, winner)
+            _name_changed(change, table, names, winner)
         elif tracked := table.objects.get(change.key):
             table.mark_changed_by_peer(tracked, change.possibly_changed)
             tracked.size = change.size or tracked.size
@@ -72,9 +69,7 @@ def summarize(manifest: Manifest, table: Table, done: list[TrackedItem]) -> Delt
     )
 
 
-def _name_changed(
-    change: Change, context: Context, table: Table, names: NameTracker, winner: Winner
-) -> None:
+def _name_changed(change: Change, table: Table, names: NameTracker, winner: Winner) -> None:
     name = str(change.key)
     old = table.bindings.get(name)
     is_conflict = False
@@ -88,7 +83,7 @@ def _name_changed(
         table.mark_changed_by_peer(old, possibly=True)
         return
     elif change.in_place and old and old.may_be_same:
-        is_conflict = has_drifted(context, table, old)
+        is_conflict = has_drifted(table, old)
     names.end(name)
     table.add_stale_name(name, change.type_name, change.size, is_conflict)
     if not is_conflict:

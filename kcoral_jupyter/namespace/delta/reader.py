@@ -23,7 +23,6 @@ from kcoral_jupyter.namespace.table import (
 )
 from kcoral_jupyter.values import memory
 from kcoral_jupyter.values.codec import Immovable
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import NotImported, Unpickler
 from kcoral_jupyter.values.problems import NO_PROBLEM, Cause, Problem, Unsendable, Unusable
 from kcoral_jupyter.values.registry import Codecs
@@ -68,20 +67,14 @@ class DeltaReader:
     """Reads an incoming delta, and applies its records.
 
     Making one reads the whole delta, and changes nothing that the user can reach.
-    `load_deferred` binds a name whose value has not been unpickled yet.
+    `load` binds a name whose value has not been unpickled yet.
     """
 
     def __init__(
-        self,
-        context: Context,
-        table: Table,
-        manifest: Manifest,
-        reader: Reader,
-        load_deferred: Callable[[Binding], bool],
+        self, table: Table, manifest: Manifest, reader: Reader, load: Callable[[Binding], bool]
     ) -> None:
-        self._load_deferred = load_deferred
+        self._load_deferred = load
         self._replaced: set[int] = set()
-        self._context = context
         self._table = table
         self._may_import = not manifest.unasked
         self._codecs = Codecs()
@@ -126,7 +119,7 @@ class DeltaReader:
         self._received.clear()
         if self._replaced:
             self._refetch_referrers(set(done))
-        take_baselines(self._context, table, done)
+        take_baselines(table, done)
         return done
 
     def _try(self, key: Key, bind: Callable[[str, Any], None], may_wait: bool) -> bool:
@@ -196,14 +189,14 @@ class DeltaReader:
             target.flush()
 
     def _memory(self, obj: Any) -> memory.Memory:
-        found = self._codecs[type(obj)].memory(obj, self._context)
+        found = self._codecs[type(obj)].memory(obj, self._table.context)
         if found is None:
             raise Unusable(" cannot be rebuilt: its memory is laid out otherwise here")
         return found
 
     def _find_conflicts(self) -> None:
         for item in list(self._table.get_all(self._received)):
-            if item.conflict or has_drifted(self._context, self._table, item):
+            if item.conflict or has_drifted(self._table, item):
                 item.conflict = True
                 item.digest = None
                 self._failed[item.key] = NO_PROBLEM
@@ -236,7 +229,7 @@ class DeltaReader:
     def _load(self, key: Key, which: int, lookup: Callable[[int], Any] | None = None) -> Any:
         data, buffers = self._received[key].pickles[which]
         lookup = lookup or self._lookup
-        return Unpickler(data, buffers, self._context, lookup, self._may_import).load()
+        return Unpickler(data, buffers, self._table.context, lookup, self._may_import).load()
 
     def _make(self, number: int) -> Any:
         if number in self._making:
@@ -366,9 +359,9 @@ def _read_pickle(reader: Reader, sizes: list[int]) -> tuple[Buffer, list[bytearr
     return data, buffers
 
 
-def take_baselines(context: Context, table: Table, items: Sequence[TrackedItem]) -> None:
+def take_baselines(table: Table, items: Sequence[TrackedItem]) -> None:
     """Pickle what has arrived, since each side compares only with pickles of its own."""
-    snapshotter = Snapshotter(context, table)
+    snapshotter = Snapshotter(table)
     snapshotter.scan(items)
     for item in items:
         try:

@@ -20,7 +20,6 @@ from kcoral_jupyter.namespace.table import (
 )
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values import diagnose, memory
-from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import TooLarge
 from kcoral_jupyter.values.problems import Cause, Problem, Unsendable
 
@@ -32,13 +31,12 @@ _WALK_LIMIT = 50_000
 class Delta(Payload):
     """One outgoing delta. It is kept until the other side has acknowledged it."""
 
-    def __init__(self, context: Context, table: Table, serial: int, ack: int) -> None:
+    def __init__(self, table: Table, serial: int, ack: int) -> None:
         self.manifest = Manifest(serial)
-        self.snapshotter = Snapshotter(context, table)
+        self.snapshotter = Snapshotter(table)
         self.size = 0
         self.sent: dict[str, int] = {}
         """The bytes that travel on account of each name."""
-        self._context = context
         self._table = table
         self._ack = ack
         self._snapshots: dict[Key, Snapshot] = {}
@@ -86,7 +84,7 @@ class Delta(Payload):
         for item in self._table.unannounced.values():
             is_repeat = item in met and walked > _WALK_LIMIT  # As for each link of a long chain.
             if item.status is SyncStatus.AHEAD and not (item.possibly_changed or is_repeat):
-                walk = Walk(self._context, self._table, UNSENT, limit=_WALK_LIMIT)
+                walk = Walk(self._table, UNSENT, limit=_WALK_LIMIT)
                 item.size = walk.from_items([item]).size
                 met.update(walk.known)
                 walked += walk.count
@@ -105,7 +103,7 @@ class Delta(Payload):
         """Add as many names as fit the budget, smallest first, and note why the rest cannot go."""
 
         def size(item: TrackedItem) -> int:
-            return Walk(self._context, self._table, UNSENT).from_items([item]).size
+            return Walk(self._table, UNSENT).from_items([item]).size
 
         for item in sorted(self._table.get_all(sorted(names)), key=size):
             try:
@@ -221,8 +219,8 @@ class Delta(Payload):
             except Unsendable as why:
                 if item is root or budget != float("inf"):
                     raise
-                value = self.snapshotter.value(root)
-                raise Unsendable(diagnose.explain(value, why, self._context)) from None
+                value = self._table.value(root)
+                raise Unsendable(diagnose.explain(value, why, self._table.context)) from None
             budget -= snapshot.size + (snapshot.nbytes or 0)
             if budget < 0:
                 raise TooLarge
@@ -241,7 +239,7 @@ class Delta(Payload):
                 continue
             self._snapshots[key] = snapshot
             for pickled in snapshot.pickles:  # Its digests stay those of our own spelling.
-                pickled.pieces = self._context.path_map.outgoing(pickled.pieces)
+                pickled.pieces = self._table.context.path_map.outgoing(pickled.pieces)
             record = self._record(snapshot)
             self.manifest.records.append(record)
             self.size += snapshot.size + chunk_bytes(record)

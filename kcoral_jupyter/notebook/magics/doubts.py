@@ -58,7 +58,7 @@ class Doubts:
         if not (has_stale or threads.names):  # As after a restart, which has fetched everything.
             return
         for name in list(table.bindings):
-            walk = Walk(sync.context, table, follow_reach=True).from_names([name])
+            walk = Walk(table, follow_reach=True).from_names([name])
             stale = walk.stale
             in_threads = {tracked.key for tracked in walk.known}.intersection(threads.objects)
             if not (stale or in_threads or (name in threads.names and results.is_users(name))):
@@ -114,9 +114,7 @@ class Doubts:
             return
         sync.replica.names.refresh()
         sync.results.require(cell)
-        read = (
-            write_sets.walk_all(sync.context, sync.replica.table, cell).names & self._doubts.keys()
-        )
+        read = write_sets.walk_all(sync.replica.table, cell).names & self._doubts.keys()
         if not read:
             return
         explanations = {self._doubts[name].explanation for name in read}

@@ -113,7 +113,7 @@ class VariableViews:
         if threading.current_thread() is not threading.main_thread():
             return False  # A walk must not run beside a cell's.
         table = self._sync.replica.table
-        walk = Walk(self._sync.context, table, frozenset(SyncStatus), limit=_MOST_WALKED)
+        walk = Walk(table, frozenset(SyncStatus), limit=_MOST_WALKED)
         known = {tracked.key for tracked in walk.from_names([name]).known}
         self._sync.context.scratch.clear()
         return bool(walk.stale or known.intersection(write_set.objects))
@@ -138,7 +138,7 @@ class VariableViews:
         for name, binding in table.bindings.copy().items():
             # An editor's own helpers begin with `_`, and read all names.
             if not (name in away or name.startswith("_") or binding.type_name in _NOT_SHOWN):
-                walk = Walk(self._sync.context, table, code={}, limit=_MOST_WALKED, skip=away)
+                walk = Walk(table, cell=CellUsage(), limit=_MOST_WALKED, skip=away)
                 if walk.from_names([name]).names & away:
                     found[name] = _stand_in_class(f"{binding.type_name} using the worker's values")
         self._sync.context.scratch.clear()

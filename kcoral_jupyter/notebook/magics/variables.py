@@ -360,8 +360,7 @@ class NamespaceSync(VariableSync):
         """Refuse a local cell that reads what a cut-off remote cell may have changed."""
         replica = self.sync.replica
         replica.names.refresh()
-        walk = Walk(replica.context, replica.table, code=wanted.defines)
-        walk.usage.absorb(wanted)
+        walk = Walk(replica.table, cell=wanted)
         bindings = replica.table.bindings
         remote_cell = self._last_remote_cell
         named = walk.from_names(()).names

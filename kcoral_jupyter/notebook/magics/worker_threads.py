@@ -20,7 +20,7 @@ class WorkerThreads:
             return False
         sync = self._sync
         sync.replica.names.refresh()
-        walk = write_sets.walk_all(sync.context, sync.replica.table, cell)
+        walk = write_sets.walk_all(sync.replica.table, cell)
         is_written = not walk.usage.writes.isdisjoint(self.write_set.reads)
         self._is_concerned |= is_written or bool(write_sets.touched(self.write_set, walk, ()))
         return self._is_concerned

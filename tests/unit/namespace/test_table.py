@@ -42,7 +42,7 @@ def test_a_save_records_both_fates_of_the_last_delta_and_changes_no_entry():
     before = _picture(worker.table)
 
     writer = Replica(worker.context, is_worker=True)
-    saved = checkpoint.suspend(worker, worker.context.apart(), writer.table)
+    saved = checkpoint.suspend(worker, writer.table)
 
     assert saved.undelivered.names["new"].status == "AHEAD"
     assert saved.delivered.names["new"].status == "SHARED"
