@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kcoral_jupyter import accelerator, formatting
+from kcoral_jupyter import accelerator, devices, formatting
 from kcoral_jupyter.cuda import builds
 from kcoral_jupyter.cuda.builds import Build
 from kcoral_jupyter.cuda.kernel import Kernel
@@ -64,23 +64,9 @@ def run(
 
 def _own_arch() -> str:
     """The architecture of the worker's first GPU, or "". NVML tells without starting CUDA."""
-    import pynvml
-
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]
-    if not first:
-        return ""
-    try:
-        pynvml.nvmlInit()
-        if first.isdecimal():
-            handle = pynvml.nvmlDeviceGetHandleByIndex(int(first))
-        else:
-            handle = pynvml.nvmlDeviceGetHandleByUUID(first)
-        if first.startswith("MIG-"):
-            handle = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle)
-        capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    except pynvml.NVMLError:  # The variable may name a device that is not NVIDIA's.
-        return ""
-    return accelerator.with_arch_suffix("sm_{}{}".format(*capability))
+    found = devices.discover().named(first) if first else []  # It may not be NVIDIA's.
+    return accelerator.with_arch_suffix(found[0].arch) if found and found[0].arch else ""
 
 
 def _magic_line(namespace: dict[str, Any]) -> int:

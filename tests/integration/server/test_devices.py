@@ -108,8 +108,8 @@ def test_a_request_for_several_gpus_gets_no_slice(machine, job):
     "visible, arch",
     [("1", "sm_90a"), ("GPU-1abc,GPU-0abc", "sm_90a"), ("MIG-00def", "sm_80"), ("7", ""), ("", "")],
 )
-def test_the_architecture_to_compile_for(machine, visible, arch):
-    machine("mig:s,ok", visible)
+def test_the_architecture_to_compile_for(machine, monkeypatch, visible, arch):
+    monkeypatch.setattr(cell, "devices", machine("mig:s,ok", visible))
     assert cell._own_arch() == arch
 
 
