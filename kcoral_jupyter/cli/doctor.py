@@ -3,7 +3,6 @@
 import argparse
 import os
 import signal
-import sys
 from typing import Any
 
 from kcoral_jupyter.cli import queries
@@ -11,8 +10,6 @@ from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.hosts.launchers import url as urls
 from kcoral_jupyter.syntax.options import duration
 
-# This command, in this Python, whether or not it is on the PATH.
-_COMMAND = [sys.executable, "-c", "from kcoral_jupyter.cli import main; raise SystemExit(main())"]
 _STOP_SIGNALS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
@@ -35,10 +32,10 @@ def _doctor(args: argparse.Namespace) -> int:
     for number in _STOP_SIGNALS:
         signal.signal(number, _interrupt_once)
     print(f"Checking {address if url else 'this machine, with a temporary server'}.", flush=True)
-    printer = report.Printer()
-    rows = runner.run(url, _COMMAND, args.timeout, printer.row, printer.progress)
-    print(report.closing_line(rows))
-    return int(any(row.status is report.Status.FAILED for row in rows))
+    results = report.Report()
+    runner.run(url, args.timeout, results)
+    print(results.closing_line())
+    return int(any(row.status is report.Status.FAILED for row in results.rows))
 
 
 def _interrupt_once(*_: object) -> None:

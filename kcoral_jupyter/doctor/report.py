@@ -5,7 +5,6 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kcoral_jupyter.doctor.checks import CHECKS, DRIVER
@@ -32,10 +31,11 @@ class Row:
     remedy: str = ""
 
 
-class Printer:
-    """Prints the rows, and on standard error the progress of the check that is under way."""
+class Report:
+    """Keeps and prints the rows, and on standard error the progress of the check under way."""
 
     def __init__(self) -> None:
+        self.rows: list[Row] = []
         self._next_line_at = 0.0
 
     def progress(self, text: str) -> None:
@@ -46,32 +46,28 @@ class Printer:
             self._next_line_at = time.monotonic() + _LOG_EVERY
             print(text, file=sys.stderr, flush=True)
 
-    def row(self, row: Row) -> None:
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
         self._next_line_at = 0.0
         if sys.stderr.isatty():
             _rewrite_line("")
-        _print_row(row)
+        label = f"{row.status.value:<7}  {row.name:<{_NAME_WIDTH}}  "
+        width = max(shutil.get_terminal_size((100, 0)).columns - len(label), 40)
+        lines = textwrap.wrap(row.detail, width, break_on_hyphens=False)
+        if row.remedy:
+            lines += textwrap.wrap(f"Remedy: {row.remedy}", width, break_on_hyphens=False)
+        print(label + ("\n" + " " * len(label)).join(lines), flush=True)
+
+    def closing_line(self) -> str:
+        """The counts, and whether the checks ran on a GPU."""
+        statuses = [row.status for row in self.rows]
+        counts = ", ".join(f"{statuses.count(each)} {each.name.lower()}" for each in Status)
+        if any(row.name == DRIVER.name and row.status is Status.PASSED for row in self.rows):
+            return f"{counts}, on the GPU that the driver row names."
+        return f"{counts}. No GPU was used, so this shows nothing about one."
 
 
 def _rewrite_line(text: str) -> None:
     # Spaces, as an older Windows console would print an escape sequence.
     blank = " " * (shutil.get_terminal_size().columns - 1)
     print(f"\r{blank}\r{text}", end="", file=sys.stderr, flush=True)
-
-
-def _print_row(row: Row) -> None:
-    label = f"{row.status.value:<7}  {row.name:<{_NAME_WIDTH}}  "
-    width = max(shutil.get_terminal_size((100, 0)).columns - len(label), 40)
-    lines = textwrap.wrap(row.detail, width, break_on_hyphens=False)
-    if row.remedy:
-        lines += textwrap.wrap(f"Remedy: {row.remedy}", width, break_on_hyphens=False)
-    print(label + ("\n" + " " * len(label)).join(lines), flush=True)
-
-
-def closing_line(rows: Sequence[Row]) -> str:
-    """The counts, and whether the checks ran on a GPU."""
-    statuses = [row.status for row in rows]
-    counts = ", ".join(f"{statuses.count(each)} {each.name.lower()}" for each in Status)
-    if any(row.name == DRIVER.name and row.status is Status.PASSED for row in rows):
-        return f"{counts}, on the GPU that the driver row names."
-    return f"{counts}. No GPU was used, so this shows nothing about one."

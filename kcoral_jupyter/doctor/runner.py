@@ -4,15 +4,14 @@ import contextlib
 import os
 import secrets
 import tempfile
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kcoral_jupyter import home
 from kcoral_jupyter.accelerator import GpuUnusable
-from kcoral_jupyter.doctor import temporary_server
 from kcoral_jupyter.doctor.checks import CHECKS, CONNECTION, DRIVER, Check, Raises
 from kcoral_jupyter.doctor.notebook import Notebook
-from kcoral_jupyter.doctor.report import Row, Status
+from kcoral_jupyter.doctor.report import Report, Row, Status
+from kcoral_jupyter.doctor.temporary_server import COMMAND, serve
 from kcoral_jupyter.errors import KCoralError
 
 # What the processes would otherwise leave in the user's folders.
@@ -20,45 +19,28 @@ _REDIRECTED = ("TMPDIR", "IPYTHONDIR", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "CU
 _RESTART = "%kcoral_restart --discard"
 
 
-def run(
-    url: str | None,
-    command: list[str],
-    timeout: float,
-    show: Callable[[Row], None],
-    progress: Callable[[str], None],
-    checks: Sequence[Check] = CHECKS,
-) -> list[Row]:
-    """Check the server at `url`, or else a temporary one, and show each row as it is finished."""
-    rows: list[Row] = []
-
-    def add(row: Row) -> None:
-        rows.append(row)
-        show(row)
-
+def run(url: str | None, timeout: float, report: Report, checks: list[Check] = CHECKS) -> None:
+    """Check the server at `url`, or else a temporary one, and report each row as it is finished."""
+    rows = report.rows
     with contextlib.ExitStack() as stack:
         try:
-            notebook = _open_notebook(stack, url, command, timeout, progress)
+            notebook = _open_notebook(stack, url, timeout, report)
             for check in checks:
                 has_failed = bool(rows) and rows[-1].status is Status.FAILED
                 if has_failed and rows[-1].name == CONNECTION.name:
                     break
                 # A failure may have broken the GPU's context, which would fail every later check.
-                add(_run_check(notebook, check, [_RESTART] if has_failed else [], timeout))
+                report.add(_run_check(notebook, check, [_RESTART] if has_failed else [], timeout))
         except KCoralError as error:
             check = checks[len(rows)]
-            add(Row(check.name, Status.FAILED, str(error), check.remedy))
+            report.add(Row(check.name, Status.FAILED, str(error), check.remedy))
         reason = f"The {rows[-1].name} check did not finish."
         for check in checks[len(rows) :]:
-            add(Row(check.name, Status.SKIPPED, reason))
-    return rows
+            report.add(Row(check.name, Status.SKIPPED, reason))
 
 
 def _open_notebook(
-    stack: contextlib.ExitStack,
-    url: str | None,
-    command: list[str],
-    timeout: float,
-    progress: Callable[[str], None],
+    stack: contextlib.ExitStack, url: str | None, timeout: float, report: Report
 ) -> Notebook:
     """Start a notebook, and a server if there is no `url`. Closing `stack` removes them."""
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kcoral-")))
@@ -67,12 +49,12 @@ def _open_notebook(
     console = ""
     if url is None:
         env.pop("KCORAL_TOKEN", None)
-        url, console = stack.enter_context(temporary_server.serve(command, folder, env))
-    notebook = Notebook(home.make_private(folder / "notebook"), progress)
+        url, console = stack.enter_context(serve(folder, env))
+    notebook = Notebook(home.make_private(folder / "notebook"), report.progress)
     stack.callback(notebook.close)
     notebook.start(env | {"KCORAL_URL": url})
     name = f"doctor-{secrets.token_hex(4)}"
-    given = {"url": url, "command": command, "console": console, "session_name": name}
+    given = {"url": url, "command": COMMAND, "console": console, "session_name": name}
     notebook.run("\n".join(f"{key} = {value!r}" for key, value in given.items()), timeout)
     return notebook
 

@@ -3,22 +3,25 @@
 import contextlib
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from kcoral_jupyter.errors import ConnectError
 
+COMMAND = [sys.executable, "-c", "from kcoral_jupyter.cli import main; raise SystemExit(main())"]
+"""`kcoral-jupyter`, in this Python, whether or not it is on the PATH."""
 _START_LIMIT = 90
 
 
 @contextlib.contextmanager
-def serve(command: list[str], folder: Path, env: dict[str, str]) -> Iterator[tuple[str, str]]:
+def serve(folder: Path, env: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Start a server, and yield its URL and what it printed as it started."""
     console = folder / "console"
     with open(console, "wb") as output:
         process = subprocess.Popen(
-            [*command, "server", "--port", "0", "--spare-workers", "0"],
+            [*COMMAND, "server", "--port", "0", "--spare-workers", "0"],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

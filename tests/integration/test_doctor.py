@@ -13,6 +13,7 @@ import pytest
 
 from kcoral_jupyter.doctor import checks, runner
 from kcoral_jupyter.doctor.checks import Check, Raises
+from kcoral_jupyter.doctor.report import Report
 from tests.support import cuda
 from tests.support.notebook import BIN, PATIENCE
 from tests.support.paths import ROOT
@@ -85,8 +86,8 @@ def run_checks(monkeypatch, tmp_path):
         monkeypatch.setenv("KCORAL_TOKEN", server.token)
         monkeypatch.setenv("KCORAL_HOME", str(tmp_path / "client"))
         table = [checks.CONNECTION, *chosen]
-        rows = runner.run(server.url, [str(CLI)], timeout, lambda row: None, print, table)
-        return [f"{row.status.value} {row.detail}" for row in rows[1:]]
+        runner.run(server.url, timeout, report := Report(), table)
+        return [f"{row.status.value} {row.detail}" for row in report.rows[1:]]
 
     return run
 

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import pytest
 
 from kcoral_jupyter.doctor import checks, report, runner
-from tests.support.notebook import BIN
 from tests.support.packages import Made
 from tests.support.sshd import WHEELHOUSE, Host, wheelhouse
 
@@ -88,11 +87,12 @@ def test_doctor_shows_a_download_and_waits_for_it(large, monkeypatch, capsys):
     for name, value in large.env.items():
         monkeypatch.setenv(name, value)
     limit = 15
-    printer = report.Printer()
+    printer = report.Report()
+    show = printer.progress
     times = []
 
     def progress(text):
-        printer.progress(text)
+        show(text)
         if GROWTH in text and large.name in text:
             times.append(time.monotonic())
             if times[-1] - times[0] > limit:
@@ -100,7 +100,9 @@ def test_doctor_shows_a_download_and_waits_for_it(large, monkeypatch, capsys):
 
     imports = checks.Check("imports", "", [f"%kcoral import {large.name} as a; print(a.ANSWER)"])
     table = [checks.CONNECTION, imports]
-    rows = runner.run(URL, [str(BIN / "kcoral-jupyter")], limit, printer.row, progress, table)
+    printer.progress = progress
+    runner.run(URL, limit, printer, table)
+    rows = printer.rows
     assert (rows[1].status, rows[1].detail) == (report.Status.PASSED, "42"), rows
     assert SlowIndex.hurry.is_set()
     shown = capsys.readouterr().err
