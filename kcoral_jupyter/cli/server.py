@@ -7,6 +7,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.link.admin import TOP_PRIORITY
 from kcoral_jupyter.syntax.options import duration, positive_duration, priority, within
@@ -17,10 +18,8 @@ def add_commands(commands: Any) -> None:
     """Add `server`, `token`, and the hidden commands that notebooks run, to the subparsers."""
     _add_server(commands)
     _add_token(commands)
-    over_ssh = commands.add_parser("serve-over-ssh")
-    over_ssh.set_defaults(run=_serve_over_ssh)
-    over_slurm = commands.add_parser("serve-over-slurm")
-    over_slurm.set_defaults(run=_serve_over_slurm)
+    commands.add_parser("serve-over-ssh").set_defaults(run=_serve_over_ssh)
+    commands.add_parser("serve-over-slurm").set_defaults(run=_serve_over_slurm)
 
 
 def _add_server(commands: Any) -> None:
@@ -107,7 +106,6 @@ def _life(text: str) -> float:
 
 def _serve(args: argparse.Namespace) -> None:
     from kcoral_server import commands
-    from kcoral_server.http.process import HttpOptions
 
     if args.scale_to and args.ray is None:
         raise UsageError("--scale-to needs --ray: it names what Ray's autoscaler can add.")
@@ -117,25 +115,31 @@ def _serve(args: argparse.Namespace) -> None:
         raise UsageError("--http-cert needs --http-port: the other port has its own encryption.")
     if args.http_plaintext and (args.http_cert or args.http_port is None):
         raise UsageError("--http-plaintext is for an --http-port that has no --http-cert.")
-    http = None
-    if args.http_port is not None:
-        cert = str(args.http_cert) if args.http_cert else None
-        key = str(args.http_key) if args.http_key else None
-        http = HttpOptions(args.http_port, cert, key, args.http_plaintext)
     chosen = {each.name: getattr(args, each.name) for each in fields(Settings)}
     chosen["sandbox"] = args.sandbox != "none"
-    commands.serve(args.host, args.port, args.metrics_port, http, Settings(**chosen))
+    commands.serve(args.host, args.port, args.metrics_port, Settings(**chosen))
 
 
 def _token(args: argparse.Namespace) -> None:
-    from kcoral_server import commands
+    from kcoral_server.tokens import Keyring, local_time
 
+    keyring = Keyring()
     if args.action == "create":
-        commands.create_token(args.name, args.workspace, args.max_priority, args.expires, args.http)
+        print(keyring.create(args.name, args.workspace, args.max_priority, args.expires, args.http))
     elif args.action == "revoke":
-        commands.revoke_token(args.name)
+        keyring.revoke(args.name)
+        print(f"Revoked the token of {args.name}.")
     else:
-        commands.list_tokens()
+        rows = [["NAME", "WORKSPACE", "MAX PRIORITY", "KIND", "CREATED", "EXPIRES"]]
+        for user in keyring.users():
+            kind = "http" if user.is_http else "token"
+            until = local_time(user.expires) if user.expires else "never"
+            if user.is_expired:
+                until += " (expired)"
+            rows.append(
+                [user.name, user.workspace, str(user.max_priority), kind, user.created, until]
+            )
+        print(notices.columns(rows, indent=""))
 
 
 def _serve_over_ssh(args: argparse.Namespace) -> None:

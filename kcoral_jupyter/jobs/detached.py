@@ -15,8 +15,8 @@ from kcoral_jupyter.errors import ConnectError, TokenError, UsageError
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import unpack_files
 from kcoral_jupyter.hosts.launchers.base import Launcher
-from kcoral_jupyter.jobs import job_folder
 from kcoral_jupyter.jobs.job import say
+from kcoral_jupyter.jobs.job_folder import StoredJob, take_records
 from kcoral_jupyter.link import packets
 from kcoral_jupyter.link.admin import JobOutcome, ReadJob, Resources, SessionInfo, Validate
 from kcoral_jupyter.link.blocking import Link, Waiter
@@ -35,11 +35,7 @@ def check(launcher: Launcher, terms: Resources) -> None:
 
 
 def submit(
-    launcher: Launcher,
-    job: job_folder.StoredJob,
-    inputs: list[Payload],
-    terms: Resources,
-    name: str,
+    launcher: Launcher, job: StoredJob, inputs: list[Payload], terms: Resources, name: str
 ) -> str:
     """Upload a job, and return its id once it is in the queue."""
     if launcher.same_folder:
@@ -93,7 +89,7 @@ class JobReader:
         log = bytearray()
         for data in self._pieces("log", follow):
             log += data
-            for stream, piece in job_folder.take_records(log):
+            for stream, piece in take_records(log):
                 write(stream, piece)
 
     def fetch(self, out: Path) -> int:

@@ -1,13 +1,12 @@
 """One run of a program, from its RPC to its `ProgramResult`."""
 
 import time
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kcoral_jupyter.errors import RequestError, SessionEnded, WorkerDied
 from kcoral_jupyter.hosts.launchers.base import Launcher
 from kcoral_jupyter.jobs import result_codec
-from kcoral_jupyter.jobs.job import Job, say
+from kcoral_jupyter.jobs.job import Job
 from kcoral_jupyter.jobs.result import ProgramResult
 from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.link.rpc import Fault, ProgramEnded, RunProgram
@@ -40,65 +39,59 @@ class _Capture:
         self.is_truncated |= bool(self._limit) and len(data) > room
 
 
-class Execution:
-    """Runs a program as a job, and collects its results and its output.
+class Execution(Job):
+    """Runs a program, and collects its results and its output.
 
-    `payload` has the `instructions` and their blobs. `decode` reads each payload of results, and
-    `say` gets our own notices.
+    `payload` has the `instructions` and their blobs.
     """
 
     def __init__(
-        self,
-        instructions: list[dict[str, Any]],
-        payload: Payload,
-        limits: Limits,
-        decode: Callable[[Reader], dict[str, Any]] = result_codec.decode,
-        say: Callable[[str], None] = say,
-        request_id: str = "",
+        self, instructions: list[dict[str, Any]], payload: Payload, limits: Limits, id: str = ""
     ) -> None:
-        self.job = Job("a program", limits.gpus, limits.timeout, self._write, say, request_id)
+        super().__init__("a program", limits.gpus, limits.timeout, id)
         self._instructions = instructions
         self._payload = payload
-        self._decode = decode
-        self._say = say
         self._streams = {"stdout": _Capture(limits.output), "stderr": _Capture(limits.output)}
         self._results: dict[str, Any] = {}
         self._ended: ProgramEnded | None = None
 
     def run(self, launcher: Launcher) -> ProgramResult:
         try:
-            self.job.run(launcher, RunProgram(), [self._payload], self._receive)
+            self._run(launcher, RunProgram(), [self._payload])
         except SessionEnded:
             raise
         except WorkerDied as death:
             self._ended = self._ended or self._blame_running_instruction(death)
         if not self._ended:
-            raise RequestError("The worker did not report on the program.", request_id=self.job.id)
+            raise RequestError("The worker did not report on the program.", request_id=self.id)
         return self._result(self._ended)
 
     def _write(self, stream: str, text: str) -> None:
         self._streams[stream].write(text)
 
     def _receive(self, received: Received) -> None:
-        self._results |= self._decode(received.payload)
+        self._read_results(received.payload)
         if isinstance(received.message, ProgramEnded):
             self._ended = received.message
 
+    def _read_results(self, payload: Reader) -> None:
+        self._results |= result_codec.decode(payload)
+
     def _blame_running_instruction(self, death: WorkerDied) -> ProgramEnded:
         """Report the worker's death as a fault of the instruction that was running."""
-        if self.job.step is None:
-            raise RequestError(str(death), request_id=self.job.id) from None
+        if self.step is None:
+            raise RequestError(str(death), request_id=self.id) from None
         reason, _, stack = str(death).partition("\n")
         _, first, rest = stack.partition('  File "<uploaded:')
-        elapsed = time.monotonic() - self.job.began
-        return ProgramEnded(Fault(self.job.step, "runtime", reason, first + rest), elapsed)
+        elapsed = time.monotonic() - self.began
+        return ProgramEnded(Fault(self.step, "runtime", reason, first + rest), elapsed)
 
     def _result(self, ended: ProgramEnded) -> ProgramResult:
         stdout, stderr = self._streams.values()
         return ProgramResult(
             status="FAILED" if ended.fault else "COMPLETED",
-            request_id=self.job.id,
-            queue_ms=self.job.queued * 1000,
+            request_id=self.id,
+            queue_ms=self.queued * 1000,
             elapsed_ms=ended.elapsed * 1000,
             lease_wait_ms=ended.lease_wait * 1000,
             lease_held_ms=ended.lease_held * 1000,

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from kcoral_jupyter.link.chunks import Reader, framed
+from kcoral_jupyter.link.chunks import Reader, framed, of_file
 from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.link.transfer import Payload
 
@@ -68,23 +69,25 @@ def reference(value: object) -> str | None:
     return found if found and isinstance(found, str) else None
 
 
-def op_of(instruction: Instruction) -> str:
-    return str(instruction.__struct_config__.tag)
-
-
 class JsonWithBlobs(Payload):
-    """A JSON text, and the blobs that it refers to by number.
+    """A JSON text, and the blobs that it refers to by number. A path is read as it is sent.
 
     JSON has integers of any size and strings of any content, which MessagePack has not.
     """
 
-    def __init__(self, text: str, blobs: Sequence[Buffer]) -> None:
+    def __init__(self, text: str, blobs: Sequence[Buffer | Path]) -> None:
         self._parts = [text.encode(), *blobs]
-        self.size = sum(map(len, self._parts))
+        self._sizes = [p.stat().st_size if isinstance(p, Path) else len(p) for p in self._parts]
+        self.size = sum(self._sizes)
 
     def pieces(self) -> Iterator[Buffer]:
-        yield framed(list(map(len, self._parts)))
-        yield from self._parts
+        yield framed(self._sizes)
+        for part in self._parts:
+            if isinstance(part, Path):
+                with open(part, "rb") as file:
+                    yield from of_file(file)
+            else:
+                yield part
 
     @staticmethod
     def read(reader: Reader) -> tuple[Any, list[bytearray]]:

@@ -4,7 +4,6 @@ import contextlib
 import sys
 import time
 import uuid
-from collections.abc import Callable
 
 from kcoral_jupyter.client.cancellation import Cancellation
 from kcoral_jupyter.client.frontend import Terminal
@@ -29,19 +28,11 @@ def say(text: str) -> None:
 class Job(Terminal):
     """One program or tool, and the `Frontend` of its session.
 
-    `write` gets a stream's name, and text, and `say` gets our own notices. The timeout covers the
-    work alone, and not waiting for a turn, moving data or a slow reader.
+    A subclass takes the output in `_write`, and the worker's RPCs in `_receive`. The timeout covers
+    the work alone, and not waiting for a turn, moving data or a slow reader.
     """
 
-    def __init__(
-        self,
-        what: str,
-        gpus: int | None,
-        timeout: float,
-        write: Callable[[str, str], None],
-        say: Callable[[str], None] = say,
-        id: str = "",
-    ) -> None:
+    def __init__(self, what: str, gpus: int | None, timeout: float, id: str = "") -> None:
         self.id = id or str(uuid.uuid4())
         self.step: int | None = None
         """The last instruction that the worker began."""
@@ -49,25 +40,17 @@ class Job(Terminal):
         self.queued = self.began = 0.0
         self._hello = Hello("", job=what, gpus=gpus)
         self._timeout = timeout
-        self._write = write
-        self._say = say
         self._is_abandoned = False
         self._cancellation = Cancellation()
         self._failure = ""
         self._said: set[str] = set()
 
-    def run(
-        self,
-        launcher: Launcher,
-        message: Rpc,
-        payloads: list[Payload],
-        take: Callable[[Received], None],
-    ) -> None:
-        """Run the job to its end, and close its session. `take` gets the worker's RPCs."""
+    def _run(self, launcher: Launcher, message: Rpc, payloads: list[Payload]) -> None:
+        """Run the job to its end, and close its session."""
         opened = time.monotonic()
 
         def serve(received: Received, answer: Answer) -> None:
-            self._take(take, received)
+            self._take(received)
             answer(rpc.Done())
             self._cancellation.set_waiting(False, time.monotonic())
 
@@ -84,7 +67,7 @@ class Job(Terminal):
             # It asks for the GPU once its upload is in.
             client.start_cell(request, CellMetadata(0, 0, use="none", job=True), message, payloads)
             try:
-                client.finish_cell(lambda received: self._take(take, received))
+                client.finish_cell(self._take)
             except (WorkerDied, Aborted):
                 self._raise_if_stopped()
                 raise
@@ -93,16 +76,22 @@ class Job(Terminal):
             raise RequestError(self._failure, request_id=self.id)
 
     def abandon(self) -> None:
-        """From another thread, have `run` end the job at once and raise KeyboardInterrupt."""
+        """From another thread, have `_run` end the job at once and raise KeyboardInterrupt."""
         self._is_abandoned = True
         self._cancellation.give_up()
 
-    def _take(self, take: Callable[[Received], None], received: Received) -> None:
+    def _write(self, stream: str, text: str) -> None:
+        raise NotImplementedError
+
+    def _receive(self, received: Received) -> None:
+        raise NotImplementedError
+
+    def _take(self, received: Received) -> None:
         self._cancellation.set_waiting(True, time.monotonic())
         if isinstance(received.message, rpc.Failed):
             self._failure = received.message.reason
         else:
-            take(received)
+            self._receive(received)
 
     def _raise_if_stopped(self) -> None:
         if self._cancellation.was_pressed:
@@ -128,11 +117,11 @@ class Job(Terminal):
         """A job has nothing but its cell."""
 
     def worker_lost(self) -> None:
-        """`run` hears of it from the session."""
+        """`_run` hears of it from the session."""
 
     def notify(self, notice: Notice, display_id: str | None = None, update: bool = False) -> None:
         """Print each notice once, without its updates, as a terminal cannot take a line back."""
         gist = notice.text.partition(" [")[0]
         if gist and gist not in self._said:
             self._said.add(gist)
-            self._say(notice.text)
+            say(notice.text)

@@ -8,19 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
+from msgspec.structs import asdict
 
 from kcoral_jupyter.errors import RequestError
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.jobs import instructions as jobs
-from kcoral_jupyter.jobs.instructions import (
-    Call,
-    GetFunction,
-    Instruction,
-    JsonWithBlobs,
-    Return,
-    Upload,
-)
+from kcoral_jupyter.jobs.instructions import Call, GetFunction, Instruction, Return, Upload
 from kcoral_jupyter.jobs.tensors import Tensor
 from kcoral_jupyter.link.packets import Buffer
 
@@ -61,7 +54,7 @@ class Program:
     @property
     def instructions(self) -> list[dict[str, Any]]:
         """The instructions so far, for reading."""
-        return [{"op": jobs.op_of(i), **msgspec.structs.asdict(i)} for i in self._instructions]
+        return [{"op": i.__struct_config__.tag, **asdict(i)} for i in self._instructions]
 
     def upload(
         self,
@@ -90,23 +83,20 @@ class Program:
         if kind == "module":
             if not isinstance(source, str):
                 raise TypeError("A module upload needs its `source` as a string.")
-            return self._add(Upload(self._claim_id(id, "upload"), "module", source=source))
-        if kind in ("bytes", "library"):
-            data = _bytes(value, "value")
-            id = self._claim_id(id, "upload")
-            blob = self._add_blob(data)
-            return self._add(Upload(id, "bytes" if kind == "bytes" else "library", blob=blob))
-        tensor = _tensor(value, dtype, shape)
-        id = self._claim_id(id, "upload")
-        blob = self._add_blob(tensor.data)
-        return self._add(Upload(id, "tensor", blob=blob, dtype=tensor.dtype, shape=tensor.shape))
+            return self._add(Upload, id, kind, source=source)
+        if kind == "tensor":
+            tensor = _tensor(value, dtype, shape)
+            return self._add_blob(id, kind, tensor.data, dtype=tensor.dtype, shape=tensor.shape)
+        return self._add_blob(id, kind, _bytes(value, "value"))
 
     def upload_file(self, *, blob: Any, path: str, id: str | None = None) -> Register:
         """Write bytes to `path` in the worker's folder. The register holds that path."""
         path = paths.normalised(path)
-        data = _bytes(blob, "blob")
         self._check_vacant(path)
-        return self._add_file(self._claim_id(id, "upload"), path, data)
+        register = self._add_blob(id, "file", _bytes(blob, "blob"), path=path)
+        self._files.add(path)
+        self._folders.update(paths.parents(path))
+        return register
 
     def upload_folder(self, folder: str | os.PathLike[str], *, path: str) -> None:
         """Write every file under a local `folder`, hidden ones too, below `path` on the worker."""
@@ -123,7 +113,7 @@ class Program:
         for name in files:
             self._check_vacant(name)
         for name, data in files.items():
-            self._add_file(self._claim_id(None, "upload"), name, data)
+            self.upload_file(blob=data, path=name)
 
     def get_function(
         self,
@@ -139,7 +129,7 @@ class Program:
             raise ValueError("`name` should say which function to pick, as a string.")
         if not isinstance(cpu_only, bool):
             raise TypeError("`cpu_only` takes a bool: True or False.")
-        return self._add(GetFunction(self._claim_id(id, "get_function"), source, name, cpu_only))
+        return self._add(GetFunction, id, source, name, cpu_only)
 
     def run(
         self, *, fn: Register, args: list[Any] | None = None, id: str | None = None
@@ -152,7 +142,7 @@ class Program:
             {"$ref": self._id_of(each)} if isinstance(each, Register) else copy.deepcopy(each)
             for each in args or ()
         ]
-        return self._add(Call(self._claim_id(id, "run"), function, given))
+        return self._add(Call, id, function, given)
 
     def return_(self, *, key: str, value: Register | dict[str, str]) -> None:
         """Return a register's value, as it is at this point, under `key`."""
@@ -166,7 +156,7 @@ class Program:
         """Return a folder and all that is in it, as a `ReturnedFolder`."""
         self._return_path(key, "folder", path)
 
-    def _encode(self) -> JsonWithBlobs:
+    def _encode(self) -> jobs.JsonWithBlobs:
         """The program as it is sent. Raises if a call names a register that is not yet made."""
         made: set[str | None] = {None}
         for each in self._instructions:
@@ -175,13 +165,13 @@ class Program:
                 raise RequestError(f"{problem} Is that register another program's?", 400, "parse")
             made.add(getattr(each, "id", None))
         document = json.dumps(self.instructions, allow_nan=False, default=_refuse_non_json)
-        return JsonWithBlobs(document, self._blobs)
+        return jobs.JsonWithBlobs(document, self._blobs)
 
-    def _claim_id(self, id: str | None, op: str) -> str:
-        """Reserve the user's id for a new instruction, or else the next free `OP_N`."""
+    def _add(self, op: Any, id: str | None, *fields: Any, **more: Any) -> Register:
+        """Add an instruction of the class `op`, with the user's id or else the next free `OP_N`."""
         numbered_by = self._identity if id is None else ""
         while id is None:
-            numbered = f"{op}_{self._unnamed}"
+            numbered = f"{op.__struct_config__.tag}_{self._unnamed}"
             self._unnamed += 1
             id = None if numbered in self._ids else numbered
         if not isinstance(id, str) or not id:
@@ -189,7 +179,13 @@ class Program:
         if id in self._ids:
             raise ValueError(f"{id!r} is a duplicate instruction id.")
         self._ids[id] = numbered_by
-        return id
+        self._instructions.append(op(id, *fields, **more))
+        return Register(id, numbered_by)
+
+    def _add_blob(self, id: str | None, kind: str, data: Buffer, **fields: Any) -> Register:
+        register = self._add(Upload, id, kind, blob=len(self._blobs), **fields)
+        self._blobs.append(data)
+        return register
 
     def _id_of(self, register: Register) -> str:
         """A register's id. Raises if it is another program's, and would be mistaken for ours."""
@@ -212,22 +208,9 @@ class Program:
     def _check_vacant(self, path: str) -> None:
         """Raise if a file at `path` would clash with an earlier upload."""
         if path in self._files:
-            raise ValueError(f"{path!r} is a duplicate: a file is already uploaded there.")
+            raise ValueError(f"{path!r} is a duplicate path: a file is already uploaded there.")
         if path in self._folders or not self._files.isdisjoint(paths.parents(path)):
             raise ValueError(f"{path!r} is conflicting: no path can be both a file and a folder.")
-
-    def _add_blob(self, data: Buffer) -> int:
-        self._blobs.append(data)
-        return len(self._blobs) - 1
-
-    def _add(self, instruction: Upload | GetFunction | Call) -> Register:
-        self._instructions.append(instruction)
-        return Register(instruction.id, self._ids[instruction.id])
-
-    def _add_file(self, id: str, path: str, data: bytes) -> Register:
-        self._files.add(path)
-        self._folders.update(paths.parents(path))
-        return self._add(Upload(id, "file", blob=self._add_blob(data), path=path))
 
     def _return_path(self, key: str, kind: Literal["file", "folder"], path: object) -> None:
         if isinstance(path, Register):

@@ -10,12 +10,8 @@ import numpy as np
 from kcoral_jupyter import accelerator
 from kcoral_jupyter.link.packets import Buffer
 
-_NUMPY_DTYPES = {
-    "bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8,
-    "float16": 2, "float32": 4, "float64": 8,
-}  # fmt: skip
-_ML_DTYPES = {"bfloat16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
-_WIDTHS = _NUMPY_DTYPES | _ML_DTYPES
+_NUMPY_DTYPES = "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+_ML_DTYPES = "bfloat16", "float8_e4m3fn", "float8_e5m2"
 
 
 class Tensor(NamedTuple):
@@ -29,41 +25,27 @@ class Tensor(NamedTuple):
     def of(cls, value: Any) -> "Tensor":
         """A copy of a torch tensor, or of any kind of array."""
         if accelerator.is_tensor(value):
-            return cls._of_torch(value)
+            dtype = str(value.dtype).removeprefix("torch.")
+            copy = cls(dtype, list(value.shape), bytearray(size_of(dtype, value.shape)))
+            copy.as_torch().copy_(value.detach())
+            return copy
         array = _as_array(value)
-        _check_dtype(array.dtype.name)
-        if array.dtype.byteorder == ">":
-            array = array.astype(array.dtype.newbyteorder("<"))
-        return cls(array.dtype.name, list(array.shape), array.tobytes())
+        data = array.astype(_numpy_dtype(array.dtype.name), copy=False).tobytes()
+        return cls(array.dtype.name, list(array.shape), data)
 
     @classmethod
     def of_bytes(cls, dtype: str, shape: Sequence[int], data: bytes) -> "Tensor":
         """A tensor over raw bytes. Raises if they do not fit the dtype and the shape."""
-        _check_dtype(dtype)
         if not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
             raise ValueError(f"A tensor's shape is a list of non-negative integers, not {shape}.")
         lengths = list(map(int, shape))
-        if (size := math.prod(lengths) * _WIDTHS[dtype]) != len(data):
+        if (size := size_of(dtype, lengths)) != len(data):
             raise ValueError(f"A {dtype} tensor of {lengths} takes {size} bytes, not {len(data)}.")
         return cls(dtype, lengths, data)
 
-    @classmethod
-    def _of_torch(cls, value: Any) -> "Tensor":
-        dtype = str(value.dtype).removeprefix("torch.")
-        _check_dtype(dtype)
-        copy = cls(dtype, list(value.shape), bytearray(value.numel() * _WIDTHS[dtype]))
-        copy.as_torch().copy_(value.detach())
-        return copy
-
     def as_numpy(self) -> Any:
         """An array over `data`."""
-        if self.dtype in _ML_DTYPES:
-            import ml_dtypes
-
-            dtype = np.dtype(getattr(ml_dtypes, self.dtype))
-        else:
-            dtype = np.dtype(self.dtype).newbyteorder("<" if sys.byteorder == "big" else "=")
-        return np.frombuffer(self.data, dtype).reshape(self.shape)
+        return np.frombuffer(self.data, _numpy_dtype(self.dtype)).reshape(self.shape)
 
     def as_torch(self) -> Any:
         """A CPU tensor over `data`, which must be writable."""
@@ -78,6 +60,11 @@ class Tensor(NamedTuple):
 def is_tensor(value: object) -> bool:
     """Whether a value is a NumPy array, or any array that supports DLPack."""
     return isinstance(value, np.ndarray) or hasattr(value, "__dlpack__")
+
+
+def size_of(dtype: str, shape: Sequence[int]) -> int:
+    """The bytes that a tensor takes. Raises ValueError if its dtype is unsupported."""
+    return math.prod(shape) * int(_numpy_dtype(dtype).itemsize)
 
 
 def _as_array(value: Any) -> Any:
@@ -98,6 +85,13 @@ def _as_array(value: Any) -> Any:
     return Tensor.of_bytes(str(value.dtype), value.shape, value.tobytes()).as_numpy()
 
 
-def _check_dtype(dtype: str) -> None:
-    if dtype not in _WIDTHS:
-        raise ValueError(f"The tensor dtype {dtype!r} is unsupported. Use {', '.join(_WIDTHS)}.")
+def _numpy_dtype(name: str) -> Any:
+    """The little-endian dtype of this name. Raises ValueError if it is unsupported."""
+    if name in _ML_DTYPES:
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    if name not in _NUMPY_DTYPES:
+        supported = ", ".join(_NUMPY_DTYPES + _ML_DTYPES)
+        raise ValueError(f"The tensor dtype {name!r} is unsupported. Use {supported}.")
+    return np.dtype(name).newbyteorder("<" if sys.byteorder == "big" else "=")

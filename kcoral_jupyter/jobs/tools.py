@@ -49,22 +49,21 @@ def write_output(name: str, data: bytes) -> None:
         raise CannotMove(f"Cannot write the tool's {name}: {error.strerror}.") from None
 
 
-class ToolRun:
-    """Runs a tool as a job, shows up to `limit` bytes of each stream, and saves files to `out`."""
+class ToolRun(Job):
+    """Runs a tool, shows up to `limit` bytes of each stream, and saves its files to `out`."""
 
     def __init__(
         self, request: RunTool, out: Path | None, timeout: float, limit: int | None
     ) -> None:
+        super().__init__("a command" if request.tool == "shell" else request.tool, None, timeout)
         self._request = request
         self._out = out
         self._room = dict.fromkeys(("stdout", "stderr"), limit or math.inf)
-        what = "a command" if request.tool == "shell" else request.tool
-        self._job = Job(what, None, timeout, self._write)
         self._ended: ToolEnded | None = None
 
     def run(self, launcher: Launcher, payloads: list[Payload]) -> int:
         """The tool's exit code, as a shell reports it. It is not 0 if a file is missing."""
-        self._job.run(launcher, self._request, payloads, self._receive)
+        self._run(launcher, self._request, payloads)
         if not self._ended:
             raise ProtocolError("The worker did not say how the tool ended.")
         for stream in (name for name, room in self._room.items() if room < 0):
@@ -73,14 +72,13 @@ class ToolRun:
             say(f"Saved to {self._out}.")
         for problem in self._ended.problems:
             say(problem)
-        status = self._ended.status
-        return (status if status >= 0 else 128 - status) or int(bool(self._ended.problems))
+        return self._ended.status or int(bool(self._ended.problems))
 
-    def _write(self, name: str, text: str) -> None:
+    def _write(self, stream: str, text: str) -> None:
         data = text.encode(TOOL_TEXT, "replace")
-        room = self._room[name]
-        self._room[name] -= len(data)
-        write_output(name, data if room >= len(data) else data[: max(int(room), 0)])
+        room = self._room[stream]
+        self._room[stream] -= len(data)
+        write_output(stream, data if room >= len(data) else data[: max(int(room), 0)])
 
     def _receive(self, received: Received) -> None:
         assert isinstance(received.message, ToolEnded)

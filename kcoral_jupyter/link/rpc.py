@@ -254,6 +254,7 @@ class ToolEnded(Tagged, frozen=True):
     """A tool has ended. Carries this many `bundles`; `problems` are about files that they lack."""
 
     status: int
+    """As a shell reports it."""
     bundles: int = 0
     problems: list[str] = []
 

@@ -1,4 +1,4 @@
-"""`kcoral-jupyter server` and `kcoral-jupyter token`."""
+"""`kcoral-jupyter server`."""
 
 import contextlib
 import ipaddress
@@ -6,47 +6,44 @@ import resource
 import socket
 
 from kcoral_jupyter import home
-from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.version import __version__
 from kcoral_server import logs, metrics, tasks
 from kcoral_server.backends.base import Backend
 from kcoral_server.backends.local import LocalBackend
-from kcoral_server.http.process import HttpOptions, HttpProcess
+from kcoral_server.http.process import HttpProcess
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
-from kcoral_server.tokens import Keyring, local_time
 
 
 @tasks.entry_point
-async def serve(
-    host: str, port: int, metrics_port: int | None, http: HttpOptions | None, settings: Settings
-) -> None:
+async def serve(host: str, port: int, metrics_port: int | None, settings: Settings) -> None:
     """Start a shared server, print how to connect to it, and run it until it is stopped."""
     address = _resolve(host)
     _allow_many_files()
     literal = f"[{address}]" if address.version == 6 else str(address)
     logs.start(settings.log_dir or home.folder("logs"), console=True)
-    http_process = HttpProcess(str(address), http) if http else None
+    http = None
+    if settings.http_port is not None:
+        http = HttpProcess(str(address), settings.http_port, settings)
     endpoint = f"tcp://{literal}:{port or '*'}"
-    server = Server(
-        endpoint, settings, await _make_backend(settings), on_activation=metrics.observe_wait
-    )
+    backend = await _make_backend(settings)
+    server = Server(endpoint, settings, backend, on_activation=metrics.observe_wait)
     port = int(server.listener.endpoint.rpartition(":")[2])
     lines = [f"kcoral-jupyter {__version__} is listening on {literal}:{port}"]
-    lines += [f"  {line}" for line in server.backend.summary()]
+    lines += [f"  {line}" for line in backend.summary()]
     if metrics_port is not None:
         metrics_port = metrics.serve(server, str(address), metrics_port)
         lines.append(f"  Metrics: http://{literal}:{metrics_port}/metrics")
     name = socket.gethostname() if address.is_unspecified else literal
-    if http and http_process:
+    if http:
         loopback = "[::1]" if address.version == 6 else "127.0.0.1"
         own = loopback if address.is_unspecified else literal
-        http_process.start(f"tcp://{own}:{port}", settings)
-        scheme = "https" if http.cert else "http"
-        lines.append(f"  For stock KCoral's clients: {scheme}://any:KEY@{name}:{http_process.port}")
+        http.start(f"tcp://{own}:{port}")
+        scheme = "https" if settings.http_cert else "http"
+        lines.append(f"  For stock KCoral's clients: {scheme}://any:KEY@{name}:{http.port}")
         lines.append("  Make a key with: kcoral-jupyter token create NAME --http")
-        if http.allows_plaintext and not address.is_loopback:
+        if settings.http_plaintext and not address.is_loopback:
             lines.append("  Warning: keys and data travel unencrypted to that port.")
     lines += [
         "",
@@ -58,32 +55,8 @@ async def serve(
     ]
     print("\n".join(lines), flush=True)
     await server.run()
-    if http_process:
-        http_process.close()
-
-
-def create_token(
-    name: str, workspace: str, max_priority: int, life: float | None, is_http: bool
-) -> None:
-    print(Keyring().create(name, workspace, max_priority, life, is_http))
-
-
-def revoke_token(name: str) -> None:
-    Keyring().revoke(name)
-    print(f"Revoked the token of {name}.")
-
-
-def list_tokens() -> None:
-    rows = [("NAME", "WORKSPACE", "MAX PRIORITY", "KIND", "CREATED", "EXPIRES")]
-    for user in Keyring().users():
-        kind = "http" if user.is_http else "token"
-        expires = local_time(user.expires) if user.expires else "never"
-        if user.is_expired:
-            expires += " (expired)"
-        rows.append(
-            (user.name, user.workspace, str(user.max_priority), kind, user.created, expires)
-        )
-    print(notices.columns(rows, indent=""))
+    if http:
+        http.close()
 
 
 async def _make_backend(settings: Settings) -> Backend:

@@ -34,6 +34,10 @@ class Settings:
     cache_bytes: int = 8 << 30
     spare_workers: int = 0
     log_dir: Path | None = None
+    http_port: int | None = None
+    http_cert: Path | None = None
+    http_key: Path | None = None
+    http_plaintext: bool = False
     sandbox: bool = False
     sandbox_paths: Sequence[Path] = ()
     sandbox_env: Sequence[str] = ()

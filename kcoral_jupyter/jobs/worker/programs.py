@@ -1,7 +1,6 @@
 """Carry out a program's instructions in order, until one fails."""
 
 import asyncio
-import collections
 import contextlib
 import ctypes
 import fcntl
@@ -24,14 +23,7 @@ from kcoral_jupyter.cuda import driver
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.jobs import instructions as jobs
-from kcoral_jupyter.jobs.instructions import (
-    Call,
-    GetFunction,
-    Instruction,
-    JsonWithBlobs,
-    Return,
-    Upload,
-)
+from kcoral_jupyter.jobs.instructions import Call, GetFunction, Instruction, Return, Upload
 from kcoral_jupyter.jobs.result_codec import ResultEncoder
 from kcoral_jupyter.jobs.returned import ReturnedFile, ReturnedFolder
 from kcoral_jupyter.jobs.tensors import Tensor
@@ -45,7 +37,7 @@ from kcoral_jupyter.worker.channel import Channel
 
 def perform(channel: Channel, payload: Reader, announce: Callable[[int], None]) -> None:
     """Run the program in `payload`, and reply with its results and how it ended."""
-    document, blobs = JsonWithBlobs.read(payload)
+    document, blobs = jobs.JsonWithBlobs.read(payload)
     instructions = msgspec.convert(document, list[Instruction])
     uploads = [each for each in instructions if isinstance(each, Upload)]
     # Only torch is imported this early. TVM-FFI starts the driver, which must wait for the first
@@ -54,29 +46,16 @@ def perform(channel: Channel, payload: Reader, announce: Callable[[int], None]) 
         with contextlib.suppress(Exception):  # Before the timeout starts. It will fail again.
             importlib.import_module("torch")
     sys.path.append(faults.FALLBACK)
+    # Several uploads may have one blob. It is freed once the last of them has been taken out.
+    contents = {each.id: blobs[each.blob] for each in uploads if each.kind != "module"}
+    del blobs
     lease = _JobLease(channel)
-    interpreter = _Interpreter(channel, lease, _Blobs(blobs, uploads))
+    interpreter = _Interpreter(channel, lease, contents)
     with _as_a_script():
         fault = interpreter.run(instructions, announce)
     lease.release()
     ended = rpc.ProgramEnded(fault, *lease.times(), _gpu_numbers(channel.gpus))
     channel.reply(ended, interpreter.results.take())
-
-
-class _Blobs:
-    """The contents of a program's uploads. Several uploads may have one blob."""
-
-    def __init__(self, blobs: list[bytearray], uploads: list[Upload]) -> None:
-        self._blobs = blobs
-        self._uses = collections.Counter(each.blob for each in uploads if each.kind != "module")
-
-    def take(self, upload: Upload) -> bytearray:
-        """An upload's bytes. They are dropped at their last use, so that they can be freed."""
-        blob = self._blobs[upload.blob]
-        self._uses[upload.blob] -= 1
-        if not self._uses[upload.blob]:
-            self._blobs[upload.blob] = bytearray()
-        return blob
 
 
 class _JobLease:
@@ -111,7 +90,7 @@ class _JobLease:
 class _Interpreter:
     """Executes instructions, and keeps their values in registers."""
 
-    def __init__(self, channel: Channel, lease: _JobLease, blobs: _Blobs) -> None:
+    def __init__(self, channel: Channel, lease: _JobLease, blobs: dict[str, bytearray]) -> None:
         self.results = ResultEncoder(lease.acquire)
         self._channel = channel
         self._lease = lease
@@ -144,15 +123,15 @@ class _Interpreter:
                     registers[id] = _load_module(id, source)
             case Upload(id, "tensor", dtype=dtype, shape=shape):
                 self._lease.acquire()
-                registers[id] = self._to_device(Tensor(dtype, shape, self._blobs.take(instruction)))
+                registers[id] = self._to_device(Tensor(dtype, shape, self._blobs.pop(id)))
             case Upload(id, "library"):
                 with self._users_code(on_gpu=True):
-                    registers[id] = libraries.Library(id, self._blobs.take(instruction))
+                    registers[id] = libraries.Library(id, self._blobs.pop(id))
             case Upload(id, "bytes"):
-                registers[id] = bytes(self._blobs.take(instruction))
+                registers[id] = bytes(self._blobs.pop(id))
             case Upload(id, "file", path=path):
                 self._lease.release()
-                self._write_file(path, self._blobs.take(instruction))
+                self._write_file(path, self._blobs.pop(id))
                 registers[id] = path
             case GetFunction(id, module, name, cpu_only):
                 registers[id] = _attribute(registers[module], module, name)

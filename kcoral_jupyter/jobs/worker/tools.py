@@ -131,7 +131,7 @@ def _forward_output(process: "subprocess.Popen[bytes]", channel: Channel, deadli
             else:
                 del streams[pipe]
         if status is not None:
-            return status
+            return status if status >= 0 else 128 - status  # As a shell reports a signal.
         if time.monotonic() > deadline:
             deadline = math.inf
             process.send_signal(signal.SIGINT)

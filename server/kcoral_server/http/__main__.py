@@ -28,8 +28,8 @@ def _serve(args: ChildArgs) -> None:
         access_log=False,  # A key may have been put in a path.
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE,
-        ssl_certfile=args.options.cert,
-        ssl_keyfile=args.options.key,
+        ssl_certfile=args.settings.http_cert,
+        ssl_keyfile=args.settings.http_key,
     )
     server = uvicorn.Server(config)
 
@@ -44,4 +44,4 @@ def _serve(args: ChildArgs) -> None:
     server.run([socket.socket(fileno=args.listener)])
 
 
-_serve(msgspec.json.decode(sys.argv[1], type=ChildArgs))
+_serve(msgspec.json.decode(sys.argv[1], type=ChildArgs, dec_hook=lambda path, text: path(text)))

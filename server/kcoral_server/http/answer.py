@@ -1,65 +1,89 @@
-"""The answer to a program that has run, in stock KCoral's encoding."""
+"""Run a request's program, and make the answer in stock KCoral's encoding."""
 
 import hashlib
+import itertools
 import json
 import secrets
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from starlette.responses import Response, StreamingResponse
 
+from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import ProtocolError, RequestError
+from kcoral_jupyter.jobs.execution import Execution
 from kcoral_jupyter.jobs.result import ProgramResult
-from kcoral_jupyter.link.chunks import CHUNK, Reader
+from kcoral_jupyter.link.chunks import Reader, of_file
+from kcoral_jupyter.link.rpc import Fault
+from kcoral_jupyter.link.transfer import Payload
 from kcoral_server.http.body import MAX_BODY
+from kcoral_server.http.program import StockProgram
 
 _SCALARS = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _LONGEST_TRACEBACK = 8192
-_COPIED = (
-    "status", "request_id", "queue_ms", "elapsed_ms", "lease_wait_ms", "lease_held_ms",
-    "stdout", "stderr", "stdout_truncated", "stderr_truncated", "results",
-)  # fmt: skip
 
 
-class ResultSpool:
-    """Takes a worker's results as they arrive, and writes their binary parts to the file `path`.
+class SpooledExecution(Execution):
+    """Writes the binary results to the file `spool` as they arrive, as the parts of the answer.
 
     It reads what `ResultEncoder` writes, whose blobs are in the order that its JSON names them.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._parts: list[int] = []
-        """The size of each part in the file."""
-        self._size = 0
-        self._oversized: str | None = None
-        """The key of a file or folder that did not fit. No result after it is kept."""
+    def __init__(self, program: StockProgram, payload: Payload, spool: BinaryIO, id: str) -> None:
+        super().__init__(program.instructions, payload, program.limits, id)
+        self._spool = spool
+        self._boundary = secrets.token_hex(16)
+        self._numbers = itertools.count()
+        self._text_size = 0
+        self._oversized: Fault | None = None
+        """The failure of a file or folder that did not fit. No result after it is kept."""
 
-    def take(self, reader: Reader) -> dict[str, Any]:
-        """Read one payload of results, and return their encoded values by key."""
-        results: dict[str, Any] = {}
+    def notify(self, notice: Notice, display_id: str | None = None, update: bool = False) -> None:
+        """The protocol has no place for notices."""
+
+    def response(self, result: ProgramResult) -> Response:
+        """The answer for the result of `run`. It streams the parts."""
+        answer = dict(vars(result))
+        del answer["gpu_ids"], answer["error"]
+        if result.gpu_ids:
+            answer |= {"gpu_ids": result.gpu_ids, "gpu_count": len(result.gpu_ids)}
+        if error := self._error(self._oversized) if self._oversized else result.error:
+            traceback = error["traceback"][-_LONGEST_TRACEBACK:]
+            answer |= {"status": "FAILED", "error": error | {"traceback": traceback}}
+        text = json.dumps(answer, separators=(",", ":")).encode()
+        if not self._spool.tell():
+            _check_size(len(text))
+            return Response(text, media_type="application/json")
+        self._spool.write(f"--{self._boundary}--\r\n".encode())
+        first = self._head("result", "application/json") + text + b"\r\n"
+        size = len(first) + self._spool.tell()
+        _check_size(size)
+        self._spool.seek(0)
+        pieces = itertools.chain([first], of_file(self._spool))
+        media_type = f"multipart/form-data; boundary={self._boundary}"
+        return StreamingResponse(pieces, 200, {"Content-Length": str(size)}, media_type)
+
+    def _read_results(self, payload: Reader) -> None:
         try:
-            if self._oversized is None:
-                self._take(reader, results)
+            if not self._oversized:
+                self._encode_results(payload)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise ProtocolError(f"A program's results cannot be encoded: {error}") from None
-        for _ in reader.rest():
+        for _ in payload.rest():
             pass
-        return results
 
-    def _take(self, reader: Reader, results: dict[str, Any]) -> None:
+    def _encode_results(self, reader: Reader) -> None:
         text_size, *sizes = reader.value(list[int])
 
         def part(blob: int) -> dict[str, Any]:
-            self._reserve(sizes[blob])
+            _check_size(self._text_size + self._spool.tell() + sizes[blob])
+            name = f"return:{next(self._numbers)}"
             digest = hashlib.sha256()
-            with open(self._path, "ab") as file:
-                for piece in reader.pieces(sizes[blob]):
-                    digest.update(piece)
-                    file.write(piece)
-            self._parts.append(sizes[blob])
-            return {"part": f"return:{len(self._parts) - 1}", "sha256": digest.hexdigest()}
+            self._spool.write(self._head(name, "application/octet-stream"))
+            for piece in reader.pieces(sizes[blob]):
+                digest.update(piece)
+                self._spool.write(piece)
+            self._spool.write(b"\r\n")
+            return {"part": name, "sha256": digest.hexdigest()}
 
         def encoded(node: Any) -> dict[str, Any]:
             match node:
@@ -80,74 +104,24 @@ class ResultSpool:
                     return {"type": "folder", "files": files, "directories": directories}
             return {"type": _SCALARS[type(node)], "value": node}
 
-        self._reserve(text_size)
+        self._text_size += text_size
+        _check_size(self._text_size + self._spool.tell())
         for key, node in json.loads(reader.copy(text_size)):
-            before = len(self._parts)
+            before = self._spool.tell()
             try:
-                results[key] = encoded(node)
+                self._results[key] = encoded(node)
             except RequestError:
                 if not (isinstance(node, dict) and node.keys() & {"file", "folder"}):
                     raise
-                del self._parts[before:]
-                self._oversized = key
+                self._spool.truncate(self._spool.seek(before))
+                index = [each.get("key") for each in self._instructions].index(key)
+                why = f"With its files, the answer would be over the limit of {MAX_BODY >> 20} MiB."
+                self._oversized = Fault(index, "serialization", f"Cannot return {key!r}. {why}")
                 return
 
-    def _reserve(self, size: int) -> None:
-        self._size += size
-        _check_size(self._size)
-
-    def response(self, result: ProgramResult, instructions: list[dict[str, Any]]) -> Response:
-        """The answer for a result whose values came from `take`. It streams the parts."""
-        fields = {name: getattr(result, name) for name in _COPIED}
-        if result.gpu_ids:
-            fields |= {"gpu_ids": result.gpu_ids, "gpu_count": len(result.gpu_ids)}
-        if error := self._size_error(instructions) or result.error:
-            traceback = error["traceback"][-_LONGEST_TRACEBACK:]
-            fields |= {"status": "FAILED", "error": error | {"traceback": traceback}}
-        text = json.dumps(fields, separators=(",", ":")).encode()
-        if not self._parts:
-            _check_size(len(text))
-            return Response(text, media_type="application/json")
-        boundary = secrets.token_hex(16)
-
-        def head(name: str, media_type: str) -> bytes:
-            disposition = f'Content-Disposition: form-data; name="{name}"'
-            return f"--{boundary}\r\n{disposition}\r\nContent-Type: {media_type}\r\n\r\n".encode()
-
-        first = head("result", "application/json") + text + b"\r\n"
-        heads = [head(f"return:{n}", "application/octet-stream") for n in range(len(self._parts))]
-        last = f"--{boundary}--\r\n".encode()
-        size = len(first) + sum(map(len, heads)) + sum(self._parts) + 2 * len(heads) + len(last)
-        _check_size(size)
-
-        def pieces() -> Iterator[bytes]:
-            due = bytearray(first)
-            with open(self._path, "rb") as file:
-                for each, length in zip(heads, self._parts, strict=True):
-                    due += each
-                    for start in range(0, length, CHUNK):
-                        due += file.read(min(CHUNK, length - start))
-                        if len(due) >= CHUNK:
-                            yield bytes(due)
-                            due.clear()
-                    due += b"\r\n"
-            yield bytes(due + last)
-
-        media_type = f"multipart/form-data; boundary={boundary}"
-        return StreamingResponse(pieces(), 200, {"Content-Length": str(size)}, media_type)
-
-    def _size_error(self, instructions: list[dict[str, Any]]) -> dict[str, Any] | None:
-        if self._oversized is None:
-            return None
-        return {
-            "kind": "serialization",
-            "message": f"Cannot return {self._oversized!r}. With its files, the answer would be "
-            f"over the limit of {MAX_BODY >> 20} MiB.",
-            "instruction_index": [each.get("key") for each in instructions].index(self._oversized),
-            "instruction_op": "return",
-            "instruction_id": None,
-            "traceback": "",
-        }
+    def _head(self, name: str, media_type: str) -> bytes:
+        disposition = f'Content-Disposition: form-data; name="{name}"'
+        return f"--{self._boundary}\r\n{disposition}\r\nContent-Type: {media_type}\r\n\r\n".encode()
 
 
 def _check_size(size: int) -> None:

@@ -9,7 +9,6 @@ import shutil
 import traceback
 import uuid
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,21 +20,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from kcoral_jupyter import home
-from kcoral_jupyter.errors import (
-    ConnectError,
-    KCoralError,
-    RequestError,
-    SessionEnded,
-    TokenError,
-    describe,
-)
-from kcoral_jupyter.jobs.execution import Execution, Limits
+from kcoral_jupyter import errors, home
+from kcoral_jupyter.errors import ConnectError, KCoralError, RequestError, SessionEnded, TokenError
+from kcoral_jupyter.jobs.execution import Execution
 from kcoral_jupyter.jobs.health import as_health
+from kcoral_jupyter.jobs.instructions import JsonWithBlobs
 from kcoral_jupyter.jobs.result import ProgramResult
 from kcoral_jupyter.link.admin import Describe, Resources, Validate
-from kcoral_server.http.answer import ResultSpool
-from kcoral_server.http.blobs import BlobCache, JsonWithFiles
+from kcoral_server.http.answer import SpooledExecution
+from kcoral_server.http.blobs import BlobCache
 from kcoral_server.http.body import BodyReader
 from kcoral_server.http.caller import Caller
 from kcoral_server.http.process import ChildArgs
@@ -48,40 +41,42 @@ _LONGEST_MESSAGE = 2000
 _MOST_JOBS = 4096
 _ERROR_HEADERS = {401: {"WWW-Authenticate": 'Basic realm="kcoral"'}, 503: {"Retry-After": "1"}}
 
-_Handler = Callable[[Request, Caller, str, contextlib.AsyncExitStack], Awaitable[Response]]
-
 
 def create_app(args: ChildArgs) -> Router:
-    keyring = Keyring()
-    execute = _Endpoint(args.endpoint, keyring, _Executor(args).execute)
-    health = _Endpoint(args.endpoint, keyring, _health)
-    routes = [
-        Route("/execute", execute, methods=["POST"]),
-        Route("/health", health, methods=["GET"]),
-    ]
+    app = _App(args)
+    routes = [Route("/execute", app, methods=["POST"]), Route("/health", app, methods=["GET"])]
     return Router(routes, redirect_slashes=False)
 
 
-class _Endpoint:
-    """An ASGI application that checks a request's key, calls `handler`, and answers any error.
+class _App:
+    """An ASGI application for both routes. Each program is a job of its user's, on a thread."""
 
-    The handler also gets the request's id, and a stack that is closed once the answer has gone.
-    """
-
-    def __init__(self, endpoint: str, keyring: Keyring, handler: _Handler) -> None:
-        self._endpoint = endpoint
-        self._keyring = keyring
-        self._handler = handler
+    def __init__(self, args: ChildArgs) -> None:
+        self._args = args
+        self._keyring = Keyring()
+        self._threads = ThreadPoolExecutor(_MOST_JOBS, "job")
+        self._parsing = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        """By owner. With one program parsed at a time, more requests cost the others no more."""
+        self._requests = args.cache / "requests"
+        for folder in self._requests.glob("*-*"):  # A process that was killed has left these.
+            pid = folder.name.partition("-")[0]
+            if pid.isdecimal() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
+                shutil.rmtree(folder, ignore_errors=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Check a request's key, carry it out, and answer any error."""
         request = Request(scope, receive)
         given = ",".join(request.headers.getlist("x-request-id"))
         id = given if _UUID.fullmatch(given) else str(uuid.uuid4())
         authorization = request.headers.get("authorization", "")
-        async with contextlib.AsyncExitStack() as stack:
+        async with contextlib.AsyncExitStack() as stack:  # It is closed once the answer has gone.
             try:
-                caller = Caller(self._endpoint, self._keyring, authorization)
-                response = await self._handler(request, caller, id, stack)
+                caller = Caller(self._args.endpoint, self._keyring, authorization)
+                if request.method == "POST":
+                    response = await self._execute(request, caller, id, stack)
+                else:
+                    info = await run_in_threadpool(caller.ask, Describe())
+                    response = JSONResponse(as_health(info))
             except ClientDisconnect:
                 return
             except Exception as error:
@@ -90,28 +85,7 @@ class _Endpoint:
             with contextlib.suppress(ClientDisconnect):
                 await response(scope, receive, send)
 
-
-async def _health(
-    request: Request, caller: Caller, id: str, stack: contextlib.AsyncExitStack
-) -> Response:
-    return JSONResponse(as_health(await run_in_threadpool(caller.ask, Describe())))
-
-
-class _Executor:
-    """Runs each request's program as a job of its user's, on a thread of its own."""
-
-    def __init__(self, args: ChildArgs) -> None:
-        self._args = args
-        self._threads = ThreadPoolExecutor(_MOST_JOBS, "job")
-        self._parsing = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        """By owner. With one program parsed at a time, more requests cost the others no more."""
-        self._requests = Path(args.cache, "requests")
-        for folder in self._requests.glob("*-*"):  # A process that was killed has left these.
-            pid = folder.name.partition("-")[0]
-            if pid.isdecimal() and (int(pid) == os.getpid() or not psutil.pid_exists(int(pid))):
-                shutil.rmtree(folder, ignore_errors=True)
-
-    async def execute(
+    async def _execute(
         self, request: Request, caller: Caller, id: str, stack: contextlib.AsyncExitStack
     ) -> Response:
         folder = home.make_private(self._requests / f"{os.getpid()}-{uuid.uuid4().hex}")
@@ -127,14 +101,13 @@ class _Executor:
         if missing := await run_in_threadpool(self._gather, program, body, caller, folder):
             miss = {"status": "CACHE_MISS", "request_id": id, "missing_blobs": missing}
             return JSONResponse(miss)
-        spool = ResultSpool(folder / "results")
-        files = (folder / digest for digest in program.blobs)
+        payload = JsonWithBlobs(program.text, [folder / digest for digest in program.blobs])
         # A node's own cache saves the way there. On this machine it would be a second copy.
-        payload = JsonWithFiles(program.text, files, self._args.has_remote_workers)
-        limits = Limits(program.gpus, program.timeout, program.output_limit)
-        execution = Execution(program.instructions, payload, limits, spool.take, lambda _: None, id)
-        result = await self._run(request, caller, execution, program.gpus)
-        return await run_in_threadpool(spool.response, result, program.instructions)
+        payload.is_worth_caching = bool(self._args.settings.ray)
+        spool = stack.enter_context((folder / "results").open("w+b"))
+        execution = SpooledExecution(program, payload, spool, id)
+        result = await self._run(request, caller, execution, program.limits.gpus)
+        return await run_in_threadpool(execution.response, result)
 
     def _gather(
         self, program: StockProgram, body: BodyReader, caller: Caller, folder: Path
@@ -143,8 +116,8 @@ class _Executor:
         needed = program.blobs
         if unused := body.blobs - needed.keys():
             refuse(f"The blob {min(unused)} is unreferenced: no instruction uploads it.")
-        cached = Path(self._args.cache, home.user_name(caller.user.owner))
-        cache = BlobCache(cached, self._args.cache_bytes)
+        cached = self._args.cache / home.user_name(caller.user.owner)
+        cache = BlobCache(cached, self._args.settings.cache_bytes)
         present = [each for each in needed if each in body.blobs or cache.link(each, folder)]
         sizes = {each: (folder / each).stat().st_size for each in present}
         program.check_sizes(sizes)
@@ -161,11 +134,11 @@ class _Executor:
         either: set[asyncio.Future[Any]] = {job, hang_up}
         try:
             await asyncio.wait(either, timeout=_LONGEST_WAIT, return_when=asyncio.FIRST_COMPLETED)
-            if execution.job.has_worker:
+            if execution.has_worker:
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if job.done():
                 return job.result()
-            execution.job.abandon()
+            execution.abandon()
             await asyncio.gather(job, return_exceptions=True)
             raise RequestError(f"No worker became free in {_LONGEST_WAIT} s.", 503, "busy")
         finally:
@@ -204,6 +177,6 @@ def _error_response(error: Exception, id: str) -> Response:
             kind = "engine"
             if not isinstance(error, KCoralError | OSError):
                 traceback.print_exception(error)
-    problem = {"kind": kind, "message": describe(error)[:_LONGEST_MESSAGE]}
+    problem = {"kind": kind, "message": errors.describe(error)[:_LONGEST_MESSAGE]}
     text = json.dumps({"status": "ERROR", "request_id": id, "error": problem})
     return Response(text, status, _ERROR_HEADERS.get(status), "application/json")

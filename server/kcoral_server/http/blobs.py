@@ -1,4 +1,4 @@
-"""Blobs on disk: each user's cache of them, and the payload that takes them to a worker.
+"""Each user's cache of blobs, on disk.
 
 A request has a folder of its own, with hard links to cached blobs, so none is lost while it waits.
 """
@@ -6,12 +6,9 @@ A request has a folder of its own, with hard links to cached blobs, so none is l
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kcoral_jupyter.link.chunks import framed, of_file
-from kcoral_jupyter.link.packets import Buffer
-from kcoral_jupyter.link.transfer import Payload
+from kcoral_jupyter.link.chunks import of_file
 from kcoral_jupyter.lru_folder import LruFolder
 
 
@@ -29,8 +26,9 @@ class BlobCache(LruFolder):
         with contextlib.suppress(OSError):
             os.link(self.path / digest, link)
             found = hashlib.sha256()
-            for piece in _pieces(link):
-                found.update(piece)
+            with open(link, "rb") as file:
+                for piece in of_file(file):
+                    found.update(piece)
             if found.hexdigest() == digest:
                 os.utime(link)
                 return True
@@ -47,25 +45,3 @@ class BlobCache(LruFolder):
                     if self.weigh(file.stat().st_size) <= self.capacity:
                         os.link(file, self.path / file.name)
         self.trim()
-
-
-class JsonWithFiles(Payload):
-    """The bytes of a `JsonWithBlobs`, with each blob read from a file as it is sent."""
-
-    def __init__(self, text: str, files: Iterable[Path], is_worth_caching: bool) -> None:
-        self.is_worth_caching = is_worth_caching
-        self._text = text.encode()
-        self._files = list(files)
-        self._sizes = [len(self._text), *(file.stat().st_size for file in self._files)]
-        self.size = sum(self._sizes)
-
-    def pieces(self) -> Iterator[Buffer]:
-        yield framed(self._sizes)
-        yield self._text
-        for file in self._files:
-            yield from _pieces(file)
-
-
-def _pieces(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        yield from of_file(file)

@@ -6,7 +6,7 @@ import socket
 import ssl
 import subprocess
 import sys
-from typing import NamedTuple
+from pathlib import Path
 
 import msgspec
 
@@ -18,15 +18,6 @@ from kcoral_server.settings import Settings
 _EXTRA = "python_multipart", "starlette", "uvicorn"
 
 
-class HttpOptions(NamedTuple):
-    """`--http-port`, `--http-cert`, `--http-key` and `--http-plaintext`. The paths are absolute."""
-
-    port: int
-    cert: str | None
-    key: str | None
-    allows_plaintext: bool
-
-
 class ChildArgs(msgspec.Struct, frozen=True):
     """What the HTTP process is started with. It is on its command line, and has no secret."""
 
@@ -34,10 +25,8 @@ class ChildArgs(msgspec.Struct, frozen=True):
     """The descriptor of the listening socket."""
     endpoint: str
     """Where the server listens for its own clients."""
-    options: HttpOptions
-    cache: str
-    cache_bytes: int
-    has_remote_workers: bool
+    cache: Path
+    settings: Settings
 
 
 class HttpProcess:
@@ -46,12 +35,12 @@ class HttpProcess:
     The constructor checks the options and binds the port, so that mistakes are reported at once.
     """
 
-    def __init__(self, host: str, options: HttpOptions) -> None:
+    def __init__(self, host: str, port: int, settings: Settings) -> None:
         if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
             raise UsageError(f"--http-port needs {missing[0]}: pip install 'kcoral-jupyter[http]'")
-        if options.cert:
-            _check_certificate(options.cert, options.key)
-        elif not (options.allows_plaintext or ipaddress.ip_address(host).is_loopback):
+        if settings.http_cert:
+            _check_certificate(settings.http_cert, settings.http_key)
+        elif not (settings.http_plaintext or ipaddress.ip_address(host).is_loopback):
             raise UsageError(
                 f"Other machines can reach --http-port on {host}, and their keys would cross the "
                 "network unencrypted. Give --http-cert, or --http-plaintext if something else "
@@ -60,27 +49,24 @@ class HttpProcess:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             self._listener = socket.create_server(
-                (host, options.port), family=family, dualstack_ipv6=host == "::"
+                (host, port), family=family, dualstack_ipv6=host == "::"
             )
         except OSError as error:
-            raise UsageError(
-                f"Cannot listen on --http-port {options.port}: {error.strerror}."
-            ) from None
+            raise UsageError(f"Cannot listen on --http-port {port}: {error.strerror}.") from None
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.port: int = self._listener.getsockname()[1]
-        self._options = options
+        self._settings = settings
         self._child: subprocess.Popen[bytes] | None = None
 
-    def start(self, endpoint: str, settings: Settings) -> None:
+    def start(self, endpoint: str) -> None:
         """Start the child, and start another within a second whenever it has died."""
         # The sandbox hides --cache-dir only while the cache is on.
-        cache = settings.cache_dir if settings.cache_bytes else None
+        cache = self._settings.cache_dir if self._settings.cache_bytes else None
         folder = home.make_private((cache or home.folder("cache")) / "http")
         listener = self._listener.fileno()
-        args = ChildArgs(
-            listener, endpoint, self._options, str(folder), settings.cache_bytes, bool(settings.ray)
-        )
+        args = ChildArgs(listener, endpoint, folder, self._settings)
+        encoded = msgspec.json.encode(args, enc_hook=str).decode()
 
         def keep_running() -> None:
             if self._child and self._child.poll() is None:
@@ -88,7 +74,7 @@ class HttpProcess:
             if self._child:
                 logs.event("the HTTP process ended", status=self._child.returncode)
             self._child = subprocess.Popen(
-                [sys.executable, "-m", "kcoral_server.http", msgspec.json.encode(args).decode()],
+                [sys.executable, "-m", "kcoral_server.http", encoded],
                 stdin=subprocess.PIPE,
                 pass_fds=[listener],
                 cwd=folder,  # So that no module of the current folder is imported.
@@ -104,7 +90,7 @@ class HttpProcess:
             self._child.communicate()
 
 
-def _check_certificate(cert: str, key: str | None) -> None:
+def _check_certificate(cert: Path, key: Path | None) -> None:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except OSError as error:

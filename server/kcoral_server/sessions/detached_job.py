@@ -131,8 +131,7 @@ class DetachedJob(Session):
     def _on_answer(self, answer: rpc.Rpc) -> None:
         self._has_answer = True
         if isinstance(answer, rpc.ToolEnded):
-            code = answer.status if answer.status >= 0 else 128 - answer.status
-            self._outcome = JobOutcome(code, answer.bundles, answer.problems)
+            self._outcome = JobOutcome(answer.status, answer.bundles, answer.problems)
         elif isinstance(answer, rpc.Failed):
             self._outcome = JobOutcome(problems=[answer.reason])
 

@@ -213,7 +213,7 @@ def test_the_headers_of_parts_are_limited_too(http):
 
 def test_a_waiting_program_holds_its_arguments_only_as_text():
     program = StockProgram(json.dumps(VALID).encode())
-    assert json.loads(program.text)[5]["args"] and "args" not in program.instructions[5]
+    assert json.loads(program.text)[5]["args"] and not program.instructions[5]["args"]
 
 
 def test_an_answer_that_is_too_large(http):
