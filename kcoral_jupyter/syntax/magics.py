@@ -50,8 +50,21 @@ class Parser(argparse.ArgumentParser):
         parse = self.parse_intermixed_args if self.usage else self.parse_args
         return parse(options.joining_values(words))
 
+    def add_flag(self, name: str, help: str) -> None:
+        """Add an option that takes no value."""
+        self.add_argument(name, action="store_true", help=help)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.prog}: {message}\n{self.format_usage().strip()}")
+
+
+COMMANDS: dict[str, Parser] = {}
+"""By name, the line magics that `notebook/commands.py` carries out."""
+
+
+def _command(name: str, description: str) -> Parser:
+    COMMANDS[name] = Parser(f"%{name}", description)
+    return COMMANDS[name]
 
 
 def _names(text: str) -> list[str]:
@@ -103,15 +116,9 @@ CELL = Parser(
 _add_names = functools.partial(CELL.add_argument, type=_names, action="extend", default=[])
 _add_names("-i", "--input", metavar="a,b", help="also send these")
 _add_names("-o", "--output", metavar="c", help="fetch these now, however large")
-CELL.add_argument(
-    "--both",
-    action="store_true",
-    help="run a set-up cell on the worker and here, and again on each new worker",
-)
-CELL.add_argument(
-    "--background",
-    action="store_true",
-    help="give the notebook back while it runs; a cell that needs its values waits",
+CELL.add_flag("--both", "run a set-up cell on the worker and here, and again on each new worker")
+CELL.add_flag(
+    "--background", "give the notebook back while it runs; a cell that needs its values waits"
 )
 CELL.add_argument(
     "--ranks",
@@ -125,10 +132,8 @@ CELL.add_argument(
     metavar="TIME",
     help="interrupt after this long, as 90 or 5m, and kill the worker 3 s later if need be",
 )
-CELL.add_argument(
-    "--time", action="store_true", help="report device time, wall time and peak memory"
-)
-CELL.add_argument("--profile", action="store_true", help="show torch.profiler's top operations")
+CELL.add_flag("--time", "report device time, wall time and peak memory")
+CELL.add_flag("--profile", "show torch.profiler's top operations")
 _add_use = functools.partial(
     CELL.add_mutually_exclusive_group().add_argument, action="store_const", dest="use"
 )
@@ -136,8 +141,8 @@ _add_use("--exclusive", const="exclusive", help="have the GPU alone, for clean t
 _add_use("--cpu-only", const="none", help="neither wait for the GPU, nor make others wait")
 CELL.set_defaults(use="shared")
 
-CONNECT = Parser(
-    "%kcoral_connect",
+CONNECT = _command(
+    "kcoral_connect",
     "Open a session on a server, or rejoin one. With a session open, "
     "`--duration` alone sets the time that it has left.",
 )
@@ -169,51 +174,51 @@ CONNECT.add_argument(
 )
 options.add_host_options(CONNECT)
 
-STATUS = Parser("%kcoral_status", "Show the connection, the device, and where each variable lives.")
-SAVE = Parser("%kcoral_save", "Save the worker's values now, so that a crash cannot lose them.")
-RESTART = Parser(
-    "%kcoral_restart", "Get a fresh worker. What only the old one holds is fetched first."
+STATUS = _command(
+    "kcoral_status", "Show the connection, the device, and where each variable lives."
 )
-DISCONNECT = Parser(
-    "%kcoral_disconnect", "Give the GPU back. What only the worker holds is fetched first."
+SAVE = _command("kcoral_save", "Save the worker's values now, so that a crash cannot lose them.")
+RESTART = _command(
+    "kcoral_restart", "Get a fresh worker. What only the old one holds is fetched first."
+)
+DISCONNECT = _command(
+    "kcoral_disconnect", "Give the GPU back. What only the worker holds is fetched first."
 )
 for _parser in (RESTART, DISCONNECT):
-    _parser.add_argument(
-        "--discard", action="store_true", help="fetch nothing; only name what is lost"
-    )
+    _parser.add_flag("--discard", "fetch nothing; only name what is lost")
 
-INSTALL = Parser("%kcoral_install", "Install packages on the worker, at the notebook's versions.")
+INSTALL = _command("kcoral_install", "Install packages on the worker, at the notebook's versions.")
 INSTALL.add_argument(
     "names", nargs="*", metavar="NAME", help="by default, all that the notebook has imported"
 )
 options.add_index_options(INSTALL)
 
-WAIT = Parser("%kcoral_wait", "Wait for the background cell, and raise its error if it has failed.")
-CANCEL = Parser("%kcoral_cancel", "Interrupt the background cell, and wait until it has stopped.")
+WAIT = _command(
+    "kcoral_wait", "Wait for the background cell, and raise its error if it has failed."
+)
+CANCEL = _command("kcoral_cancel", "Interrupt the background cell, and wait until it has stopped.")
 PEEK = Parser(
     "%kcoral_peek EXPRESSION",
     "Give a copy of the expression's value as it is now on the worker, also while a background "
     "cell runs: `so_far = %kcoral_peek losses`.",
 )
 
-FORWARD = Parser("%kcoral_forward", "Reach a loopback port of the worker from this machine.")
+FORWARD = _command("kcoral_forward", "Reach a loopback port of the worker from this machine.")
 FORWARD.add_argument("port", type=options.port, metavar="PORT", help="the worker's port")
 FORWARD.add_argument(
     "--local", type=options.port, metavar="PORT", help="the port here; by default the same, if free"
 )
 
-SEND = Parser("%kcoral_send", "Copy files and folders of the project to the worker.")
-FETCH = Parser("%kcoral_fetch", "Copy files and folders of the project from the worker.")
+SEND = _command("kcoral_send", "Copy files and folders of the project to the worker.")
+FETCH = _command("kcoral_fetch", "Copy files and folders of the project from the worker.")
 for _parser in (SEND, FETCH):
     _parser.add_argument(
         "paths", nargs="+", metavar="PATH", help="a file, a folder or a pattern with *"
     )
-    _parser.add_argument(
-        "--force", action="store_true", help="replace a copy that has changes of its own"
-    )
+    _parser.add_flag("--force", "replace a copy that has changes of its own")
 
-TRASH = Parser(
-    "%kcoral_trash",
+TRASH = _command(
+    "kcoral_trash",
     "List what sync has deleted or replaced on this machine, or bring it back. It needs no server.",
 )
 TRASH.usage = "%(prog)s [list | restore] [--version N] [PATH ...]"
@@ -222,11 +227,3 @@ TRASH.add_argument("paths", nargs="*", metavar="PATH", help="a file, a folder or
 TRASH.add_argument(
     "--version", type=int, default=1, metavar="N", help="which one to restore, as listed"
 )
-
-COMMANDS = {
-    parser.prog[1:]: parser
-    for parser in (
-        CONNECT, STATUS, SAVE, RESTART, DISCONNECT, INSTALL, WAIT, CANCEL, FORWARD, SEND, FETCH,
-        TRASH,
-    )
-}  # fmt: skip

@@ -107,10 +107,8 @@ class Proxy:
         if not (session.is_open and session.client.is_alive):
             return False
         header = dict(message.header)
-        if (
-            message.kind.startswith("comm_")
-            and header.get("subshell_id") not in self._frontend.subshells
-        ):
+        has_subshell = header.get("subshell_id") in self._frontend.subshells
+        if message.kind.startswith("comm_") and not has_subshell:
             header.pop("subshell_id", None)  # It was an earlier worker's.
         if (size := max(map(len, message.frames()))) > packets.MAX_FRAME:
             text = f"A message of {formatting.size(size)} is too large to send to the worker.\n"
@@ -161,7 +159,7 @@ class Proxy:
     def _connect_and_forward(self, request: FrontendRequest) -> None:
         """Forward a request, without queueing for a worker: only a cell can show that wait."""
         session = self._session
-        if not (self._is_unreachable or (session.running)):
+        if not (self._is_unreachable or session.running):
             try:
                 with interrupts.raising():
                     self._executor.connect(only_if_free=True)
@@ -179,20 +177,15 @@ class Proxy:
         reply: dict[str, Any] = {"status": "aborted"}
         with contextlib.suppress(KeyboardInterrupt), interrupts.raising():
             reply = self._executor.run(request)
-        if (
-            reply["status"] != "ok"
-            and content.get("stop_on_error", True)
-            and not content.get("silent")
-        ):
+        stops_on_error = content.get("stop_on_error", True) and not content.get("silent")
+        if reply["status"] != "ok" and stops_on_error:
             time.sleep(_IN_TRANSIT)  # The rest of a "Run All" may still be on its way.
             self._to_abort = self._queue.qsize()
         frontend.reply(request, reply, {"started": started, "status": reply["status"]})
         frontend.status("idle", request)
-        if any(
-            each.get("source") == "ask_exit" and not each.get("keepkernel")
-            for each in reply.get("payload", ())
-        ):
-            self._exit()
+        for payload in reply.get("payload", ()):
+            if payload.get("source") == "ask_exit" and not payload.get("keepkernel"):
+                self._exit()
 
 
 def _is_cell(message: Message) -> bool:
