@@ -14,6 +14,7 @@ from kcoral_jupyter.client.frontend import Terminal
 from kcoral_jupyter.client.worker_client import WorkerClient
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.hosts.launchers import schemes, url
+from kcoral_jupyter.link.admin import Resources
 from kcoral_jupyter.link.jupyter import Message
 from kcoral_jupyter.link.packets import Hello
 from kcoral_jupyter.link.rpc import RunCell
@@ -41,11 +42,11 @@ def serve(clients: int) -> float:
         server, rng = bench.server, random.Random(clients)
 
         def join(name: str, priority: int) -> Session:
-            hello = Hello("", is_proxy_kernel=True, name=name, priority=priority)
+            hello = Hello(is_proxy_kernel=True, name=name, terms=Resources(priority=priority))
             launcher = schemes.launcher_for(url.parse(server.url), Headless())
             project = LocalProject(server.home / "none", server.home / "none")
             project.root.mkdir(exist_ok=True)
-            session = Session(Headless(), VariableSync(), print, print, Destination())
+            session = Session(Headless(), VariableSync(), print, Destination())
             hello = replace(hello, project=project.for_server())
             client = WorkerClient(launcher, hello, session.frontend, session.serve)
             with session.switching_to(client, Target(launcher.address, hello, project), False):

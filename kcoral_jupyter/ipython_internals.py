@@ -22,10 +22,6 @@ def traceback_display(shell: Any) -> Callable[..., None]:
     return show
 
 
-def set_traceback_display(shell: Any, show: Callable[..., None]) -> None:
-    shell._showtraceback = show
-
-
 def patch_traceback_display(shell: Any, show: Callable[..., None]) -> None:
     """Replace the display of tracebacks, until the shell's patches are undone."""
     patches.of(shell).replace(Patch.TRACEBACKS, shell, "_showtraceback", show)

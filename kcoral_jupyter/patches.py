@@ -106,6 +106,11 @@ class Patches:
         hooks.insert(0 if first else len(hooks), hook)
         self.add(patch, undo)
 
+    def listen(self, patch: Patch, events: Any, event: str, handler: object) -> None:
+        """Register a handler for one of a shell's `events`."""
+        events.register(event, handler)
+        self.add(patch, lambda: events.unregister(event, handler))
+
     def undo(self) -> None:
         """Undo all of the patches, the latest first."""
         while self._made:

@@ -85,11 +85,8 @@ class BackgroundCell:
     def failure(self) -> Failure | None:
         """Its error, unless the user has caused that by cancelling it."""
         if self.error and not self._cancellation.was_pressed:
-            return Failure(
-                self.count,
-                replace(self.write_set, generators=[], settings=[], paths=[]),
-                self.error,
-            )
+            written = replace(self.write_set, generators=[], settings=[], paths=[])
+            return Failure(self.count, written, self.error)
         return None
 
     def explain_peek(self, expression: str) -> None:
@@ -222,10 +219,6 @@ class Failures:
 
     def note_bound(self, names: set[str]) -> None:
         """These names have new values, which owe nothing to a failed cell."""
-        self.unseen = [
-            replace(
-                each,
-                write_set=replace(each.write_set, names=sorted(set(each.write_set.names) - names)),
-            )
-            for each in self.unseen
-        ]
+        for index, failure in enumerate(self.unseen):
+            rest = replace(failure.write_set, names=sorted(set(failure.write_set.names) - names))
+            self.unseen[index] = replace(failure, write_set=rest)

@@ -71,3 +71,6 @@ class Peeked(Tagged, frozen=True):
     """The answer to `Peek`. `shown` is the content of a `display_data` message."""
 
     shown: dict[str, Any] | None = None
+
+
+Rpc = Peek | Peeked

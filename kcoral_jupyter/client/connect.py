@@ -39,7 +39,7 @@ def send_admin_request(
         if data is not None and isinstance(body, Chunk):
             data.extend(frames[0])
 
-    hello = Hello("", admin_request=request)
+    hello = Hello(admin_request=request)
     connection, welcome = open_connection(launcher, hello, asker, collect)
     connection.close(0)
     assert welcome.report

@@ -8,11 +8,9 @@ have been asked for again.
 """
 
 import enum
-import logging
 from enum import auto
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-_log = logging.getLogger(__name__)
 _State = TypeVar("_State", bound=enum.Enum)
 Table = dict[tuple[_State | None, str], _State]
 """For a state and a trigger, the state that follows."""
@@ -60,18 +58,8 @@ CONNECTION_STATES: Table[ConnectionState] = {
 }
 
 
-class Machine(Generic[_State]):
-    """A state, and the table by which it may change."""
-
-    def __init__(self, state: _State, table: Table[_State]) -> None:
-        self.state = state
-        self._table = table
-
-    def fire(self, trigger: str) -> None:
-        """Make a transition. One that is not in the table is a fault of ours."""
-        table = self._table
-        following = table.get((self.state, trigger)) or table.get((ANY, trigger))
-        if following is None:
-            raise AssertionError(f"{trigger!r} cannot happen in {self.state}.")
-        _log.debug("%s: %s -> %s", trigger, self.state, following.name)
-        self.state = following
+def following(table: Table[_State], state: _State, trigger: str) -> _State:
+    """The state after a transition. One that is not in the table is a fault of ours."""
+    found = table.get((state, trigger)) or table.get((ANY, trigger))
+    assert found, f"{trigger!r} cannot happen in {state}."
+    return found

@@ -188,3 +188,6 @@ class Skeletons(Tagged, frozen=True):
 
     version: str
     files: dict[str, dict[str, bytes | None]]
+
+
+Rpc = LaptopFiles | CopyFiles | GetSkeletons | Skeletons

@@ -40,7 +40,7 @@ def submit(
     """Upload a job, and return its id once it is in the queue."""
     if launcher.same_folder:
         raise UsageError("A detached job needs a server. Name it with --url, or in KCORAL_URL.")
-    hello = Hello.asking(terms, name=name, detached=True)
+    hello = Hello(terms=terms, name=name, detached=True)
     ended: queue.SimpleQueue[packets.Ended] = queue.SimpleQueue()
     link = Link(lambda *packet: connection.send(*packet), lambda _: None, is_client=True)
 

@@ -13,6 +13,7 @@ from kcoral_jupyter.errors import RequestError, WorkerDied
 from kcoral_jupyter.hosts.launchers.base import Launcher
 from kcoral_jupyter.jobs import instructions
 from kcoral_jupyter.link import rpc
+from kcoral_jupyter.link.admin import Resources
 from kcoral_jupyter.link.jupyter import Message
 from kcoral_jupyter.link.packets import Hello
 from kcoral_jupyter.link.rpc import CellMetadata, Rpc
@@ -38,7 +39,7 @@ class Job(Terminal):
         """The last instruction that the worker began."""
         self.has_worker = False
         self.queued = self.began = 0.0
-        self._hello = Hello("", job=what, gpus=gpus)
+        self._hello = Hello(job=what, terms=Resources(gpus))
         self._timeout = timeout
         self._is_abandoned = False
         self._cancellation = Cancellation()

@@ -1,6 +1,8 @@
 """What one side has installed, as far as the other side needs to know."""
 
+import contextlib
 import platform
+from collections.abc import Iterable
 from importlib import metadata
 
 from msgspec import Struct
@@ -20,9 +22,8 @@ class Environment(Struct, frozen=True):
 
     @classmethod
     def here(cls) -> "Environment":
-        """Read from the packages' metadata, so that none of them is imported."""
-        packages = {name: version for name in cls.MAIN_PACKAGES if (version := _version(name))}
-        return cls(platform.python_version(), {"kcoral-jupyter": __version__} | packages)
+        packages = {"kcoral-jupyter": __version__} | installed_versions(cls.MAIN_PACKAGES)
+        return cls(platform.python_version(), packages)
 
     @property
     def python_minor(self) -> str:
@@ -34,8 +35,11 @@ def release(version: str, parts: int = 2) -> str:
     return ".".join(version.split(".")[:parts])
 
 
-def _version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None
+def installed_versions(names: Iterable[str]) -> dict[str, str]:
+    """The versions of those packages that are installed. None of them is imported."""
+    found = {}
+    for name in names:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            if version := metadata.version(name):  # A damaged installation has none.
+                found[name] = version
+    return found

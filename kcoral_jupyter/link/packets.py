@@ -9,21 +9,14 @@ server sends under the client's own protocol number.
 """
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec import Struct
 
 from kcoral_jupyter.errors import ProtocolError
-from kcoral_jupyter.link.admin import (
-    AdminRequest,
-    Count,
-    Priority,
-    Resources,
-    Seconds,
-    ServerInfo,
-    Word,
-)
+from kcoral_jupyter.link import admin
+from kcoral_jupyter.link.admin import Count, Resources, Word
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.project import Project
 from kcoral_jupyter.version import __version__
@@ -54,33 +47,20 @@ class Tagged(Struct, frozen=True, omit_defaults=True, tag=True):
 class Hello(Tagged, frozen=True):
     """The first packet on every connection. `client` is random, and the same on a reconnect."""
 
-    client: Word
+    client: Word = ""
     resume: bool = False
     is_proxy_kernel: bool = False
     name: Word = ""
     attach: Word = ""
-    gpus: Count | None = None
-    shape: Word = ""
-    priority: Priority | None = None
-    duration: Seconds | None = None
+    terms: Resources = Resources()
     only_if_free: bool = False
     job: Word = ""
     """For a session that runs one thing and leaves nothing behind: what to call it."""
-    admin_request: AdminRequest | None = None
+    admin_request: admin.AdminRequest | None = None
     version: Word = ""
     project: Project | None = None
-    memory: Count = 0
-    capability: Count = 0
     detached: bool = False
     """Whether the client only uploads a `StoredJob`, in `Chunk`s, for the server to run later."""
-
-    @classmethod
-    def asking(cls, terms: Resources, **more: Any) -> "Hello":
-        return cls("", **msgspec.structs.asdict(terms), **more)
-
-    @property
-    def terms(self) -> Resources:
-        return Resources(*(getattr(self, name) for name in Resources.__struct_fields__))
 
 
 class Welcome(Tagged, frozen=True):
@@ -90,7 +70,7 @@ class Welcome(Tagged, frozen=True):
     name: str = ""
     warning: str = ""
     busy: bool = False
-    report: ServerInfo | None = None
+    report: admin.ServerInfo | None = None
     """The answer to an admin request, for which there is no session."""
 
 
@@ -188,13 +168,13 @@ class Close(Tagged, frozen=True):
 class Extend(Tagged, frozen=True):
     """Have the session end this long from now."""
 
-    seconds: Seconds
+    seconds: admin.Seconds
 
 
 class SetPriority(Tagged, frozen=True):
     """Change the priority with which the session queues, now and whenever it is rejoined."""
 
-    priority: Priority
+    priority: admin.Priority
 
 
 class GetUsage(Tagged, frozen=True):

@@ -14,28 +14,15 @@ from typing import TypeAlias
 
 from msgspec import Struct, structs
 
-from kcoral_jupyter.background.messages import Failure, Peek, Peeked, WriteSet
-from kcoral_jupyter.files.messages import (
-    CopyFiles,
-    GetSkeletons,
-    LaptopFiles,
-    ProjectView,
-    Report,
-    Skeletons,
-)
-from kcoral_jupyter.hosts.packages.messages import (
-    Catalog,
-    ExplainModule,
-    GetPackage,
-    Install,
-    InstallProgress,
-    PackageFiles,
-    PackageList,
-)
+from kcoral_jupyter.background import messages as background
+from kcoral_jupyter.background.messages import Failure, WriteSet
+from kcoral_jupyter.files import messages as files
+from kcoral_jupyter.files.messages import ProjectView, Report
+from kcoral_jupyter.hosts.packages import messages as packages
 from kcoral_jupyter.link.dedup import Segment
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.packets import GpuUse, Tagged
-from kcoral_jupyter.saves.messages import BackUp, DropRestored, GetCheckpoint, Recover, SaveReport
+from kcoral_jupyter.saves import messages as saves
 
 CELL = "cell"
 """The service that takes a cell's inputs, and gives its results. The code goes by Jupyter."""
@@ -67,7 +54,7 @@ class Join(Tagged, frozen=True):
     ack: int = 0
     refused: list[str | int] = []
     project: ProjectView | None = None
-    catalog: Catalog | None = None
+    catalog: packages.Catalog | None = None
     """The notebook's packages, for a worker that installs them as they are needed."""
 
 
@@ -123,7 +110,7 @@ class RunCell(Tagged, frozen=True):
     """Whether this cell is one."""
     is_partial_fetch: bool = False
     """Whether it is a statement of a local cell, which only shows values."""
-    catalog: Catalog | None = None
+    catalog: packages.Catalog | None = None
     """As in `Join`, when it has changed."""
     background: bool = False
     """Whether the worker sends `Detach` once it has the cell's inputs."""
@@ -265,39 +252,12 @@ class Failed(Tagged, frozen=True):
     reason: str
 
 
-Rpc: TypeAlias = (
-    Join
-    | RunCell
-    | Done
-    | Sync
-    | LaptopFiles
-    | CopyFiles
-    | GetSkeletons
-    | Skeletons
-    | ExplainModule
-    | Install
-    | PackageList
-    | GetPackage
-    | PackageFiles
-    | InstallProgress
-    | GetCheckpoint
-    | BackUp
-    | SaveReport
-    | DropRestored
-    | Recover
-    | ListVariables
-    | VariableList
-    | RunMagic
-    | Detach
-    | Peek
-    | Peeked
-    | Failed
-    | RunProgram
-    | PartialResults
-    | ProgramEnded
-    | RunTool
-    | ToolEnded
+_OfCells: TypeAlias = (
+    Join | RunCell | Done | Sync | ListVariables | VariableList | RunMagic | Detach
 )
+_OfJobs: TypeAlias = RunProgram | PartialResults | ProgramEnded | RunTool | ToolEnded
+_OfFeatures: TypeAlias = files.Rpc | packages.Rpc | saves.Rpc | background.Rpc
+Rpc: TypeAlias = _OfCells | _OfJobs | _OfFeatures | Failed
 
 
 class RpcHeader(Struct, array_like=True):

@@ -1,12 +1,10 @@
 """The `%kcoral_*` magics. `syntax/magics.py` has their arguments."""
 
-import atexit
 import functools
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from kcoral_jupyter import formatting, interrupts
-from kcoral_jupyter.client.frontend import NotebookFrontend
 from kcoral_jupyter.display import notices, status
 from kcoral_jupyter.errors import CannotMove, KCoralError, imitation
 from kcoral_jupyter.files import access_hook
@@ -18,24 +16,9 @@ from kcoral_jupyter.hosts.launchers import ssh_line
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.notebook import connect_magic, lifecycle
 from kcoral_jupyter.notebook.session import Session
-from kcoral_jupyter.notebook.target import Destination
-from kcoral_jupyter.notebook.variable_sync import VariableSync
 from kcoral_jupyter.saves.messages import BackUp, SaveReport
 from kcoral_jupyter.syntax import magics
 from kcoral_jupyter.syntax.options import index_options
-
-
-def new_session(
-    frontend: NotebookFrontend,
-    variables: VariableSync,
-    rescue: Callable[[Session], None],
-    destination: Destination,
-    environment: Iterable[str] = (),
-) -> Session:
-    """A session that has these magics, and is closed when the process exits."""
-    session = Session(frontend, variables, run_magic, rescue, destination, environment)
-    atexit.register(lifecycle.close, session)
-    return session
 
 
 def run_magic(session: Session, name: str, line: str) -> None:

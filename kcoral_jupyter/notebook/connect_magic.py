@@ -22,7 +22,7 @@ from kcoral_jupyter.syntax.options import resources
 
 
 def run(session: Session, args: Namespace) -> None:
-    has_one = session.connection.state is not ConnectionState.NONE
+    has_one = session.connection is not ConnectionState.NONE
     if not (has_one and args.attach and _is_called(session, args.attach)):
         _connect(session, args)
         return
@@ -63,7 +63,7 @@ def _connect(session: Session, args: Namespace) -> None:
         lifecycle.resume(session)
     if session.is_open and str(session.target.url) == str(url):
         if _describes(session, asked, args):
-            _change_terms(session, asked.hello)
+            _change_terms(session, asked.hello.terms)
             if was_open:
                 lifecycle.show_banner(session)
             if args.attach:
@@ -91,8 +91,8 @@ def _target(session: Session, args: Namespace) -> Target:
     url = url.with_flags(args)
     if args.attach and not args.home:
         url = homes.with_home_of(url, args.attach)
-    names = {"name": args.name or "", "attach": args.attach or ""}
-    return Target(url, lifecycle.hello_for(session, resources(args), **names), project)
+    hello = Hello(name=args.name or "", attach=args.attach or "", terms=resources(args))
+    return Target(url, hello, project)
 
 
 def _describes(session: Session, asked: Target, args: Namespace) -> bool:
@@ -107,7 +107,7 @@ def _describes(session: Session, asked: Target, args: Namespace) -> bool:
     asked_terms, held_terms = (
         replace(each.terms, priority=None, duration=None) for each in (hello, held.hello)
     )
-    has_changes = hello.duration or hello.priority or args.env
+    has_changes = hello.terms.duration or hello.terms.priority or args.env
     if has_changes and asked_terms == admin.Resources() and not hello.name:
         return True
     return asked_terms == held_terms and hello.name == session.client.welcome.name
@@ -121,20 +121,20 @@ def _validate(session: Session, terms: admin.Resources) -> None:
     connect.send_admin_request(session.client.launcher, admin.Validate(terms), session.frontend)
 
 
-def _change_terms(session: Session, asked: Hello) -> None:
+def _change_terms(session: Session, asked: admin.Resources) -> None:
     """Apply `--duration` and `--priority` to the session that is open."""
     held = session.target
     if asked.duration and held.url.is_batch:
-        if asked.duration != held.hello.duration:
-            held.hello = replace(held.hello, duration=asked.duration)
+        if asked.duration != held.hello.terms.duration:
+            held.change_terms(duration=asked.duration)
             session.tell("A running job's time limit stays. The next job asks for the new one.")
     elif asked.duration:
         session.client.connection.send(packets.Extend(asked.duration))
-    if asked.priority and asked.priority != held.hello.priority:
+    if asked.priority and asked.priority != held.hello.terms.priority:
         _validate(session, admin.Resources(priority=asked.priority))
         session.client.connection.send(packets.SetPriority(asked.priority))
         for target in filter(None, (held, session.destination.target)):
-            target.hello = replace(target.hello, priority=asked.priority)
+            target.change_terms(priority=asked.priority)
         session.tell(f"The session's priority is {asked.priority}, for whenever it next queues.")
 
 

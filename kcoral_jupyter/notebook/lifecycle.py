@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -17,7 +16,6 @@ from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.hosts.launchers import homes, schemes
 from kcoral_jupyter.hosts.packages.sync import start_package_scan
-from kcoral_jupyter.link import admin
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.packets import CloseMode, Hello
 from kcoral_jupyter.notebook import losses
@@ -41,12 +39,12 @@ def connect(session: Session, only_if_free: bool = False) -> None:
         raise ConnectError("The session was saved, and the next cell rejoins it.")
     if resume(session):
         return
-    if session.connection.state is ConnectionState.UNSURE:
+    if session.connection is ConnectionState.UNSURE:
         with contextlib.suppress(ConnectError):
             _attach_again(session)
             return
     target = destination.target or Target(
-        destination.default_address(), hello_for(session, admin.Resources()), LocalProject.find()
+        destination.default_address(), Hello(), LocalProject.find()
     )
     hello = replace(target.hello, only_if_free=only_if_free)
     open_session(session, dataclasses.replace(target, hello=hello))
@@ -100,15 +98,12 @@ def retry_if_saved(session: Session, action: Callable[[], None]) -> None:
 # Opening
 
 
-def hello_for(session: Session, terms: admin.Resources, **fields: Any) -> Hello:
-    return Hello.asking(terms, is_proxy_kernel=not session.variables.has_variables, **fields)
-
-
 @access_hook.suspended()  # Or its own use of the project's folder could rejoin a second time.
 def open_session(session: Session, target: Target, is_rejoin: bool = False) -> None:
     """Open a session. Any that is open is left only once the server has accepted this one."""
     url = target.url
-    hello = replace(target.hello, project=target.project.for_server())
+    is_proxy = not session.variables.has_variables
+    hello = replace(target.hello, project=target.project.for_server(), is_proxy_kernel=is_proxy)
     is_routine = is_rejoin and session.client.ended_quietly
     if url.may_set_up_host:
         start_package_scan()
@@ -231,7 +226,7 @@ def rescue(session: Session, discard: bool, magic: str) -> str:
     session.finish_libraries()
     if session.replication is not Replication.UNJOINED and not discard:
         try:
-            session.rescue(session)
+            session.variables.rescue(session)
             if session.files and not session.client.is_down:
                 with session.turn():
                     session.files.poll()

@@ -20,15 +20,10 @@ from msgspec.structs import replace
 from kcoral_jupyter import formatting
 from kcoral_jupyter.background.follower import BackgroundCell, Failures
 from kcoral_jupyter.background.messages import WriteSet
+from kcoral_jupyter.client import states
 from kcoral_jupyter.client.cancellation import Cancellation
 from kcoral_jupyter.client.frontend import NotebookFrontend, SplitFrontend
-from kcoral_jupyter.client.states import (
-    CONNECTION_STATES,
-    REPLICATIONS,
-    ConnectionState,
-    Machine,
-    Replication,
-)
+from kcoral_jupyter.client.states import ConnectionState, Replication
 from kcoral_jupyter.client.worker_client import Answer, LinkLost, WorkerClient
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
@@ -55,7 +50,6 @@ class Session:
     """A notebook's connection, and the variables, files and packages that it keeps in step.
 
     `run_magic` carries out a `%kcoral_*` magic that the worker has met in a cell and passed back.
-    `rescue` fetches the variables that only the worker has, before the worker is ended.
     """
 
     # These three are set at the first connect, and then describe the latest connection.
@@ -68,17 +62,15 @@ class Session:
         frontend: NotebookFrontend,
         variables: VariableSync,
         run_magic: Callable[["Session", str, str], None],
-        rescue: Callable[["Session"], None],
         destination: Destination,
         environment: Iterable[str] = (),
     ) -> None:
         self.page = frontend
         self.frontend = SplitFrontend(frontend)
         self.variables = variables
-        self.rescue = rescue
         self.destination = destination
         self.environment = NamedEnvironment(environment)
-        self.connection = Machine(ConnectionState.NONE, CONNECTION_STATES)
+        self.connection = ConnectionState.NONE
         self.files: FileSync | None = None
         """None with no session, and if the worker runs in the notebook's own folder."""
         self.set_up: list[str] = []
@@ -89,7 +81,7 @@ class Session:
         self.losses = losses.LossReport()
         self.is_waiting = False
         self._run_magic = run_magic
-        self._replication = Machine(Replication.UNJOINED, REPLICATIONS)
+        self._replication = Replication.UNJOINED
         self._is_rejoining = False
         self._earlier_files: FileSync | None = None
         self._detached: rpc.Detach | None = None
@@ -98,12 +90,12 @@ class Session:
 
     @property
     def is_open(self) -> bool:
-        return self.connection.state is ConnectionState.OPEN
+        return self.connection is ConnectionState.OPEN
 
     @property
     def is_saved(self) -> bool:
         """Whether the server keeps it, and the next cell that needs it rejoins it."""
-        return self.connection.state is ConnectionState.SAVED
+        return self.connection is ConnectionState.SAVED
 
     @property
     def id(self) -> str:
@@ -111,7 +103,7 @@ class Session:
 
     @property
     def replication(self) -> Replication:
-        return Replication.UNJOINED if self._is_rejoining else self._replication.state
+        return Replication.UNJOINED if self._is_rejoining else self._replication
 
     @property
     def is_main_thread(self) -> bool:
@@ -227,8 +219,11 @@ class Session:
 
     # The worker's turn
 
+    def _note(self, trigger: str) -> None:
+        self._replication = states.following(states.REPLICATIONS, self._replication, trigger)
+
     def note_handed_over(self) -> None:
-        self._replication.fire("handed over")
+        self._note("handed over")
 
     def finish_cell(self, is_late: bool) -> tuple[Message, WriteSet | None]:
         """Wait for the cell's reply, and apply its results.
@@ -244,9 +239,8 @@ class Session:
                     raise Aborted(received.message.reason)
                 self._apply_results(received, is_late)
             except Aborted as error:  # `catch_up` asks for them again.
-                if not (
-                    is_late or client.cancellation.was_pressed or client.cancellation.timed_out
-                ):
+                was_stopped = client.cancellation.was_pressed or client.cancellation.timed_out
+                if not (is_late or was_stopped):
                     self.warn(f"The worker could not send the cell's results: {error}")
 
         def has_detached() -> bool:
@@ -304,7 +298,7 @@ class Session:
 
     def _apply_results(self, received: Received, is_late: bool) -> None:
         self._apply(received, is_late)
-        self._replication.fire("results applied")
+        self._note("results applied")
 
     def _apply(self, received: Received, is_late: bool) -> None:
         done = received.message
@@ -340,24 +334,24 @@ class Session:
                 self.client, self.target, self.files = earlier
                 self._earlier_files = self.files or self._earlier_files
             if not self.is_saved:
-                self._replication.fire("worker lost")
+                self._note("worker lost")
             raise
         finally:
             self._is_rejoining = False
-        self.connection.fire("opened")
+        self.connection = states.following(states.CONNECTION_STATES, self.connection, "opened")
 
     def note_disconnected(self, trigger: str) -> None:
         """Follow the connection's end. A saved session keeps what it knows of the worker."""
-        self.connection.fire(trigger)
+        self.connection = states.following(states.CONNECTION_STATES, self.connection, trigger)
         self._retire_files()
         if not self.is_saved:
             self.files = None
-            self._replication.fire("worker lost")
+            self._note("worker lost")
 
     def lose_worker(self, offer: str = "") -> str:
         """Forget the worker. Returns what that means for the user."""
-        was_joined = self._replication.state is not Replication.UNJOINED
-        self._replication.fire("worker lost")
+        was_joined = self._replication is not Replication.UNJOINED
+        self._note("worker lost")
         if not was_joined:
             return ""
         self.variables.lose_worker(offer)
@@ -417,7 +411,7 @@ class Session:
         if done.backup_age is not None and (self._is_rejoining or was_restored):
             self.warn(losses.offer(self.id, done.backup_age))
         self.failures.settle_cut_off(resume)
-        self._replication.fire("joined")
+        self._note("joined")
         self._is_rejoining = False
 
     def _start_file_sync(self, ready: Ready) -> None:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.hosts.launchers import url as urls
 from kcoral_jupyter.hosts.launchers.address import Address
@@ -15,6 +17,9 @@ class Target:
     url: Address
     hello: Hello
     project: LocalProject
+
+    def change_terms(self, **changes: float) -> None:
+        self.hello = replace(self.hello, terms=replace(self.hello.terms, **changes))
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.chunks import Reader
@@ -64,6 +65,9 @@ class VariableSync:
 
     def variables(self) -> list[rpc.VariableInfo]:
         return []
+
+    def rescue(self, session: Any) -> None:
+        """Fetch, through this `Session`, what only the worker has, before it is ended."""
 
     def lose_worker(self, offer: str) -> None:
         """Forget the worker. `offer` says how to get a save back."""

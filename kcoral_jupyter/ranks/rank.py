@@ -69,7 +69,7 @@ class Rank:
         )
         show = _print_display if assignment.rank else functools.partial(tell, "display")
         shell.display_pub.tell = show
-        ipython_internals.set_traceback_display(shell, self._on_error)
+        ipython_internals.patch_traceback_display(shell, self._on_error)
         self._sync = ShellSync(
             shell, is_worker=False, before_import=lambda _: None, explain_error=lambda _: ""
         )

@@ -1,16 +1,15 @@
 """Carry a notebook's variables from one worker to the next, without unpickling them."""
 
-import functools
 import tempfile
 from collections.abc import Iterator
-from typing import IO
+from typing import BinaryIO
 
 from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import CannotMove, ConnectError
 from kcoral_jupyter.link import rpc
-from kcoral_jupyter.link.chunks import CHUNK
+from kcoral_jupyter.link.chunks import of_file
 from kcoral_jupyter.link.transfer import Payload, Received
 from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.variable_sync import VariableSync, lost_sentence
@@ -24,7 +23,7 @@ class CarryOver(VariableSync, Payload):
         self.size = 0
         self._names: list[str] = []
         self._lost: list[str] = []
-        self._file: IO[bytes] | None = None
+        self._file: BinaryIO | None = None
 
     def rescue(self, session: Session) -> None:
         """Fetch the worker's variables, before it is ended."""
@@ -52,7 +51,7 @@ class CarryOver(VariableSync, Payload):
     def pieces(self) -> Iterator[bytes]:
         assert self._file
         self._file.seek(0)
-        return iter(functools.partial(self._file.read, CHUNK), b"")
+        return of_file(self._file)
 
     def apply(self, received: Received, is_late: bool) -> None:
         assert isinstance(received.message, rpc.Done)

@@ -42,3 +42,6 @@ class Recover(Tagged, frozen=True):
     epoch: str = ""
     outdated: list[int] = []
     """The objects that the worker had changed. They are filled from the backup."""
+
+
+Rpc = GetCheckpoint | BackUp | SaveReport | DropRestored | Recover

@@ -16,7 +16,7 @@ Cells that do not use torch still run, and so does the line that installs anothe
 
 import contextlib
 import functools
-import importlib.metadata
+import importlib
 import os
 import re
 import sys
@@ -28,10 +28,13 @@ from typing import Any
 from kcoral_jupyter.accelerator import GpuUnusable
 from kcoral_jupyter.errors import describe
 from kcoral_jupyter.hosts.packages.worker import gpu_builds
+from kcoral_jupyter.link.environment import installed_versions
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
 
 _JAX_BACKENDS = "jax._src.xla_bridge"
 _WATCHED = ("torch", _JAX_BACKENDS)
+_FRAMEWORKS = ("torch", "torchvision", "torchaudio", "jax", "tensorflow")
+"""The packages whose versions bear on the choice of a build."""
 
 
 class _Hook(ImportHook):
@@ -133,7 +136,7 @@ class GpuCheck:
         return ""
 
     def _explain(self, cause: str) -> str:
-        versions = _versions()
+        versions = installed_versions(_FRAMEWORKS)
         version = _torch_version()
         flags = ""
         if not self._is_suspect():  # By the table it should work, so pip may see nothing to do.
@@ -148,7 +151,7 @@ class GpuCheck:
     def _check_jax(self, backends: dict[str, Any]) -> None:
         if list(backends) != ["cpu"] or sys.modules["jax"].config.jax_platforms:
             return
-        versions = _versions()
+        versions = installed_versions(_FRAMEWORKS)
         extra = gpu_builds.choose(versions, versions, {}, self._gpus)[0].extras.get("jax", "cuda12")
         raise GpuUnusable(
             f"The worker's JAX cannot use its GPU, {gpu_builds.described(self._gpus)}. For its "
@@ -173,18 +176,9 @@ def _has_code(code: list[str], arch: str) -> bool:
 def _torch_version() -> str:
     """The version of the imported torch, which always has its label, or of the installed one."""
     imported = getattr(sys.modules.get("torch"), "__version__", "")
-    return str(imported or _versions().get("torch", ""))
+    return str(imported or installed_versions(_FRAMEWORKS).get("torch", ""))
 
 
 def _torch_cuda() -> str | None:
     """The version of CUDA that the imported torch is built for, or None if it has none."""
     return getattr(sys.modules.get("torch.version"), "cuda", "of some version")
-
-
-def _versions() -> dict[str, str]:
-    """The versions of the installed packages that bear on the choice of a build."""
-    found = {}
-    for name in ("torch", "torchvision", "torchaudio", "jax", "tensorflow"):
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = importlib.metadata.version(name)
-    return found

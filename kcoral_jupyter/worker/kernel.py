@@ -66,7 +66,7 @@ class WorkerKernel(IPythonKernel):  # type: ignore[misc]
         self._format = self.shell.displayhook.compute_format_data
         self.shell.displayhook.compute_format_data = self._format_with_card
         self._show_error = ipython_internals.traceback_display(self.shell)
-        ipython_internals.set_traceback_display(self.shell, self._on_error)
+        ipython_internals.patch_traceback_display(self.shell, self._on_error)
         # A notebook with the magics shows its own input.
         ipykernel_internals.echo_input_only_if(self, lambda sent: "kcoral" not in sent["metadata"])
         self._service = NotebookService(self.shell, args, self._channel)

@@ -220,10 +220,10 @@ class Notebook:
         self.link = Link(new_worker, before_step, self.interrupt)
         frontend = mock.Mock(notify=lambda notice, *_, **__: self.told.append(notice.text))
         self.sync = ShellSync(shells[0], is_worker=False, before_import=id, explain_error=str)
-        self.variables = NamespaceSync(shells[0], frontend.notify, self.sync)
+        self.variables = NamespaceSync(self.sync, frontend.notify)
         launcher = Launcher(Address("local"))
         launcher.same_folder = True
-        self.session = Session(frontend, self.variables, id, self.variables.rescue, Destination())
+        self.session = Session(frontend, self.variables, id, Destination())
         target = Target(launcher.address, packets.Hello(""), LocalProject(folder, folder))
         with mock.patch.object(connect, "open_connection", self.link.open):
             client = WorkerClient(launcher, target.hello, frontend, self.session.serve)

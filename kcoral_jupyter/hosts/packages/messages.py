@@ -110,3 +110,6 @@ class ExplainModule(Tagged, frozen=True):
     """A module was not found on the worker. `Done` answers, with a warning if it is the user's."""
 
     name: str
+
+
+Rpc = Install | PackageList | GetPackage | PackageFiles | InstallProgress | ExplainModule

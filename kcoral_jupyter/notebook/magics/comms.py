@@ -6,10 +6,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from kcoral_jupyter import ipykernel_internals
+from kcoral_jupyter import ipykernel_internals, patches
 from kcoral_jupyter.link import widgets
 from kcoral_jupyter.link.jupyter import COMMS, Message
 from kcoral_jupyter.link.packets import JupyterChannel
+from kcoral_jupyter.patches import Patch
 
 _CALLBACK_TIMEOUT = 10
 
@@ -31,12 +32,10 @@ class CommBridge:
         self._widgets = widgets.Widgets()
         self._lock = threading.RLock()
         if self._kernel:
-            self._open_comm = self._kernel.shell_handlers["comm_open"]
-            self._kernel.shell_handlers["comm_open"] = self._on_comm_open
-
-    def close(self) -> None:
-        if self._kernel:
-            self._kernel.shell_handlers["comm_open"] = self._open_comm
+            handlers = self._kernel.shell_handlers
+            self._open_comm = handlers["comm_open"]
+            handlers["comm_open"] = self._on_comm_open
+            patches.of(shell).add(Patch.COMMS, lambda: handlers.update(comm_open=self._open_comm))
 
     def ask(self, channel: JupyterChannel, request: Message, timeout: float) -> Message | None:
         """The reply, or for a message that has none the `idle` after it. None if it is late."""
@@ -73,9 +72,7 @@ class CommBridge:
         kernel = self._kernel
         if kernel is None:
             if message.kind == "stream":
-                getattr(sys, "stderr" if message.content["name"] == "stderr" else "stdout").write(
-                    message.content["text"]
-                )
+                getattr(sys, message.content["name"]).write(message.content["text"])
             return
         if message.kind in COMMS:
             with self._lock:

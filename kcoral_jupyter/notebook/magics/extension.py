@@ -1,5 +1,6 @@
 """`%%kcoral`, `%kcoral` and the other magics, as the notebook's own shell has them."""
 
+import atexit
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from kcoral_jupyter.notebook.magics.comms import CommBridge
 from kcoral_jupyter.notebook.magics.frontend import ShellFrontend
 from kcoral_jupyter.notebook.magics.local_cells import LocalCells
 from kcoral_jupyter.notebook.magics.variables import NamespaceSync
+from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.target import Destination, Target
 from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.syntax import cuda, magics, registry
@@ -48,19 +50,16 @@ class Extension:
             before_import=self._before_import,
             explain_error=self._explain_error,
         )
-        self._variables = NamespaceSync(shell, self._frontend.notify, sync)
-        self._session = commands.new_session(
-            self._frontend, self._variables, self._variables.rescue, Destination(target)
-        )
+        self._variables = NamespaceSync(sync, self._frontend.notify)
+        destination = Destination(target)
+        self._session = Session(self._frontend, self._variables, commands.run_magic, destination)
+        atexit.register(lifecycle.close, self._session)
         self._local = LocalCells(
-            shell, self._session, self._variables, self._frontend, self._show_remotely
+            self._session, self._variables, self._frontend, self._show_remotely
         )
         self._config = registry.register(shell, self._cell, self._line, self._peek, self._command)
         registry.register_cuda(shell, self._cuda)
-        made = patches.of(shell)
-        made.add(Patch.COMMS, comms.close)
-        made.add(Patch.LOCAL_CELLS, self._local.close)
-        made.add(Patch.MAGICS, lambda: registry.unregister(shell, self._config))
+        patches.of(shell).add(Patch.MAGICS, lambda: registry.unregister(shell, self._config))
         completion.Introspection(sync, comms, self._local.views)
         AbsentNameChecker(sync)
         guard = InterruptGuard(shell)
@@ -117,12 +116,8 @@ class Extension:
         if args.both:  # What the worker's run changes is replaced by the notebook's copy.
             session.start_worker()
             self._variables.before_cell(session, self._variables.sync.read(cell))
-        self._run(
-            cell,
-            RunCell(count=prompt(self._shell), below_magic=True, inputs=args.input).with_flags(
-                args
-            ),
-        )
+        options = RunCell(count=prompt(self._shell), below_magic=True, inputs=args.input)
+        self._run(cell, options.with_flags(args))
         result = self._set_up_here(cell) if args.both else None
         if args.output:
             self._variables.check_defined(args.output, "-o")

@@ -96,9 +96,8 @@ class ShellFrontend(Terminal):
 def _print(message: Message) -> None:
     """Show a message in a terminal, without the shell, which may be running another cell."""
     content = message.content
+    shown = content.get("data", {})
     if message.kind == "stream":
         print(content["text"], end="", file=getattr(sys, content["name"]), flush=True)
-    elif text := "\n".join(content.get("traceback", ())) or content.get("data", {}).get(
-        "text/plain"
-    ):
+    elif text := "\n".join(content.get("traceback", ())) or shown.get("text/plain"):
         print(text, file=sys.stderr if "kcoral" in content.get("metadata", ()) else sys.stdout)

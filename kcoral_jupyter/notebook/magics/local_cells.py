@@ -6,6 +6,7 @@ from typing import Any
 
 from IPython.core.error import InputRejected
 
+from kcoral_jupyter import patches
 from kcoral_jupyter.background.local_cells import BesideBackground
 from kcoral_jupyter.client.states import Replication
 from kcoral_jupyter.display import notices
@@ -19,6 +20,7 @@ from kcoral_jupyter.notebook.magics.partial_fetch_runner import PartialFetchRunn
 from kcoral_jupyter.notebook.magics.variable_views import VariableViews
 from kcoral_jupyter.notebook.magics.variables import NamespaceSync
 from kcoral_jupyter.notebook.session import Session
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.syntax import marker
 from kcoral_jupyter.syntax.editor_requests import ONLY_LOOKING, Purpose
 
@@ -32,13 +34,12 @@ class LocalCells:
 
     def __init__(
         self,
-        shell: Any,
         session: Session,
         variables: NamespaceSync,
         frontend: ShellFrontend,
         run_remotely: Callable[[str], None],
     ) -> None:
-        self._shell = shell
+        self._shell = shell = variables.sync.shell
         self._session = session
         self._variables = variables
         self._frontend = frontend
@@ -46,30 +47,20 @@ class LocalCells:
         self.background = BesideBackground(session, variables)
         self.views = VariableViews(session, variables)
         self._partial_fetches = PartialFetchRunner(
-            shell, session, variables, self._prepare_again, run_remotely
+            session, variables, self._prepare_again, run_remotely
         )
         self._trees: list[ast.AST] = []
         self._depth = 0
-        self._events = {
-            "pre_run_cell": self._enter,
-            "post_run_cell": self._leave,
-            "post_execute": self._note_callback,
-        }
-        shell.ast_transformers.append(self)
         self._evaluate = shell.user_expressions
-        shell.user_expressions = self._user_expressions
-        for event, handler in self._events.items():
-            shell.events.register(event, handler)
+        made = patches.of(shell)
+        made.add(Patch.LOCAL_CELLS, self.files.close)
+        made.insert(Patch.LOCAL_CELLS, shell, "ast_transformers", self, first=False)
+        made.replace(Patch.LOCAL_CELLS, shell, "user_expressions", self._user_expressions)
+        made.listen(Patch.LOCAL_CELLS, shell.events, "pre_run_cell", self._enter)
+        made.listen(Patch.LOCAL_CELLS, shell.events, "post_run_cell", self._leave)
+        made.listen(Patch.LOCAL_CELLS, shell.events, "post_execute", self._note_callback)
 
-    def close(self) -> None:
-        self.files.close()
-        self.views.close()
-        self._shell.user_expressions = self._evaluate
-        self._shell.ast_transformers.remove(self)
-        for event, handler in self._events.items():
-            self._shell.events.unregister(event, handler)
-
-    def visit(self, tree: ast.AST) -> ast.AST:
+    def visit(self, tree: ast.Module) -> ast.Module:
         purpose = self._frontend.editors_purpose
         if purpose is Purpose.OVERVIEW:
             self.views.begin()
@@ -84,11 +75,7 @@ class LocalCells:
                 wanted = self._read(tree)
                 if purpose is Purpose.ONE_VALUE:
                     wanted = self.views.narrowed(wanted)
-                if (
-                    is_outermost
-                    and isinstance(tree, ast.Module)
-                    and self._partial_fetches.rewrite(tree, wanted)
-                ):
+                if is_outermost and self._partial_fetches.rewrite(tree, wanted):
                     self._prepare(self._read(tree))
                     self._partial_fetches.fetch()
                 else:
@@ -131,15 +118,8 @@ class LocalCells:
         return cells.of_tree(tree, self._shell.input_transformer_manager.transform_cell)
 
     def _prepare(self, wanted: CellUsage) -> None:
-        is_inert = not (
-            wanted.names
-            or wanted.writes
-            or wanted.texts
-            or wanted.everything
-            or wanted.lists_names
-            or wanted.modules
-        )
-        if not is_inert:
+        uses_names = wanted.names or wanted.writes or wanted.everything or wanted.lists_names
+        if uses_names or wanted.texts or wanted.modules:
             lifecycle.retry_if_saved(self._session, lambda: self._bring(wanted))
 
     def _bring(self, wanted: CellUsage) -> None:
@@ -232,8 +212,6 @@ def _refusal(error: BaseException) -> BaseException:
     """The error in a form that stops a cell. IPython swallows any other from a transformer."""
     content = as_content(error)
     if not (isinstance(error, KeyboardInterrupt) or hasattr(error, "_render_traceback_")):
-        content = {
-            "ename": content["ename"],
-            "evalue": f"This cell was not run: {content['evalue']}",
-        }
+        content["evalue"] = f"This cell was not run: {content['evalue']}"
+        del content["traceback"]  # It has the text without those words.
     return imitation(content, InputRejected)

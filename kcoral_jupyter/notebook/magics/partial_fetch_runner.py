@@ -30,13 +30,12 @@ class PartialFetchRunner:
 
     def __init__(
         self,
-        shell: Any,
         session: Session,
         variables: NamespaceSync,
         prepare: Callable[[], None],
         run_remotely: Callable[[str], None],
     ) -> None:
-        self._shell = shell
+        self._shell = variables.sync.shell
         self._session = session
         self._variables = variables
         self._prepare = prepare

@@ -15,6 +15,7 @@ import re
 import threading
 from typing import Any
 
+from kcoral_jupyter import patches
 from kcoral_jupyter.background.messages import WriteSet
 from kcoral_jupyter.namespace import mentions, results
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
@@ -22,7 +23,7 @@ from kcoral_jupyter.namespace.table import SyncStatus
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.notebook.magics.variables import NamespaceSync
 from kcoral_jupyter.notebook.session import Session
-from kcoral_jupyter.patches import Patch, Patches
+from kcoral_jupyter.patches import Patch
 from kcoral_jupyter.syntax.editor_requests import Purpose
 
 _THREAD_TIMEOUT = 10
@@ -81,15 +82,11 @@ class VariableViews:
         self._sync = variables.sync
         self._earlier_threads: set[threading.Thread] | None = None
         self._is_showing = threading.Event()
-        self._patches = Patches()
         # Spyder runs no code for its view. Its kernel reads a copy of the namespace.
         shell = self._sync.shell
         if copy := getattr(shell, "_get_current_namespace", None):
             ours = functools.partial(self._for_spyder, copy)
-            self._patches.replace(Patch.SPYDER_VIEW, shell, "_get_current_namespace", ours)
-
-    def close(self) -> None:
-        self._patches.undo()
+            patches.of(shell).replace(Patch.SPYDER_VIEW, shell, "_get_current_namespace", ours)
 
     def stand_in(self, name: str) -> _StandIn | None:
         """The stand-in for a name, if the worker has changed its value or may be doing so now."""

@@ -50,9 +50,9 @@ class NamespaceSync(VariableSync):
 
     has_variables = True
 
-    def __init__(self, shell: Any, notify: Callable[[Notice], None], sync: ShellSync) -> None:
+    def __init__(self, sync: ShellSync, notify: Callable[[Notice], None]) -> None:
         self.sync = sync
-        self._shell = shell
+        self._shell = sync.shell
         self._notify = notify
         self._traffic = Traffic()
         self._last_remote_cell = CellUsage()
@@ -178,10 +178,9 @@ class NamespaceSync(VariableSync):
             self.exchange(session)
             names = {name for group in self.sync.absent_and_outdated() for name in group}
             in_doubt = self.sync.only_possibly_changed(names)
+            everything = CellUsage(names=names | self.sync.results.shown_for_notebook)
             try:
-                self._prepare(
-                    session, CellUsage(names=names | self.sync.results.shown_for_notebook)
-                )
+                self._prepare(session, everything)
             except CannotMove:  # One name must not cost the others.
                 for name in sorted(names):
                     with contextlib.suppress(CannotMove):  # It will be named as lost.
@@ -309,11 +308,8 @@ class NamespaceSync(VariableSync):
         is_worthwhile = self.sync.after_cell() >= BUDGET or replica.table.frees_peer
         is_awaited = self.threads.end_cell() or self.sync.process_state.has_urgent_change()
         is_worthwhile |= is_awaited and not session.background
-        if (
-            is_worthwhile
-            and session.replication is Replication.IN_STEP
-            and not session.client.is_quiet
-        ):
+        is_in_step = session.replication is Replication.IN_STEP
+        if is_worthwhile and is_in_step and not session.client.is_quiet:
             self.exchange(session)
 
     def exchange(self, session: Session) -> None:

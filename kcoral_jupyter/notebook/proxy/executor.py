@@ -1,6 +1,7 @@
 """Run the front end's cells, one at a time, on the main thread."""
 
 import ast
+import atexit
 import functools
 import queue
 import re
@@ -15,6 +16,7 @@ from kcoral_jupyter.notebook import cell as remote_cell
 from kcoral_jupyter.notebook import commands, lifecycle
 from kcoral_jupyter.notebook.proxy.frontend import KernelFrontend
 from kcoral_jupyter.notebook.proxy.sockets import FrontendRequest
+from kcoral_jupyter.notebook.session import Session
 from kcoral_jupyter.notebook.target import Destination
 from kcoral_jupyter.saves.carry_over import CarryOver
 from kcoral_jupyter.syntax import magics, split
@@ -27,11 +29,9 @@ class Executor:
     """Runs each `execute_request`: its `%kcoral_*` magics here, and its code on the worker."""
 
     def __init__(self, frontend: KernelFrontend, url: str, environment: list[str]) -> None:
-        variables = CarryOver()
         destination = Destination(default_url=url)
-        self.session = commands.new_session(
-            frontend, variables, variables.rescue, destination, environment
-        )
+        self.session = Session(frontend, CarryOver(), commands.run_magic, destination, environment)
+        atexit.register(lifecycle.close, self.session)
         self._frontend = frontend
         self._count = 0
 
@@ -84,9 +84,8 @@ class Executor:
             elif isinstance(step, split.PeekCall):
                 lifecycle.retry_if_saved(self.session, functools.partial(self._peek, step))
             else:
-                reply = self._run_code(
-                    message, count, code=step, **{} if index == len(found) else {"silent": True}
-                )
+                changes = {} if index == len(found) else {"silent": True}
+                reply = self._run_code(message, count, code=step, **changes)
                 if reply["status"] != "ok":
                     break
         return reply

@@ -5,13 +5,14 @@ import pytest
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.files.messages import LaptopFiles
 from kcoral_jupyter.link import jupyter, packets, rpc
+from kcoral_jupyter.link.admin import Resources
 from kcoral_jupyter.link.chunks import Reader, framed
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.packets import Packet
 from kcoral_jupyter.link.replay import ReplayBuffer
 
 SAMPLES = [
-    (packets.Hello("abc", name="é", gpus=2), 0),
+    (packets.Hello("abc", name="é", terms=Resources(gpus=2)), 0),
     (packets.Ping(1.5), 0),
     (packets.Jupyter("shell"), 4),
     (packets.Chunk(-3, "more"), 1),
