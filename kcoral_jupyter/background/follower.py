@@ -83,7 +83,7 @@ class BackgroundCell:
         return f"cell [{self.count}] has run for {formatting.duration(time.time() - self._began)}"
 
     def failure(self) -> Failure | None:
-        """Its error, unless the user has caused that by cancelling it."""
+        """The cell's error, unless the user has caused it by cancelling the cell."""
         if self.error and not self._cancellation.was_pressed:
             written = replace(self.write_set, generators=[], settings=[], paths=[])
             return Failure(self.count, written, self.error)
@@ -99,7 +99,7 @@ class BackgroundCell:
             self._frontend.notify(notices.quiet(_PEEK_IS_LIVE))
 
     def wait(self, why: str = "") -> None:
-        """Wait for its end. An interrupt ends only the wait."""
+        """Wait for the cell's end. An interrupt ends only the wait."""
         if not self.is_running:
             return
         line = LiveLine(self._frontend)
@@ -114,13 +114,13 @@ class BackgroundCell:
             line.finish()
 
     def cancel(self) -> None:
-        """Interrupt it and wait. Further interrupts go to it, as to any running cell."""
+        """Interrupt the cell and wait. Further interrupts reach it, as they do any running cell."""
         self._client.press()
         with interrupts.handled_by(self._client.press):
             self._join()
 
     def abandon(self) -> None:
-        """Stop following it, as its worker is about to be ended."""
+        """Stop following the cell, as its worker is about to be ended."""
         self._client.cancellation.give_up()
         self._client.wake()
         self._join()

@@ -220,7 +220,8 @@ class Connection:
             quiet = min(self.silence, self._last_listened - began)
             if quiet > (self._timeout if self._hello.resume else _FIRST_HANDSHAKE):
                 # On a very slow link one chunk can take this long, so each time we wait longer.
-                self._timeout *= 2 if self._is_welcomed else 1
+                if self._is_welcomed:
+                    self._timeout *= 2
                 raise HandshakeFailed("The server did not answer.")
             if self._is_welcomed and not self._closed.is_set():
                 self._watch(quiet < _ABSENCE)

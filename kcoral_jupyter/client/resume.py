@@ -12,7 +12,7 @@ _UNFINISHED = "The session was saved before this cell had finished, and it may n
 
 @dataclass
 class ResumeState:
-    """It is handed from each client of a session to the next."""
+    """How far a session's cells have come. Each client of the session hands this to the next."""
 
     cell: str = ""
     """The id of the last cell that began, until its reply has come."""

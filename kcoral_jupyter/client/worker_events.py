@@ -66,7 +66,7 @@ class WorkerEvents(Waiter):
         self.resume = resume
         self.banner = banner or LiveBanner()
         self.link = Link.closed()
-        """Each worker gets a new one."""
+        """The link to the present worker. Each worker gets a new link."""
         self.ports = Ports(lambda: self.link)
         self.ready: packets.Ready | None = None
         self.death = ""

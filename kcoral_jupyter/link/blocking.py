@@ -67,7 +67,7 @@ class Waiter:
 
     def __init__(self) -> None:
         self.progress: Callable[[], Progress] = lambda: Progress("", 0, 0)
-        """That of the thread's latest message."""
+        """The progress of the thread's latest message."""
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def check(self, link: "Link") -> None:

@@ -31,7 +31,7 @@ class Cache(Protocol):
     """Where a receiver keeps segments from one stream to the next."""
 
     def expect(self, plan: list[Segment]) -> list[bool]:
-        """Which of these it has. It makes room for the others."""
+        """Return, for each segment, whether the cache holds it, and make room for the rest."""
 
     def get(self, segment: Segment) -> Buffer: ...
 
@@ -48,20 +48,26 @@ def plan(pieces: Iterable[Buffer | Segment]) -> list[Segment]:
     """
     found = []
     run = bytearray()
-    for piece in pieces:
-        if isinstance(piece, Segment):
-            found += [Segment.of(run), piece] if run else [piece]
-            run.clear()
-            continue
-        is_large = len(piece) >= WORTH_A_CHUNK
-        run += b"" if is_large else piece
-        may_end = len(run) >= _SHORTEST and not is_large and xxhash.xxh3_64_intdigest(piece) % 2
-        if run and (is_large or may_end or len(run) >= WORTH_A_CHUNK):
+
+    def end_run() -> None:
+        if run:
             found.append(Segment.of(run))
             run.clear()
-        if is_large:
+
+    for piece in pieces:
+        if isinstance(piece, Segment):
+            end_run()
+            found.append(piece)
+        elif len(piece) >= WORTH_A_CHUNK:
+            end_run()
             found += map(Segment.of, sliced(piece))
-    return [*found, Segment.of(run)] if run else found
+        else:
+            run += piece
+            may_end = len(run) >= _SHORTEST and xxhash.xxh3_64_intdigest(piece) % 2
+            if may_end or len(run) >= WORTH_A_CHUNK:
+                end_run()
+    end_run()
+    return found
 
 
 def without(pieces: Iterable[Buffer], plan: list[Segment], held: list[bool]) -> Iterator[Buffer]:

@@ -46,7 +46,7 @@ class ReplayBuffer:
             raise ProtocolError("A packet arrived out of order.")
         if 0 < packet.number <= self.received:
             return False
-        self.received += bool(packet.number)
+        self.received = max(self.received, packet.number)
         return True
 
 

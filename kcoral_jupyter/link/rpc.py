@@ -93,7 +93,7 @@ class RunCell(Tagged, frozen=True):
     """
 
     count: int = 0
-    """Its prompt number."""
+    """The cell's prompt number."""
     below_magic: bool = False
     """As in `CellMetadata`."""
     use: GpuUse = "shared"
@@ -107,7 +107,7 @@ class RunCell(Tagged, frozen=True):
     set_up: list[str] = []
     """The `--both` cells so far. The worker first runs those that it has not."""
     both: bool = False
-    """Whether this cell is one."""
+    """Whether this is a `--both` cell."""
     is_partial_fetch: bool = False
     """Whether it is a statement of a local cell, which only shows values."""
     catalog: packages.Catalog | None = None
@@ -160,7 +160,7 @@ class Sync(Tagged, frozen=True):
     is_last: bool = False
     """Whether the worker is about to be ended, so that libraries must finish their work."""
     receipt: Receipt = Receipt()
-    """From the notebook."""
+    """Only the notebook's `Sync` has a receipt."""
 
 
 class ListVariables(Tagged, frozen=True):

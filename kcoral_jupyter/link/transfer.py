@@ -22,7 +22,7 @@ class Payload:
     size: int
     is_worth_caching = True
     volume: Volume | None = None
-    """Of the RPC that carries it, once that has begun."""
+    """What has travelled of the RPC that carries this payload, once that RPC has begun."""
 
     def pieces(self) -> Iterable[Buffer]:
         raise NotImplementedError

@@ -121,10 +121,11 @@ class Widgets:
         widget = self._widgets.get(comm_id)
         if not (widget and widget.is_orphan):
             return None
-        is_asking = request.content.get("data", {}).get("method") == "request_state"
+        if request.content.get("data", {}).get("method") != "request_state":
+            return []
         update = widget.message("comm_msg", comm_id)
         update.parent = request.header
-        return [update] * is_asking
+        return [update]
 
     def _forget(self, comm_id: str) -> None:
         if widget := self._widgets.pop(comm_id, None):

@@ -160,7 +160,8 @@ class Processes:
 
     def _note_error(self, outcome: Outcome) -> None:
         if outcome.error:
-            time.sleep(0 if self.failure else _POLL)  # The cause may be another rank's death.
+            if not self.failure:
+                time.sleep(_POLL)  # The cause may be another rank's death.
             self._note_deaths()
             self._fail(outcome)
 

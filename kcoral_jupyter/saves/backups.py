@@ -84,8 +84,8 @@ class Backups:
         table = self._sync.replica.table
         lost = self._lost_workers.setdefault(session, _LostWorker())
         lost.absent = set(absent)
-        for name in outdated if self._newer else ():
-            if not self._newer.isdisjoint(self._sync.stale_in(name)):
+        for name in outdated:
+            if self._newer and not self._newer.isdisjoint(self._sync.stale_in(name)):
                 lost.older_copies[name] = _digest(context, name)
         if self._is_of_this_worker and (absent or outdated):
             lost.remember(epoch, table, self._newer)

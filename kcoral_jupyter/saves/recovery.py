@@ -107,7 +107,8 @@ class Recovery:
             text = f"From {save}: {formatting.names(taken)}."
             if replaced:
                 text += f" That replaces the notebook's {formatting.names(replaced)}."
-                text += "" if is_in_place else _OLD_OBJECTS
+            if replaced and not is_in_place:
+                text += _OLD_OBJECTS
             if is_guest and self.has_settings:
                 text += " Seeds and other settings stay as they are now."
             warnings.append(text)

@@ -58,7 +58,7 @@ class NotebookService:
 
     def __init__(self, shell: Any, args: WorkerArgs, channel: Channel) -> None:
         self.options = rpc.RunCell()
-        """Those of the latest cell."""
+        """The latest cell's options."""
         self.is_gpu_broken = False
         self.ran_callbacks: list[Any] = []
         """The callbacks of widgets that have had a message since the last turn."""
@@ -127,7 +127,7 @@ class NotebookService:
 
     @functools.cached_property
     def children(self) -> Children:
-        """There is one for all notebooks that join, since a child may outlast each."""
+        """The service for child processes. All notebooks share it, as a child may outlast one."""
         return Children(self._args.private, self._serve_child)
 
     def _serve_child(self, *request: Any) -> None:

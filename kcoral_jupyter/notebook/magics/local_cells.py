@@ -98,7 +98,8 @@ class LocalCells:
 
     def _prepare_again(self, with_writes: bool = False) -> None:
         for wanted in self.running():
-            wanted.names |= wanted.writes if with_writes else set()
+            if with_writes:
+                wanted.names |= wanted.writes
             wanted.needs.clear()
             self._prepare(self._partial_fetches.extend(wanted))
 

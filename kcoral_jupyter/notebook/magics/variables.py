@@ -207,7 +207,8 @@ class NamespaceSync(VariableSync):
         self._workers_names.clear()
         self._newer_here = self.sync.replica.newer_here()
         for ack, names in self._newer_here.items():
-            names -= self._last_remote_cell.writes if ack else set()
+            if ack:
+                names -= self._last_remote_cell.writes
         self.sync.results.lose_peer()
         self.sync.detach_peer()
         self._epoch = ""

@@ -63,7 +63,8 @@ class Executor:
             self._frontend.publish(
                 "execute_input", {"code": code, "execution_count": count}, request
             )
-            self._count += bool(content.get("store_history", True) and code.strip())
+            if content.get("store_history", True) and code.strip():
+                self._count = count
         self._frontend.cell = request
         try:
             reply = self._run_steps(request.message, count)

@@ -94,10 +94,12 @@ class KernelFrontend:
 
     def kernel_info(self, worker: Environment | None) -> dict[str, Any]:
         """The `kernel_info_reply` for a worker, or for this machine before there is one."""
-        own_version = ipykernel_internals.installed_version()
-        subshells = ipykernel_internals.has_subshells(
-            worker.packages["ipykernel"] if worker else own_version
+        features = ["debugger"]
+        version = (
+            worker.packages["ipykernel"] if worker else ipykernel_internals.installed_version()
         )
+        if ipykernel_internals.has_subshells(version):
+            features.insert(0, "kernel subshells")
         return {
             "status": "ok",
             "protocol_version": "5.5",
@@ -115,7 +117,7 @@ class KernelFrontend:
             "banner": "KCoral GPU: every cell runs on the worker. See %kcoral_status.\n",
             "help_links": [],
             "debugger": True,
-            "supported_features": ["kernel subshells"] * subshells + ["debugger"],
+            "supported_features": features,
         }
 
     def unanswerable(self, request: Message) -> dict[str, Any]:

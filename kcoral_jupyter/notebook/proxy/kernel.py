@@ -146,7 +146,7 @@ class Proxy:
 
     def _serve(self, request: FrontendRequest) -> None:
         is_aborted = self._to_abort > 0
-        self._to_abort -= is_aborted
+        self._to_abort = max(self._to_abort - 1, 0)
         if self._would_wait_for_background(request):  # It was queued behind that cell's start.
             self._frontend.answer(request, self._frontend.unanswerable(request.message))
         elif not _is_cell(request.message):

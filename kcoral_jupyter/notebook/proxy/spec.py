@@ -33,7 +33,8 @@ def install(url: str, name: str, variables: Sequence[str] = ()) -> str:
     elif target:
         spec["argv"].append(f"--url={target.with_query}")
     spec["argv"] += [f"--env={each}" for each in variables]
-    spec["display_name"] += f" ({label})" if label else ""
+    if label:
+        spec["display_name"] += f" ({label})"
     spec["metadata"]["kcoral"] = {"format": home.FORMAT}
     try:
         with tempfile.TemporaryDirectory() as draft:

@@ -9,7 +9,7 @@ from kcoral_jupyter.errors import CannotMove
 
 
 def ask(folder: str, *request: Any) -> None:
-    """Have the worker carry out a request, and raise if that fails. One that has gone does not."""
+    """Have the worker carry out a request, and raise if that fails. A dead worker is no failure."""
     connection = _socket.socket(_socket.AF_UNIX)
     answer = b""
     try:
