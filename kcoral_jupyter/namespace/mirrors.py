@@ -5,9 +5,9 @@ module travels only as its name. So the assigned value is also bound in the name
 that no code can spell. It then travels as any variable does, with its identity, and the receiver
 makes the same assignment.
 
-This module has the names and the places that they stand for. `own_attributes` finds the
-assignments in the user's modules, which are small enough to scan. `process_state.assignments`
-finds those in libraries, where only the cell's code can say where to look.
+This module has the names and the places that they stand for. In `process_state`, `user_modules`
+finds the assignments in the user's modules, which are small enough to scan. `assignments` finds
+those in libraries, where only the cell's code can say where to look.
 
 Saves hold the names, in two spellings:
 

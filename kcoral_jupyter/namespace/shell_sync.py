@@ -21,13 +21,7 @@ from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.mirrors import Place
 from kcoral_jupyter.namespace.name_tracker import type_name_of
 from kcoral_jupyter.namespace.peer import Peer
-from kcoral_jupyter.namespace.process_state import (
-    cleared_caches,
-    hash_uses,
-    import_hook,
-    registrations,
-    triton_cache,
-)
+from kcoral_jupyter.namespace.process_state import calls, hash_uses, import_hook, triton_cache
 from kcoral_jupyter.namespace.process_state.sync import PeerSettings, ProcessState
 from kcoral_jupyter.namespace.replica import Replica
 from kcoral_jupyter.namespace.table import Key, SyncStatus, TrackedObject
@@ -133,8 +127,7 @@ class ShellSync:
     def _note_calls(self, trees: list[ast.AST], usage: CodeUsage) -> None:
         """Record a cell's uses of hashes, the classes that it registers, and caches it clears."""
         hash_uses.note(trees, usage, self.context)
-        registrations.note(usage, self.shell.user_ns)
-        cleared_caches.note(usage)
+        calls.note(usage, self.shell.user_ns)
 
     def map_paths(self, path_map: PathMap) -> None:
         """Translate the paths in what arrives from now on."""
@@ -257,8 +250,8 @@ class ShellSync:
         if attributes := set(filter(mirrors.is_attribute, self.replica.table.bindings)):
             cell.names |= attributes
             usage = self.replica.prepare(cell, ask)
-            self.process_state.attributes.apply(sorted(attributes))
-        usage.texts.update(*self.process_state.texts.values())
+            self.process_state.user_modules.apply(sorted(attributes))
+        usage.texts.update(*self.process_state.user_modules.texts.values())
         return usage
 
     def absent_and_outdated(self) -> tuple[list[str], list[str]]:

@@ -5,6 +5,7 @@ as a touch.
 """
 
 import fnmatch
+import itertools
 import re
 import sys
 from collections.abc import Collection, Iterable
@@ -13,10 +14,11 @@ from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 from kcoral_jupyter.background.messages import WriteSet
-from kcoral_jupyter.namespace import mirrors, own_attributes
+from kcoral_jupyter.namespace import mirrors
 from kcoral_jupyter.namespace.analysis import bytecode
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
+from kcoral_jupyter.namespace.process_state import user_modules
 from kcoral_jupyter.namespace.table import SyncStatus, Table
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.codec import ATOMS, Identity
@@ -93,20 +95,17 @@ def touched(write_set: WriteSet, walk: Walk, rebound: Collection[object]) -> str
         return any(tracked.key in objects for tracked in found.known)
 
     if has_any(walk):
-        alone = (
-            (name, Walk(walk.table, walk.through, follow_reach=True)) for name in sorted(walk.names)
-        )
-        holders = (f"`{name}`" for name, each in alone if has_any(each.from_names([name])))
-        return next(holders, "an object")
+        for name in sorted(walk.names):
+            if has_any(Walk(walk.table, walk.through, follow_reach=True).from_names([name])):
+                return f"`{name}`"
+        return "an object"
     for module in usage.modules.intersection(write_set.modules):
         return f"`{module}`"
     for path in write_set.attributes:
         if any(_overlap(path, chain) for chain in usage.chains):
             return f"`{'.'.join(path)}`"
-    for ours in sorted(file_names(usage)):
-        if any(
-            fnmatch.fnmatch(ours, each) or fnmatch.fnmatch(each, ours) for each in write_set.files
-        ):
+    for ours, theirs in itertools.product(sorted(file_names(usage)), write_set.files):
+        if fnmatch.fnmatch(ours, theirs) or fnmatch.fnmatch(theirs, ours):
             return f"the file `{ours}`"
     for library in _generators(usage).intersection(write_set.generators):
         return f"the random numbers of `{library}`"
@@ -121,9 +120,8 @@ def _has_already(context: Context, name: str, origin: str) -> bool:
     """Whether a name holds the module, class or function that an import would give it."""
     module, _, attribute = origin.rpartition(".")
     found = sys.modules.get(origin) or getattr(sys.modules.get(module), attribute, None)
-    return (
-        found is not None and context.namespace.get(name) is found and _is_constant(found, context)
-    )
+    is_bound = found is not None and context.namespace.get(name) is found
+    return is_bound and _is_constant(found, context)
 
 
 def _is_constant(obj: Any, context: Context, depth: int = 3) -> bool:
@@ -151,11 +149,11 @@ def _is_constant(obj: Any, context: Context, depth: int = 3) -> bool:
 
 def _has_state(module: ModuleType) -> bool:
     """Whether a module has mutable data, or a function that binds a global."""
-    for _, value in own_attributes.attributes(module):
+    for _, value in user_modules.attributes(module):
         if isinstance(value, FunctionType):
             if value.__module__ == module.__name__ and bytecode.of_code(value.__code__).writes:
                 return True
-        elif own_attributes.is_mutable_data(value) and type(value).__module__ != "logging":
+        elif user_modules.is_mutable_data(value) and type(value).__module__ != "logging":
             return True
     return False
 

@@ -6,19 +6,16 @@ those dicts, and a process has one. A `Ledger` has their last agreed values, and
 
 import contextlib
 import copy
-import importlib
 import sys
-from collections import Counter
-from types import ModuleType
 from typing import Any
 
 from kcoral_jupyter import environ
 from kcoral_jupyter.errors import describe
-from kcoral_jupyter.namespace.own_attributes import OwnAttributes
-from kcoral_jupyter.namespace.process_state import import_record, one_offs, user_modules
+from kcoral_jupyter.namespace.process_state import import_record
 from kcoral_jupyter.namespace.process_state import shell as shell_state
 from kcoral_jupyter.namespace.process_state.libraries import ACCESSORS, ENVIRONMENT, Values
 from kcoral_jupyter.namespace.process_state.loggers import NOTICE
+from kcoral_jupyter.namespace.process_state.user_modules import UserModules
 from kcoral_jupyter.values import pickling
 from kcoral_jupyter.values.context import Context
 
@@ -30,54 +27,33 @@ _ABSENT = object()
 class Modules:
     """Reads and writes the state of the shell, of libraries and of the user's modules."""
 
-    def __init__(self, shell: Any, attributes: OwnAttributes) -> None:
-        self.runs: Counter[str] = Counter()
-        """How often each of the user's modules has run in this process."""
-        self.as_imported: dict[str, Values] = {}
-        self.one_offs: dict[str, dict[str, bytes]] = {}
+    def __init__(self, shell: Any, users: UserModules) -> None:
+        self.users = users
         self.imports = import_record.ImportRecord()
         self.given: dict[str, str] = {}
         """The environment variables that came by name, and are never sent on."""
         self.waiting: dict[str, list[bytes]] = {}
         """Changes that have arrived for modules that are not loaded yet."""
         self._shell = shell
-        self._attributes = attributes
 
     def loaded(self) -> list[str]:
         """The names of the loaded modules that have state to keep in step."""
-        return [name for name in (SHELL, *ACCESSORS, *self.runs) if name in sys.modules]
-
-    def baseline(self, name: str) -> Values:
-        """The state that importing one of the user's modules gives any process."""
-        return self.as_imported[name] | {user_modules.RUNS: self.runs[name]}
+        return [name for name in (SHELL, *ACCESSORS, *self.users.runs) if name in sys.modules]
 
     def read(self, name: str, context: Context, same_folder: bool) -> Values:
         if name == SHELL:
             return shell_state.read(self._shell, context, same_folder) | self.imports.read()
         if name in ACCESSORS:
             return ACCESSORS[name].read(sys.modules[name])
-        data = user_modules.read(sys.modules[name], context)
-        if pickles := self.one_offs.get(name):
-            data[one_offs.KEY] = pickles
-        return data | {user_modules.RUNS: self.runs[name]}
+        return self.users.read(name, sys.modules[name], context)
 
     def write(self, name: str, values: Values, context: Context) -> None:
         if name == SHELL:
             shell_state.write(self._shell, context, values)
         elif name not in ACCESSORS:
-            self._write_own(sys.modules[name], values, context)
+            self.users.write(sys.modules[name], values, context)
         elif values:
             ACCESSORS[name].write(sys.modules[name], values)
-
-    def _write_own(self, module: ModuleType, values: Values, context: Context) -> None:
-        if user_modules.RUNS in values:
-            importlib.reload(module)
-        pickles = values.get(one_offs.KEY)
-        if pickles and pickles != self.one_offs.get(module.__name__):
-            self.one_offs[module.__name__] = pickles
-            one_offs.write(module, pickles, context)
-            self._attributes.module_ran(module, again=False)  # No cell has assigned these.
-        user_modules.write(module, context, values)
 
 
 class Ledger:
@@ -107,7 +83,7 @@ class Ledger:
         """Meet a new peer. The side that is `leading` will send all that it has set."""
         modules = self._modules
         if leading:
-            self.agreed = {name: modules.baseline(name) for name in modules.runs}
+            self.agreed = {name: modules.users.baseline(name) for name in modules.users.runs}
             self.agreed[ENVIRONMENT] = environ.shared(environ.at_start() | modules.given)
         else:
             self.agreed = {name: self.read(name) for name in modules.loaded()}

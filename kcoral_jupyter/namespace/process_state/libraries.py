@@ -2,17 +2,18 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kcoral_jupyter import environ, notebook_machine
+from kcoral_jupyter.errors import describe
 from kcoral_jupyter.namespace.process_state import (
-    cleared_caches,
+    calls,
     hash_uses,
     lightning_paths,
     loggers,
     mlflow_state,
-    registrations,
     torch_settings,
     warning_filters,
 )
@@ -35,8 +36,8 @@ class Accessors(NamedTuple):
     Both get the module. `write` gets only the values that changed.
     """
 
-    read: Callable[[Any], Values]
-    write: Callable[[Any, Values], None]
+    read: Callable[[Any], Values] = lambda module: {}
+    write: Callable[[Any, Values], None] = lambda module, values: None
     has_removals: bool = False
     """Whether a key that has gone is sent, as None."""
     is_edited_by_imports: bool = False
@@ -49,17 +50,11 @@ class Accessors(NamedTuple):
     """Is called at the end of each cell, on either side, before its files move."""
     prepare: Callable[[Any, Context], None] | None = None
     """Is called once on each side, when that has the module."""
+    on_worker: Callable[[Any, Context], None] | None = None
+    """Is called as `prepare` is, but only on a worker."""
     finish: Callable[[Any], None] | None = None
     """Is called on a worker that is about to be ended, if `is_unfinished` says so."""
     is_unfinished: Callable[[Any], bool] = lambda module: False
-
-
-def _on_worker(prepare: Callable[[Any, Context], None]) -> Callable[[Any, Context], None]:
-    return lambda module, context: prepare(module, context) if context.keep_devices else None
-
-
-def _no_state(prepare: Callable[[Any, Context], None]) -> Accessors:
-    return Accessors(lambda _: {}, lambda *_: None, prepare=prepare)
 
 
 def add_plugins() -> None:
@@ -182,8 +177,8 @@ ACCESSORS = {
     "sys": Accessors(
         lambda m: {"depth": m.getrecursionlimit()}, lambda m, v: m.setrecursionlimit(v["depth"])
     ),
-    "abc": Accessors(lambda _: dict(registrations.pairs), registrations.write),
-    "functools": Accessors(lambda _: dict(cleared_caches.calls), cleared_caches.write),
+    "abc": Accessors(lambda _: dict(calls.registrations), calls.register),
+    "functools": Accessors(lambda _: dict(calls.clearings), calls.clear_caches),
     hash_uses.__name__: Accessors(
         lambda m: dict(m.records), lambda m, v: m.records.update(v), has_removals=True
     ),
@@ -217,9 +212,49 @@ ACCESSORS = {
         mlflow_state.read,
         mlflow_state.write,
         after_cell=mlflow_state.after_cell,
-        prepare=_on_worker(mlflow_state.prepare_worker),
+        on_worker=mlflow_state.prepare_worker,
     ),
-    **dict.fromkeys(lightning_paths.MODULES, _no_state(lightning_paths.translate_checkpoints)),
-    mlflow_state.DATABASES: _no_state(_on_worker(mlflow_state.translate_databases)),
-    **dict.fromkeys(mlflow_state.FILE_STORES, _no_state(_on_worker(mlflow_state.translate_files))),
+    **dict.fromkeys(lightning_paths.MODULES, Accessors(prepare=lightning_paths.translate)),
+    mlflow_state.DATABASES: Accessors(on_worker=mlflow_state.translate_databases),
+    **dict.fromkeys(mlflow_state.FILE_STORES, Accessors(on_worker=mlflow_state.translate_files)),
 }
+
+
+class Hooks:
+    """Calls what the loaded libraries' rows have for moments in a process's life.
+
+    A hook that fails is a warning.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._prepared: set[str] = set()
+
+    def prepare(self, name: str) -> None:
+        if name not in self._prepared:
+            self._prepared.add(name)
+            self._call(name, ACCESSORS[name].prepare, self._context)
+            if self._context.keep_devices:
+                self._call(name, ACCESSORS[name].on_worker, self._context)
+
+    def after_cell(self) -> None:
+        for name in ACCESSORS.keys() & sys.modules.keys():
+            self.prepare(name)  # It may have been imported before we were.
+            self._call(name, ACCESSORS[name].after_cell, self._context)
+
+    def unfinished(self) -> list[str]:
+        """The libraries that would lose something if this process were killed."""
+        loaded = ACCESSORS.keys() & sys.modules.keys()
+        return [name for name in loaded if ACCESSORS[name].is_unfinished(sys.modules[name])]
+
+    def finish(self) -> None:
+        """Do for those what their own handlers would at a kernel's exit."""
+        for name in self.unfinished():
+            self._call(name, ACCESSORS[name].finish)
+
+    def _call(self, name: str, hook: Callable[..., None] | None, *args: Any) -> None:
+        try:
+            if hook:
+                hook(sys.modules[name], *args)
+        except Exception as error:
+            self._context.warnings.append(f"{name} could not be kept in step: {describe(error)}")

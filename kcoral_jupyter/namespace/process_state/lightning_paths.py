@@ -12,7 +12,7 @@ from kcoral_jupyter.values.context import Context
 MODULES = "lightning.pytorch.callbacks", "pytorch_lightning.callbacks"
 
 
-def translate_checkpoints(callbacks: Any, context: Context) -> None:
+def translate(callbacks: Any, context: Context) -> None:
     owner = callbacks.ModelCheckpoint
     load = owner.load_state_dict
 

@@ -30,7 +30,7 @@ def read(_: Any) -> dict[str, Any]:
         and (each.level or each.handlers or each.disabled or not each.propagate)
         and (state := _state(each)) != _DEFAULT
     }
-    values["off"] = _level_off()
+    values["off"] = logging.root.manager.disable
     values["names"] = dict(logging._levelToName)
     if custom := [name or "root" for name, each in everything.items() if _is_customised(each)]:
         values[NOTICE] = (
@@ -44,7 +44,7 @@ def write(_: Any, values: dict[str, Any]) -> None:
     """Apply the values of `read` that have changed. None resets a logger."""
     if _LOGGER not in values:
         _write_root_alone(values)
-    if values.get("off", _level_off()) != _level_off():
+    if "off" in values and values["off"] != logging.root.manager.disable:
         logging.disable(values["off"])
     for number, name in values.get("names", {}).items():
         logging.addLevelName(number, name)
@@ -54,10 +54,6 @@ def write(_: Any, values: dict[str, Any]) -> None:
         if level != logger.level:
             logger.setLevel(level)
         _set_handlers(logger, list(handlers))
-
-
-def _level_off() -> int:
-    return logging.root.manager.disable
 
 
 def _state(logger: logging.Logger) -> tuple[int, bool, bool, tuple[_Handler, ...]]:

@@ -10,19 +10,13 @@ They travel unasked, so one that may hold a secret, or is drawn from the user's 
 
 import ast
 import contextlib
-import functools
-import os
 import re
 from pathlib import PurePath
 from types import ModuleType
 
 from kcoral_jupyter import environ
 from kcoral_jupyter.namespace.analysis.strings import IDENTIFIER
-from kcoral_jupyter.namespace.process_state import user_modules
-from kcoral_jupyter.values import instances, pickling
-from kcoral_jupyter.values.context import Context
 
-KEY = "__one_offs__"
 _CLOCK_OR_CHANCE = re.compile(
     r"\b(time|time_ns|strftime|now|utcnow|today|uuid[14]|rand\w*|normal|uniform)\("
 )
@@ -35,30 +29,12 @@ _FUNCTION = re.compile(r"^( *)(async )?def .*\n((\1[ )].*)?\n)*", re.MULTILINE)
 _OF_THE_MACHINE = re.compile(r"cuda|device|tempfile|mkdtemp", re.IGNORECASE)
 
 
-def read(module: ModuleType, source: str, context: Context) -> dict[str, bytes]:
-    """The pickles of a module's small one-off values, by paths such as `Config.run_name`."""
-    if not _CLOCK_OR_CHANCE.search(_FUNCTION.sub("", source)):  # Parsing is slow, and seldom due.
-        return {}
-    found = {}
-    with contextlib.suppress(SyntaxError, ValueError):  # The file has changed since it ran.
-        for path in _assigned(ast.parse(source).body, set(), module):
-            with contextlib.suppress(Exception, pickling.TooLarge):
-                value = functools.reduce(getattr, path.split("."), module)
-                if not callable(value):
-                    found[path] = user_modules.dumps(value, context)
-    secrets = list(map(os.fsencode, environ.recognisable_secrets().values()))
-    return {path: data for path, data in found.items() if not any(s in data for s in secrets)}
-
-
-def write(module: ModuleType, pickles: dict[str, bytes], context: Context) -> None:
-    for path, data in pickles.items():
-        *classes, name = path.split(".")
-        owner = functools.reduce(getattr, classes, module)
-        old = getattr(owner, name, None)
-        new = pickling.Unpickler(data, (), context).load()
-        is_container = isinstance(old, dict | list | set) and type(old) is type(new)
-        if not (is_container and instances.update_in_place(old, new)):
-            setattr(owner, name, new)
+def find(module: ModuleType, source: str) -> set[str]:
+    """The paths of a module's one-off values, such as `Config.run_name`."""
+    if _CLOCK_OR_CHANCE.search(_FUNCTION.sub("", source)):  # Parsing is slow, and seldom due.
+        with contextlib.suppress(SyntaxError, ValueError):  # The file has changed since it ran.
+            return _assigned(ast.parse(source).body, set(), module)
+    return set()
 
 
 def _assigned(statements: list[ast.stmt], outer: set[str], module: ModuleType) -> set[str]:

@@ -4,27 +4,23 @@ Nothing is imported for this. What arrives for a module that is not loaded waits
 """
 
 import contextlib
-import importlib.util
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from kcoral_jupyter import environ, ipython_internals, patches
 from kcoral_jupyter.errors import describe
-from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.formatting import listed
-from kcoral_jupyter.namespace.own_attributes import OwnAttributes
-from kcoral_jupyter.namespace.process_state import import_record, libraries, one_offs, user_modules
+from kcoral_jupyter.namespace.process_state import import_record, libraries
 from kcoral_jupyter.namespace.process_state.assignments import Assignments
 from kcoral_jupyter.namespace.process_state.import_hook import ImportHook
 from kcoral_jupyter.namespace.process_state.ledger import SHELL, Ledger, Modules, difference
 from kcoral_jupyter.namespace.process_state.libraries import ACCESSORS, ENVIRONMENT, Values
-from kcoral_jupyter.namespace.process_state.library_hooks import LibraryHooks
+from kcoral_jupyter.namespace.process_state.user_modules import RUNS, UserModules
 from kcoral_jupyter.namespace.table import Table
 from kcoral_jupyter.values import pickling
 from kcoral_jupyter.values.context import Context
@@ -37,14 +33,12 @@ class ProcessState:
 
     def __init__(self, shell: Any, context: Context, before_import: Callable[[str], None]) -> None:
         libraries.add_plugins()
-        self.attributes = OwnAttributes(context.namespace)
+        self.user_modules = UserModules(context.namespace)
         self.assignments = Assignments(context)
-        self.hooks = LibraryHooks(context)
-        self.modules = Modules(shell, self.attributes)
+        self.hooks = libraries.Hooks(context)
+        self.modules = Modules(shell, self.user_modules)
         self.ledger = Ledger(self.modules, context)
         """The ledger of the shell's own peer."""
-        self.texts: dict[str, set[str]] = {}
-        """The strings in each of the user's modules, which may name files."""
         self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
         """The table of each peer, whose baselines a reload makes useless."""
         self._sender = self.ledger
@@ -56,7 +50,6 @@ class ProcessState:
         """The packages that local cells have used beside a background cell."""
         self._out_of_order: list[str] = []
         self._applying = False
-        self._modified: dict[str, float] = {}
         self._before_repeat: dict[str, Values] | None = None
         """While an import only catches up with the other side, the state to put back."""
         ImportHook(before_import, self._is_watched, self._around_import, patches.of(shell))
@@ -64,23 +57,18 @@ class ProcessState:
     def find_own_modules(self) -> None:
         """Start tracking the user's modules that were imported before the hook could see them."""
         for name, module in list(sys.modules.items()):
-            if name != SHELL and name not in self.modules.runs and self._context.is_own(module):
+            is_new = name != SHELL and name not in self.user_modules.runs
+            if is_new and self._context.is_own(module):
                 self._after_import(module)
 
-    @contextlib.contextmanager
-    def receiving_from(self, ledger: Ledger) -> Iterator[None]:
+    def receiving_from(self, ledger: Ledger) -> contextlib.AbstractContextManager[None]:
         """Around the arrival of a delta, which is entered in its sender's ledger.
 
         No argument can carry the ledger: unpickling imports modules, and the import hook then
         applies the settings that came for them. In the shell's own ledger, a save's or a rank's
         settings would count as agreed, and the notebook would never hear of them.
         """
-        outer = self._sender
-        self._sender = ledger
-        try:
-            yield
-        finally:
-            self._sender = outer
+        return _temporarily(self, "_sender", ledger)
 
     def note_used_early(self, modules: Iterable[str]) -> None:
         """Note a local cell that uses these modules, and does not wait for a background cell."""
@@ -103,7 +91,7 @@ class ProcessState:
     def publish(self) -> None:
         """Mirror in the namespace what cells have assigned in modules, and let libraries settle."""
         self.hooks.after_cell()
-        self.attributes.publish()
+        self.user_modules.publish()
         self.assignments.publish()
 
     def has_urgent_change(self) -> bool:
@@ -132,7 +120,7 @@ class ProcessState:
             for name in self.modules.loaded():
                 old = before.get(name) or self.ledger.agreed.get(name, {})
                 changed = difference(name, self.ledger.read(name), old)
-                changed.pop(user_modules.RUNS, None)
+                changed.pop(RUNS, None)
                 self.ledger.put_back(name, changed)
 
     def apply_environment(self, changes: dict[str, bytes]) -> None:
@@ -159,41 +147,33 @@ class ProcessState:
     def _autoreload(self, is_new: bool) -> None:
         """Reload now what `%autoreload` would, before values of the edited classes arrive."""
         if (reloader := ipython_internals.autoreloader(self._shell)) and not self._applying:
-            self._applying = True
             patcher = getattr(reloader, "deduper_reloader", SimpleNamespace(enabled=False))
-            was_patching = patcher.enabled
             if is_new:  # It has just taken the edited files for what was imported.
-                reloader.modules_mtimes.update(self._modified)
-                patcher.enabled = False
-            try:
+                reloader.modules_mtimes.update(self.user_modules.modified)
+            may_patch = patcher.enabled and not is_new
+            with _temporarily(self, "_applying", True), _temporarily(patcher, "enabled", may_patch):
                 reloader.check()
-            finally:
-                self._applying = False
-                patcher.enabled = was_patching
-            self.attributes.rebase()
+            self.user_modules.rebase()
 
     def _apply_waiting(self, name: str, *, just_imported: bool = False) -> None:
         ledger = self._sender
         context = ledger.context
-        was_applying = self._applying
-        self._applying = True
         try:
-            for data in self.modules.waiting.pop(name, ()):
-                values = pickling.Unpickler(data, (), context).load()
-                before = ledger.read(name) if name in ACCESSORS else None
-                if name == SHELL:
-                    self.modules.imports.write(values)
-                elif just_imported:
-                    values.pop(user_modules.RUNS, None)  # The import was as good as a reload.
-                if self._keeps_own and not just_imported:
-                    self._drop_overtaken(name, values)
-                    self._warn_of_early_use(name, values)
-                self.modules.write(name, values, context)
-                ledger.agree_on(name, values, before)
+            with _temporarily(self, "_applying", True):
+                for data in self.modules.waiting.pop(name, ()):
+                    values = pickling.Unpickler(data, (), context).load()
+                    before = ledger.read(name) if name in ACCESSORS else None
+                    if name == SHELL:
+                        self.modules.imports.write(values)
+                    elif just_imported:
+                        values.pop(RUNS, None)  # The import was as good as a reload.
+                    if self._keeps_own and not just_imported:
+                        self._drop_overtaken(name, values)
+                        self._warn_of_early_use(name, values)
+                    self.modules.write(name, values, context)
+                    ledger.agree_on(name, values, before)
         except Exception as error:
             context.warnings.append(f"Settings of {name} did not arrive: {describe(error)}")
-        finally:
-            self._applying = was_applying
 
     def _drop_overtaken(self, name: str, values: Values) -> None:
         """Take out of `values` what this side has changed since the two last agreed."""
@@ -262,16 +242,12 @@ class ProcessState:
         for name in self.modules.loaded():
             with contextlib.suppress(Exception):  # Its own import may be under way.
                 before[name] = self._sender.read(name)
-        self._before_repeat = before
-        try:
-            with import_record.without_printing():
-                yield
-        finally:
-            self._before_repeat = None
+        with _temporarily(self, "_before_repeat", before), import_record.without_printing():
+            yield
         for name, old in before.items():
             now = self._sender.read(name)
             changed = difference(name, now, old)
-            keys = {"cwd"} if name == SHELL else old.keys() & now.keys() - {user_modules.RUNS}
+            keys = {"cwd"} if name == SHELL else old.keys() & now.keys() - {RUNS}
             self._sender.put_back(name, {key: changed[key] for key in changed.keys() & keys})
 
     def _after_import(self, module: ModuleType) -> None:
@@ -282,28 +258,15 @@ class ProcessState:
             is_sent = ACCESSORS[name].starts_from_environment and not self._context.keep_devices
             self._sender.agreed[name] = {} if is_sent else self._sender.read(name)
         else:
-            self.modules.runs[name] += 1
-            self.attributes.module_ran(module, again=self.modules.runs[name] > 1)
-            self._read_source(module)
-            self.modules.as_imported[name] = user_modules.read(module, self._sender.context)
-            self._sender.agreed[name] = self.modules.baseline(name)
-            self.ledger.agreed.setdefault(name, self.modules.baseline(name))
-            if self.modules.runs[name] > 1:
+            self.user_modules.note_run(module, self._sender.context)
+            self._sender.agreed[name] = self.user_modules.baseline(name)
+            self.ledger.agreed.setdefault(name, self.user_modules.baseline(name))
+            if self.user_modules.runs[name] > 1:
                 for table in list(self.tables):  # Objects of a reloaded class pickle otherwise.
                     table.forget_digests()
                 if not self._applying:
-                    del self._sender.agreed[name][user_modules.RUNS]
+                    del self._sender.agreed[name][RUNS]
         self._apply_waiting(name, just_imported=True)
-
-    def _read_source(self, module: ModuleType) -> None:
-        """Find the strings and the one-off values in one of the user's modules."""
-        name = module.__name__
-        file = Path(module.__file__ or "")
-        with contextlib.suppress(OSError, SyntaxError, UnicodeError):  # It has changed since.
-            self._modified[name] = file.stat().st_mtime
-            source = importlib.util.decode_source(file.read_bytes()) if file.suffix == ".py" else ""
-            self.texts[name] = path_literals.literals(source)
-            self.modules.one_offs[name] = one_offs.read(module, source, self._sender.context)
 
 
 class PeerSettings(NamedTuple):
@@ -320,3 +283,13 @@ class PeerSettings(NamedTuple):
         self.ledger.restart(leading=leading)
         if leading:
             self.process.assignments.publish_all()
+
+
+@contextlib.contextmanager
+def _temporarily(owner: object, attribute: str, value: object) -> Iterator[None]:
+    before = getattr(owner, attribute)
+    setattr(owner, attribute, value)
+    try:
+        yield
+    finally:
+        setattr(owner, attribute, before)

@@ -37,7 +37,8 @@ def watch(shell: Any, about_to_change: Set[str]) -> None:
 
 def _remove_checks() -> None:
     for check in list(_checks):
-        check.remove()
+        hooks = check.kernel.pre_run_hooks
+        hooks[:] = [hook for hook in hooks if hook is not check]
 
 
 def remove_leaked_globals(namespace: Scope, table: Table, written: Set[str]) -> None:
@@ -59,14 +60,10 @@ class _EditCheck(LocalHook):
     """A launch hook that discards a kernel's compiled code when something that it uses changes."""
 
     def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
         self._seen: list[tuple[Scope, str, Any]] = []
         self._call_graph: list[Any] = []
         _checks.add(self)
-
-    def remove(self) -> None:
-        hooks = self._kernel.pre_run_hooks
-        hooks[:] = [hook for hook in hooks if hook is not self]
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         is_same = all(scope.get(name) is value for scope, name, value in self._seen)
@@ -88,7 +85,7 @@ class _EditCheck(LocalHook):
     def _find_dependencies(self) -> None:
         """Find the kernel's call graph, and the names that its members use."""
         self._seen = []
-        self._call_graph = [self._kernel]
+        self._call_graph = [self.kernel]
         for member in self._call_graph:
             used = list(_lookups(member.fn))
             self._seen += used
