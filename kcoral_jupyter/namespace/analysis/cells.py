@@ -145,25 +145,20 @@ class _UsageVisitor(ast.NodeVisitor):
     def visit_Attribute(self, node: ast.Attribute) -> None:
         self._note_target(node)
         self.usage.words.add(node.attr)
-        chain = [node.attr]
-        inner = node.value
-        while isinstance(inner, ast.Attribute):
-            chain.append(inner.attr)
-            inner = inner.value
-        if isinstance(inner, ast.Name):
-            self.usage.chains.add((inner.id, *reversed(chain)))
+        dotted = "".join(forms.target(node))
+        if dotted and "[" not in dotted:
+            self.usage.chains.add(tuple(dotted.split(".")))
         self.visit(node.value)
 
     def visit_Subscript(self, node: ast.Subscript) -> None:
         """Only `__main__` leads from `sys.modules` to the notebook's names."""
         self._note_target(node)
-        match node:  # sys.modules["numpy"]
-            case ast.Subscript(table, ast.Constant(str(name))) if name != "__main__":
-                if forms.is_module_table(table):
-                    self._read("sys", self.usage.needs)
-                    self.usage.modules.add(name)
-                    return
-        self._visit(node.value, None if forms.is_key(node.slice) else node.slice)
+        match forms.target(node.value), node.slice:  # sys.modules["numpy"]
+            case ("sys", ".modules"), ast.Constant(str(name)) if name != "__main__":
+                self._read("sys", self.usage.needs)
+                self.usage.modules.add(name)
+            case _:
+                self._visit(node.value, None if forms.is_key(node.slice) else node.slice)
 
     def _note_target(self, node: ast.Attribute | ast.Subscript) -> None:
         if not isinstance(node.ctx, ast.Load) and (target := forms.target(node)):
@@ -174,11 +169,9 @@ class _UsageVisitor(ast.NodeVisitor):
             self._visit(None if forms.is_key(key) else key, value)
 
     def visit_Compare(self, node: ast.Compare) -> None:
-        match node:  # name in sys.modules
-            case ast.Compare(name, [ast.In() | ast.NotIn()], [table]) if forms.is_module_table(
-                table
-            ):
-                self.visit(name)
+        match node.ops, node.comparators:  # name in sys.modules
+            case [ast.In() | ast.NotIn()], [ast.Attribute(ast.Name("sys"), "modules")]:
+                self.visit(node.left)
                 self._read("sys", self.usage.needs)
             case _:
                 self.generic_visit(node)

@@ -41,14 +41,6 @@ def is_key(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Constant) and str(node.value).isidentifier()
 
 
-def is_module_table(node: ast.AST) -> bool:
-    """Whether an expression is `sys.modules`."""
-    match node:
-        case ast.Attribute(ast.Name("sys"), "modules"):
-            return True
-    return False
-
-
 def shell_words(line: str) -> list[str]:
     """A shell's words and operators, with `;` between its lines."""
     line = EXPANSION.sub("{}", line)

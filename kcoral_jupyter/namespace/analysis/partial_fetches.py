@@ -19,6 +19,10 @@ READ_PART = "__kcoral_part__"
 SHOW = "__kcoral_show__"
 _OWN_SCOPE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 _NOT_RUN_NOW = (*_OWN_SCOPE, ast.pattern, getattr(ast, "TypeAlias", ast.pattern))
+_READS = (
+    ast.Constant, ast.Name, ast.Load, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple,
+    ast.JoinedStr, ast.FormattedValue,
+)  # fmt: skip
 _LARGEST_INDEX = 1 << 62
 
 
@@ -56,10 +60,9 @@ def rewrite(tree: ast.Module, large: Set[str], display: Display) -> PartialFetch
     """Rewrite a cell in place, for each `large` name that the cell only shows or reads part of."""
     shown = {node: names for node, names in _showing(tree, display) if names & large}
     shown = {n: names for n, names in shown.items() if all(map(display.is_small, names - large))}
-    chains = {
-        node: chain for each in tree.body if each not in shown for node, chain in _chains(each)
-    }
-    other_uses = Counter(name for each in tree.body if each not in shown for name in _names(each))
+    others = [each for each in tree.body if each not in shown]
+    chains = {node: chain for each in others for node, chain in _chains(each)}
+    other_uses = Counter(name for each in others for name in _names(each))
     other_uses -= Counter(chain.name for chain in chains.values())
     only_looked_at = large - other_uses.keys()
     fetches = PartialFetches()
@@ -159,23 +162,12 @@ def _bound(tree: ast.Module) -> Iterator[str]:
             yield getattr(node, "asname", None) or node.name
 
 
-def _only_reads(node: ast.AST | None, functions: Set[str]) -> bool:
+def _only_reads(node: ast.AST, functions: Set[str]) -> bool:
     """Whether an expression has nothing but names, constants, look-ups and conversions to text."""
     match node:
-        case None | ast.Constant() | ast.Name() | ast.UnaryOp(ast.USub(), ast.Constant()):
+        case ast.UnaryOp(ast.USub(), ast.Constant()):
             return True
-        case ast.Attribute(inner):
-            parts: list[Any] = [inner]
         case ast.Call(ast.Name("str" | "repr" as name), [inner], []) if name in functions:
-            parts = [inner]
-        case ast.Subscript(inner, index):
-            parts = [inner, index]
-        case ast.Slice(lower, upper, step):
-            parts = [lower, upper, step]
-        case ast.FormattedValue(inner, _, spec):
-            parts = [inner, spec]
-        case ast.JoinedStr(parts) | ast.Tuple(parts):
-            pass
-        case _:
-            return False
-    return all(_only_reads(each, functions) for each in parts)
+            return _only_reads(inner, functions)
+    parts = ast.iter_child_nodes(node)
+    return isinstance(node, _READS) and all(_only_reads(each, functions) for each in parts)
