@@ -3,20 +3,14 @@
 from typing import Any
 
 from kcoral_jupyter.namespace.budgets import ITEM_COST
-from kcoral_jupyter.namespace.cycles import ALONE, refcounts
+from kcoral_jupyter.namespace.cycles import counted
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
-from kcoral_jupyter.namespace.table import (
-    Binding,
-    Key,
-    SyncStatus,
-    Table,
-    TrackedItem,
-    TrackedObject,
-)
+from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem, TrackedObject
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.values.codec import ATOMS
+from kcoral_jupyter.values.instances import ALONE
 
 
 class ChangeFinder:
@@ -27,7 +21,7 @@ class ChangeFinder:
         """What cells have reached. A shared entry's object is held, to outlive a `del`."""
         self._table = table
         self._names = names
-        self._orphans: set[Key] = set()
+        self._orphans: set[int] = set()
 
     def check_later(self, walk: Walk) -> None:
         """Have the next `find` compare all that a walk has met."""
@@ -69,17 +63,15 @@ class ChangeFinder:
         Such objects are held for the notebook, and would not be freed until it read the owners.
         """
         table = self._table
-        counts = zip(list(table.held), refcounts(table.held), strict=True)
-        alone = (number for number, count in counts if count <= ALONE + (number in table.pinned))
-        orphans = {item.key for item in table.get_all(alone) if item.possibly_changed}
-        orphans -= self._orphans
+        alone = (n for n, count in counted(table.held) if count <= ALONE + (n in table.pinned))
+        entries = filter(None, map(table.objects.get, alone))
+        orphans = {each.key for each in entries if each.possibly_changed} - self._orphans
         if not orphans:
             return
         self._orphans = self._orphans & table.held.keys() | orphans
         suspects = (item for item in table.all_items() if item.possibly_changed)
         owners = [item for item in suspects if not orphans.isdisjoint(item.refs)]
-        delta.snapshotter.scan(owners)
-        for owner in filter(delta.snapshotter.is_changed, owners):
+        for owner in delta.snapshotter.changed_among(owners):
             table.mark_changed_in_place(owner)
             dropped = table.closure(ref for ref in owner.refs if ref in orphans)
             delta.confirm(
@@ -87,9 +79,7 @@ class ChangeFinder:
             )
 
     def reached_classes(self) -> dict[TrackedObject, type]:
-        return {
-            tracked: obj for tracked, obj in self.reached.items() if issubclass(type(obj), type)
-        }
+        return {entry: obj for entry, obj in self.reached.items() if issubclass(type(obj), type)}
 
     def discard(self) -> None:
         """Have the other side's copies replace what this turn has changed in place."""

@@ -10,10 +10,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from kcoral_jupyter.namespace.delta import reader
 from kcoral_jupyter.namespace.delta.writer import UNSENT
 from kcoral_jupyter.namespace.replica import Replica
-from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
+from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted, take_baselines
 from kcoral_jupyter.namespace.table import Key, SyncStatus, Table, TrackedObject
 from kcoral_jupyter.values.problems import Unsendable
 
@@ -180,12 +179,12 @@ def _resume_names(table: Table, state: _SavedState) -> None:
 def _take_baselines(replica: Replica) -> None:
     """Take all baselines again, since what a pickle holds depends on who it is for."""
     items = [item for item in replica.table.all_items() if item.status is SyncStatus.SHARED]
-    reader.take_baselines(replica.table, items)
+    take_baselines(replica.table, items)
     if not replica.context.peer_has_torch:  # Some dtypes are then seen wider.
         storages = [item for item in items if isinstance(item, TrackedObject) and item.hashes]
         for tracked in storages:
             tracked.hashes = None
-        reader.take_baselines(replica.table, storages)
+        take_baselines(replica.table, storages)
     replica.context.scratch.clear()
 
 
@@ -193,8 +192,7 @@ def _compare_possibly_changed(table: Table) -> None:
     """Compare what is possibly changed now, since the baselines are not saved."""
     items = [item for item in table.all_items() if item.possibly_changed]
     snapshotter = Snapshotter(table)
-    snapshotter.scan(items)
-    for item in filter(snapshotter.is_changed, items):
+    for item in snapshotter.changed_among(items):
         table.confirm_change(item)
     snapshotter.clean_up()
 

@@ -1,21 +1,19 @@
 """Find garbage that the collector cannot, because our table holds one reference into it."""
 
 import gc
-import sys
 from collections import Counter
+from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
+
+from kcoral_jupyter.values.instances import ALONE, refcounts
 
 _MAX_OBJECTS = 200_000
 
 
-def refcounts(objects: dict[int, Any]) -> list[int]:
-    """The reference count of each value."""
-    return list(map(sys.getrefcount, objects.values()))
-
-
-ALONE = refcounts({0: []})[0]
-"""What `refcounts` gives for an object that only the dict refers to."""
+def counted(objects: dict[int, Any]) -> Iterator[tuple[int, int]]:
+    """Each key, with the reference count of its value. That is `ALONE` if only the dict has it."""
+    return zip(list(objects), refcounts(objects.values()), strict=True)
 
 
 def unreachable(roots: list[Any], pinned: set[int]) -> set[int]:
@@ -27,11 +25,8 @@ def unreachable(roots: list[Any], pinned: set[int]) -> set[int]:
     """
     nodes, edges = _explore(roots)
     inner = Counter(child for children in edges.values() for child in children)
-    alive = [
-        address
-        for address, count in zip(nodes, refcounts(nodes), strict=True)
-        if count - ALONE > inner[address] + (address in pinned)
-    ]
+    inner.update(pinned & nodes.keys())
+    alive = [each for each, count in counted(nodes) if count > ALONE + inner[each]]
     while alive:
         alive += edges.pop(alive.pop(), ())
     return set(edges)

@@ -4,28 +4,17 @@ The table refers to objects, so Python alone cannot tell when one is garbage. An
 dies here frees its twin, perhaps gigabytes of a GPU, only once the peer hears of that.
 """
 
+import contextlib
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kcoral_jupyter.namespace.budgets import BUDGET
 from kcoral_jupyter.namespace.delta.format import Manifest
 from kcoral_jupyter.namespace.table import Binding, Table, TrackedObject
-from kcoral_jupyter.values.codec import ATOMS
 
 DropReferences = Callable[[set[TrackedObject]], None]
 """Drops the references to some objects that the user cannot see, such as those in `Out`."""
-_ATOM_NAMES = {cls.__name__ for cls in ATOMS}
-
-
-def may_leave_any(ended: list[Binding]) -> bool:
-    """Whether the end of some bindings may have left garbage. A number or a string leaves none."""
-    return any(binding.type_name not in _ATOM_NAMES for binding in ended)
-
-
-def sweep(table: Table, ended: list[Binding]) -> None:
-    """Let go of the objects that only ended bindings led to."""
-    table.sweep(table.closure(ref for binding in ended for ref in binding.refs))
 
 
 def free_peer(table: Table, ended: list[Binding], drop_references: DropReferences) -> None:
@@ -55,3 +44,18 @@ def possible_orphans(table: Table, manifest: Manifest, is_worker: bool) -> dict[
         keys = [*manifest.deleted, *(change.key for change in manifest.changed)]
         numbers.update(ref for owner in table.get_all(keys) for ref in owner.refs)
     return table.targets(numbers)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep the cycle collector out of work that makes many objects and few cycles.
+
+    Otherwise it goes over all of torch and the notebook, several times in one large sync.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

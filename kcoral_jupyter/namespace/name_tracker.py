@@ -44,7 +44,7 @@ class NameTracker:
                 self.to_check.add(name)
         self._released.clear()
         current = namespace.copy()
-        for name in _differences(previous, current):
+        for name in differences(previous, current):
             self._rebound(name, current.get(name, _ABSENT))
         self._previous = current
 
@@ -112,9 +112,7 @@ class NameTracker:
         self._placeholders.clear()
         self._hidden.clear()
 
-    def _rebound(self, name: object, value: Any) -> None:
-        if not isinstance(name, str):
-            return
+    def _rebound(self, name: str, value: Any) -> None:
         was_known = name in self._table.bindings
         self.end(name)
         if value is not _ABSENT and self._travels(name, value):
@@ -123,16 +121,18 @@ class NameTracker:
             self._table.mark_deleted(name)
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
+def differences(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
     """The names that are bound otherwise in `new` than in `old`.
 
     This runs several times a cell, and IPython adds a name for each, so the loops are in C.
     """
     names = list(new)
     if names[: len(old)] == list(old):
-        return {*compress(names, map(is_not, new.values(), old.values())), *names[len(old) :]}
-    before = map(old.get, names, repeat(_ABSENT))
-    return {*compress(names, map(is_not, new.values(), before)), *old.keys() - new.keys()}
+        found = [*compress(names, map(is_not, new.values(), old.values())), *names[len(old) :]]
+    else:
+        before = map(old.get, names, repeat(_ABSENT))
+        found = [*compress(names, map(is_not, new.values(), before)), *old.keys() - new.keys()]
+    return {name for name in found if isinstance(name, str)}
 
 
 def type_name_of(value: object) -> str:

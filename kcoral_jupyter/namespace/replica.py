@@ -38,39 +38,36 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from kcoral_jupyter import interrupts
 from kcoral_jupyter.link.chunks import Reader
-from kcoral_jupyter.namespace import collector, garbage, mentions, mirrors, unavailable
+from kcoral_jupyter.namespace import garbage, mentions, mirrors, unavailable
 from kcoral_jupyter.namespace.analysis.bytecode import CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
 from kcoral_jupyter.namespace.budgets import Budgets
 from kcoral_jupyter.namespace.changes import ChangeFinder
-from kcoral_jupyter.namespace.delta import answers, invalidation
-from kcoral_jupyter.namespace.delta import reader as delta_reader
+from kcoral_jupyter.namespace.delta import invalidation
 from kcoral_jupyter.namespace.delta.format import PART, Manifest
 from kcoral_jupyter.namespace.delta.invalidation import DeltaSummary, Winner
+from kcoral_jupyter.namespace.delta.reader import DeltaReader, explain
 from kcoral_jupyter.namespace.delta.writer import Delta
 from kcoral_jupyter.namespace.drift import DriftFinder
 from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.process_state.sync import PeerSettings
-from kcoral_jupyter.namespace.snapshot import Snapshotter
-from kcoral_jupyter.namespace.table import (
-    Binding,
-    Key,
-    SyncStatus,
-    Table,
-    TrackedItem,
-    TrackedObject,
-)
+from kcoral_jupyter.namespace.snapshot import Snapshotter, take_baselines
+from kcoral_jupyter.namespace.table import Binding, Key, SyncStatus, Table, TrackedItem
 from kcoral_jupyter.namespace.unavailable import Side, UnavailableName
 from kcoral_jupyter.namespace.walk import Walk
 from kcoral_jupyter.namespace.walk_cache import WalkCache
+from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.pickling import Unpickler
 from kcoral_jupyter.values.problems import NO_PROBLEM
 from kcoral_jupyter.values.steps import Step
 
 _BUILT_IN = {list, dict, set, tuple}
+_ATOM_NAMES = {cls.__name__ for cls in ATOMS}
 
 
 class Replica:
@@ -177,7 +174,7 @@ class Replica:
 
     # Deltas out
 
-    @collector.paused()
+    @garbage.collector_paused()
     def hand_over(
         self,
         next_cell: CellUsage | None = None,
@@ -212,13 +209,13 @@ class Replica:
             delta.manifest.process_state = self._settings.ledger.changes()
         return self._seal(delta)
 
-    @collector.paused()
+    @garbage.collector_paused()
     def answer(self) -> Delta:
         """Write a delta with what the other side's last delta asked for."""
         asked = self.last_received
         try:
             delta = self._new_delta()
-            if not answers.add_part(delta, self.table, self.names, asked):
+            if not delta.include_part(self.names, asked):
                 walk = Walk(self.table, cell=CellUsage())
                 delta.snapshotter.learn(walk.from_items(list(self.table.get_all(asked.wanted))))
                 delta.include_reached(asked.wanted, walk)
@@ -226,7 +223,7 @@ class Replica:
                 too_large = delta
                 self.names.remove(PART)
                 delta = self._new_delta()
-                answers.refuse_large(delta, too_large, self.table, asked)
+                delta.refuse_large(too_large, asked)
             return self._seal(delta)
         finally:
             self.names.remove(PART)
@@ -258,7 +255,7 @@ class Replica:
 
     # Deltas in
 
-    @collector.paused()
+    @garbage.collector_paused()
     def receive(self, reader: Reader, winner: Winner = lambda name: None) -> DeltaSummary:
         """Apply a delta. A name that both sides bound is a conflict, unless there is a winner."""
         with self._settings.receiving() if self._settings else contextlib.nullcontext():
@@ -271,7 +268,7 @@ class Replica:
         module_count = len(sys.modules)
         if self._settings:
             self._settings.process.apply_environment(manifest.process_state)
-        incoming = delta_reader.DeltaReader(self.table, manifest, reader, self._load_deferred)
+        incoming = DeltaReader(self.table, manifest, reader, self._load_deferred)
         if self._settings:
             self._settings.process.apply(manifest.process_state)
         # All bytes are read by now. An interrupt from here on would leave half a delta applied.
@@ -299,13 +296,7 @@ class Replica:
         self._walks.drop(keys)
         if keys != {PART}:
             self.version += 1
-        self.last_received = Manifest(
-            manifest.serial,
-            wanted=manifest.wanted,
-            steps=manifest.steps,
-            steps_taken=manifest.steps_taken,
-            room=manifest.room,
-        )
+        self.last_received = replace(manifest, changed=[], records=[], process_state={})
 
     def _bind(self, name: str, value: Any) -> None:
         self.names.bind(name, value)
@@ -386,8 +377,9 @@ class Replica:
     def _sweep(self, always: bool = False) -> None:
         ended = self.names.ended
         self.names.ended = []
-        if always or garbage.may_leave_any(ended):
-            garbage.sweep(self.table, ended)
+        # The end of a number or a string leaves no garbage.
+        if always or any(binding.type_name not in _ATOM_NAMES for binding in ended):
+            self.table.sweep(self.table.closure(ref for binding in ended for ref in binding.refs))
             if not self._is_worker:
                 garbage.free_peer(self.table, ended, self._drop_references)
 
@@ -398,12 +390,12 @@ class Replica:
         try:
             self._bind(item.key, Unpickler(*item.deferred, self.context).load())
         except Exception as error:
-            item.problem = delta_reader.explain(error)
+            item.problem = explain(error)
             return False
         item.deferred = None
         item.problem = NO_PROBLEM
         if item.status is SyncStatus.SHARED:
-            delta_reader.take_baselines(self.table, [item])
+            take_baselines(self.table, [item])
         return True
 
     def _hide_unavailable(self, cell: CellUsage, walk: Walk) -> None:
@@ -427,6 +419,6 @@ def _is_worth_asking(item: TrackedItem, times: int) -> bool:
     """
     if item.conflict or (isinstance(item, Binding) and item.deferred):
         return False
-    if isinstance(item, TrackedObject) and item.key < 0:
+    if isinstance(item.key, int) and item.key < 0:  # `Table.replace` has set it aside.
         return False
     return times == 0 or (times < 3 and not item.problem)

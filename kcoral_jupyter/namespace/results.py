@@ -66,7 +66,7 @@ class Results:
         self._replica = replica
         self.shown_for_notebook: set[str] = set()
         """Results that a local cell has had the worker show. They last as a local cell's do."""
-        self._measurements: dict[str, tuple[int, bool, bool]] = {}
+        self._measurements: dict[tuple[str, int], tuple[bool, bool]] = {}
 
     def require(self, cell: CellUsage) -> dict[str, str]:
         """Add to `cell` the results that it names indirectly. Returns what `_` and `__` mean."""
@@ -122,15 +122,10 @@ class Results:
         """
 
         def is_heavy(name: str) -> bool:
-            address = id(self._shell.user_ns[name])
-            if self._measurements.get(name, (0,))[0] != address:
-                self._measurements[name] = address, *self._measure(name)
-            _, has_tensors, is_large = self._measurements[name]
-            return (
-                (has_tensors or is_large)
-                if deleting
-                else (has_tensors and is_large and name not in self.shown_for_notebook)
-            )
+            has_tensors, is_large = self._measure(name)
+            if deleting:
+                return has_tensors or is_large
+            return has_tensors and is_large and name not in self.shown_for_notebook
 
         self._forget(lambda name: name not in cell.names and is_heavy(name))
 
@@ -151,11 +146,15 @@ class Results:
         return walk.from_names([name])
 
     def _measure(self, name: str) -> tuple[bool, bool]:
-        """Whether a result holds tensors, and whether it is large."""
-        walk = self._walk(name)
-        has_tensors = any(cls.__name__ == "UntypedStorage" for cls in walk.codecs) or walk.device
-        self._replica.context.scratch.clear()
-        return bool(has_tensors), walk.gave_up or walk.size > BUDGET
+        """Whether a result holds tensors, and whether it is large. Each is measured once."""
+        key = name, id(self._shell.user_ns[name])
+        if key not in self._measurements:
+            walk = self._walk(name)
+            has_storage = any(cls.__name__ == "UntypedStorage" for cls in walk.codecs)
+            self._replica.context.scratch.clear()
+            is_large = walk.gave_up or walk.size > BUDGET
+            self._measurements[key] = has_storage or bool(walk.device), is_large
+        return self._measurements[key]
 
     def _forget(self, should: Callable[[str], bool]) -> None:
         shell = self._shell

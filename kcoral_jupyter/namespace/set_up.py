@@ -15,6 +15,7 @@ from typing import Any
 
 from kcoral_jupyter.namespace import results
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
+from kcoral_jupyter.namespace.name_tracker import differences
 from kcoral_jupyter.namespace.process_state.sync import ProcessState
 from kcoral_jupyter.values import diagnose, movable
 from kcoral_jupyter.values.context import Context
@@ -22,7 +23,6 @@ from kcoral_jupyter.values.registry import CONTAINERS
 
 _MOST_SEARCHED = 200
 _LONGEST = 1000
-_ABSENT = object()
 
 
 def execute(shell: Any, code: str) -> Any:
@@ -82,14 +82,11 @@ def keeping_own_values(context: Context, state: ProcessState) -> Iterator[list[s
     state.publish()
     state.ledger.dismiss_notices()
     context.scratch.clear()
-    for name in sorted(_rebound(before, context.namespace) & context.namespace.keys()):
-        if (
-            isinstance(cls := context.namespace[name], type)
-            and cls.__name__ == name
-            and cls.__module__ == "__main__"
-        ):
-            _pair(cls, name, context)
-        for path, obj in diagnose.paths(name, context.namespace[name], _MOST_SEARCHED):
+    for name in sorted(differences(before, context.namespace) & context.namespace.keys()):
+        value = context.namespace[name]
+        if isinstance(value, type) and (value.__module__, value.__name__) == ("__main__", name):
+            _pair(value, name, context)
+        for path, obj in diagnose.paths(name, value, _MOST_SEARCHED):
             is_inside = any(path.startswith((f"{each}.", f"{each}[")) for each in kept)
             is_container = type(obj) in (*CONTAINERS, tuple)
             if not (is_inside or is_container) and movable.obstacle(obj, context):
@@ -106,7 +103,7 @@ def restoring_names(shell: Any, keep_new: bool) -> Iterator[None]:
     try:
         yield
     finally:
-        for name in _rebound(before, namespace):
+        for name in differences(before, namespace):
             if results.is_result(name) or not results.travels(shell, name, namespace.get(name)):
                 continue
             if name in before:
@@ -117,9 +114,8 @@ def restoring_names(shell: Any, keep_new: bool) -> Iterator[None]:
 
 def with_inputs(source: str, cell: CellUsage, namespace: dict[str, Any]) -> str:
     """A cell's source, after lines that bind its small constant inputs as they are now."""
-    inputs = (
-        name for name in sorted(cell.needs & namespace.keys()) if _is_constant(namespace[name])
-    )
+    bound = sorted(cell.needs & namespace.keys())
+    inputs = (name for name in bound if _is_constant(namespace[name]))
     return "".join(f"{name} = {namespace[name]!r}\n" for name in inputs) + source
 
 
@@ -141,8 +137,3 @@ def _pair(obj: object, path: str, context: Context) -> None:
     context.set_up_keys.pop(id(context.fixtures.get(key)), None)
     context.fixtures[key] = obj
     context.set_up_keys[id(obj)] = key
-
-
-def _rebound(old: dict[str, Any], new: dict[str, Any]) -> set[str]:
-    names = (name for name in old.keys() | new.keys() if isinstance(name, str))
-    return {name for name in names if old.get(name, _ABSENT) is not new.get(name, _ABSENT)}

@@ -1,7 +1,6 @@
 """Pickle names and objects one at a time, and tell whether they have changed."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 
 from kcoral_jupyter.namespace.budgets import HASHED_PER_COST, ITEM_COST
 from kcoral_jupyter.namespace.identity import PreviousNumbering, TableNumbering
@@ -13,26 +12,22 @@ from kcoral_jupyter.values.pickling import ObjectPickler, Pickled
 from kcoral_jupyter.values.problems import NO_PROBLEM, Unsendable
 
 
-@dataclass(slots=True)
 class Snapshot:
     """The pickles and memory of one name or object, with their digests."""
 
-    item: TrackedItem
-    pickles: list[Pickled]
-    refs: tuple[int, ...]
-    digest: int
-    make_digest: int
-    memory: Memory | None = None
-    hashes: list[int] | None = None
-    needs_whole_arguments: bool = False
-    size: int = field(init=False)
-    """Of the pickles."""
-    nbytes: int | None = field(init=False)
-    """Of the memory."""
-
-    def __post_init__(self) -> None:
-        self.size = sum(pickled.size for pickled in self.pickles)
-        self.nbytes = self.memory.nbytes if self.memory else None
+    def __init__(self, item: TrackedItem, pickles: list[Pickled], memory: Memory | None) -> None:
+        self.item = item
+        self.pickles = pickles
+        self.memory = memory
+        self.refs = tuple(pickles[0].refs | pickles[-1].refs)
+        self.digest = self.make_digest = pickles[0].digest()
+        if len(pickles) > 1:
+            self.digest = hash((self.make_digest, pickles[1].digest()))
+        self.hashes: list[int] | None = None
+        self.size = sum(pickled.size for pickled in pickles)
+        """Of the pickles."""
+        self.nbytes = memory.nbytes if memory else None
+        """Of the memory."""
 
     def release(self) -> None:
         """Free the content. What `commit` needs stays."""
@@ -87,7 +82,7 @@ class Snapshotter:
 
     def is_changed(self, item: TrackedItem) -> bool:
         """Whether an item may differ from its baseline. Device memory always counts as changed."""
-        if isinstance(item, TrackedObject) and self._device(item):
+        if self._is_on_device(item):
             return True  # Hashing would copy it to the host, and Triton writes past `_version`.
         try:
             snapshot = self.take(item)
@@ -97,9 +92,14 @@ class Snapshotter:
         statuses = (self._table.objects[ref].status for ref in snapshot.refs)
         return item.has_unshared_parts or SyncStatus.PRIVATE in statuses or self._differs(snapshot)
 
+    def changed_among(self, items: list[TrackedItem]) -> Iterator[TrackedItem]:
+        """Scan some items, and yield each that `is_changed`."""
+        self.scan(items)
+        return filter(self.is_changed, items)
+
     def has_drifted(self, item: TrackedItem) -> bool:
         """Whether an item has certainly changed. Device memory and unstable pickles have not."""
-        if isinstance(item, TrackedObject) and self._device(item):
+        if self._is_on_device(item):
             return False
         try:
             snapshot = self._take_fresh(item)
@@ -114,9 +114,9 @@ class Snapshotter:
             if cls.__module__ == "__main__" and "__slotnames__" in vars(cls):
                 type.__delattr__(cls, "__slotnames__")
 
-    def _device(self, tracked: TrackedObject) -> str:
-        obj = self._table.target(tracked)
-        return self._pickler.codecs[type(obj)].device(obj)
+    def _is_on_device(self, item: TrackedItem) -> bool:
+        obj = self._table.value(item)
+        return isinstance(item, TrackedObject) and bool(self._pickler.codecs[type(obj)].device(obj))
 
     def _differs(self, snapshot: Snapshot) -> bool:
         if snapshot.memory and isinstance(snapshot.item, TrackedObject):
@@ -125,34 +125,24 @@ class Snapshotter:
                 return True
         return snapshot.digest != snapshot.item.digest
 
-    def _refuse_secrets(self, pickles: list[Pickled]) -> None:
-        if name := self._table.context.secret_in(
-            piece for each in pickles for piece in each.pieces
-        ):
-            raise Unsendable(f" cannot be saved, as it holds the secret in ${name}")
-
     def _take_fresh(self, item: TrackedItem, limit: float = float("inf")) -> Snapshot:
-        memory = None
-        is_strict = False
-        if isinstance(item, Binding) and item.deferred:
-            self._refuse_secrets(pickles := [Pickled.of(*item.deferred)])
-            return Snapshot(item, pickles, (), 0, 0)
+        context = self._table.context
         obj = self._table.value(item)
+        memory = None
         try:
             if isinstance(item, TrackedObject):
                 codec = self._pickler.codecs[type(obj)]
                 pickles = self._pickler.dump_object(obj, codec, limit)
-                memory = codec.memory(obj, self._table.context)
-                is_strict = codec.needs_whole_arguments(obj, self._table.context)
+                memory = codec.memory(obj, context)
+            elif isinstance(item, Binding) and item.deferred:
+                pickles = [Pickled.of(*item.deferred)]
             else:
                 pickles = [self._pickler.dump(obj, limit=limit)]
         except Exception as error:
-            raise Unsendable(diagnose.explain(obj, error, self._table.context)) from None
-        self._refuse_secrets(pickles)
-        make_digest = pickles[0].digest()
-        digest = hash((make_digest, pickles[1].digest())) if len(pickles) > 1 else make_digest
-        refs = tuple(pickles[0].refs | pickles[-1].refs)
-        return Snapshot(item, pickles, refs, digest, make_digest, memory, None, is_strict)
+            raise Unsendable(diagnose.explain(obj, error, context)) from None
+        if name := context.secret_in(piece for each in pickles for piece in each.pieces):
+            raise Unsendable(f" cannot be saved, as it holds the secret in ${name}")
+        return Snapshot(item, pickles, memory)
 
 
 def has_drifted(table: Table, item: TrackedItem) -> bool:
@@ -160,3 +150,22 @@ def has_drifted(table: Table, item: TrackedItem) -> bool:
     if item.digest is None or not all(ref in table.objects for ref in item.refs):
         return False
     return Snapshotter(table, PreviousNumbering(table, item)).has_drifted(item)
+
+
+def take_baselines(table: Table, items: Sequence[TrackedItem]) -> None:
+    """Pickle what has arrived, since each side compares only with pickles of its own."""
+    snapshotter = Snapshotter(table)
+    snapshotter.scan(items)
+    for item in items:
+        try:
+            snapshot = snapshotter.take(item)
+        except Unsendable:
+            item.digest = None
+            continue
+        snapshot.commit(table)
+        if snapshot.memory and isinstance(item, TrackedObject) and item.hashes is None:
+            # It came as a copy, so there it is laid out otherwise, and cannot take a patch.
+            item.hashes = list(snapshot.memory.hashes())
+            item.make_digest = None
+    table.note_unshared_parts(items)
+    snapshotter.clean_up()

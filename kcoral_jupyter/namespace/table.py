@@ -41,8 +41,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from kcoral_jupyter.namespace.cycles import ALONE, refcounts, unreachable
+from kcoral_jupyter.namespace.cycles import counted, unreachable
 from kcoral_jupyter.values.context import Context
+from kcoral_jupyter.values.instances import ALONE
 from kcoral_jupyter.values.problems import NO_PROBLEM, Problem
 
 Key: TypeAlias = str | int
@@ -336,16 +337,15 @@ class Table:
 
     def shared_classes(self) -> dict[int, Any]:
         """By number, the classes that the other side has too."""
-        known = [
-            n for n, each in self.objects.copy().items() if each.status is not SyncStatus.PRIVATE
-        ]
-        return {n: obj for n, obj in self.targets(known).items() if issubclass(type(obj), type)}
+        entries = list(self.objects.values())
+        known = self.targets(each.key for each in entries if each.status is not SyncStatus.PRIVATE)
+        return {n: obj for n, obj in known.items() if issubclass(type(obj), type)}
 
     def keep_for_peer(self, candidates: dict[int, Any], only_weakly_known: bool) -> None:
         """Keep alive each candidate with no owner left here, for as long as the peer has a copy."""
         candidates.update(self.kept_for_peer)
         self.kept_for_peer.clear()
-        for number, count in zip(list(candidates), refcounts(candidates), strict=True):
+        for number, count in counted(candidates):
             tracked = self.objects.get(number)
             is_orphan = count <= ALONE + (number in self.pinned) + (number in self.held)
             is_needed = not only_weakly_known or weakref.getweakrefcount(candidates[number]) > 1
@@ -365,11 +365,7 @@ class Table:
 
     def sweep(self, unbound: Iterable[TrackedObject] = ()) -> None:
         """Let go of pinned objects that nothing else wants. `unbound` may be in dead cycles."""
-        while unreferenced := [
-            number
-            for number, count in zip(list(self.pinned), refcounts(self.pinned), strict=True)
-            if count <= ALONE
-        ]:
+        while unreferenced := [number for number, count in counted(self.pinned) if count <= ALONE]:
             while unreferenced:
                 if tracked := self.objects.get(unreferenced.pop()):
                     self._remove(tracked)

@@ -40,15 +40,9 @@ from typing import Any
 from kcoral_jupyter.namespace.analysis import bytecode
 from kcoral_jupyter.namespace.analysis.bytecode import LONGEST_PATH, CodeUsage
 from kcoral_jupyter.namespace.analysis.cells import CellUsage
-from kcoral_jupyter.namespace.table import (
-    Binding,
-    Key,
-    SyncStatus,
-    Table,
-    TrackedItem,
-    TrackedObject,
-)
+from kcoral_jupyter.namespace.table import Key, SyncStatus, Table, TrackedItem, TrackedObject
 from kcoral_jupyter.values.codec import ATOMS, Codec, Identity
+from kcoral_jupyter.values.instances import ALONE, refcounts
 from kcoral_jupyter.values.registry import CONTAINERS, Codecs
 
 _PLAIN = frozenset({list, dict, tuple})
@@ -59,10 +53,6 @@ _READ_ANY_NAME = {id(eval), id(exec), id(globals), id(locals)}
 FRESH = frozenset(SyncStatus) - {SyncStatus.STALE}
 
 
-def _counts(level: list[Any]) -> list[int]:
-    return list(map(sys.getrefcount, level))
-
-
 def _count_named(namespace: dict[str, Any], name: str) -> int:
     return sys.getrefcount(namespace[name])
 
@@ -70,7 +60,7 @@ def _count_named(namespace: dict[str, Any], name: str) -> int:
 # The counts for an object that has exactly one referrer of the user's. They are measured, since
 # Python's releases differ in how many references a call holds. A named value has one more than
 # the probe for `NameTracker`'s copy of the namespace, and a part has one more for its owner.
-_ONE_OWNER = _counts([[]])[0] + 1
+_ONE_OWNER = ALONE + 1
 _ONE_NAME = _count_named({"": []}, "") + 1
 
 
@@ -154,7 +144,7 @@ class Walk:
                 level += self._inside(obj, self.codecs[type(obj)], tracked)
         self._traverse(level, [])
         self.from_names(())
-        return self.from_names(item.key for item in items if isinstance(item, Binding))
+        return self.from_names(item.key for item in items if isinstance(item.key, str))
 
     def from_objects(self, objects: list[Any]) -> "Walk":
         """Walk from these objects, which count as shared."""
@@ -239,7 +229,7 @@ class Walk:
         inner: list[Any] = []
         inner_shared: list[Any] = []
         # With one referrer, an object can be met only once, so it needs no entry in `_seen`.
-        for obj, count in zip(level, _counts(level), strict=True):
+        for obj, count in zip(level, refcounts(level), strict=True):
             if count <= _ONE_OWNER and type(obj) in _PLAIN:
                 plain.append(obj)
             elif count <= _ONE_OWNER and self._is_leaf(obj):

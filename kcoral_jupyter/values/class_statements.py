@@ -199,6 +199,11 @@ class _RecordingNamespace(UserDict[str, Any]):
         self._assigned.pop(name, None)
 
 
+def is_recorded(obj: Any) -> bool:
+    """Whether `obj` is a class that will be replayed: only once, and from filled arguments."""
+    return issubclass(type(obj), type) and obj in statements
+
+
 def with_own_annotations(body: dict[str, Any]) -> dict[str, Any]:
     """A class body with a copy of its annotations, which libraries edit in place."""
     return {k: dict(v) if k == "__annotations__" else v for k, v in body.items()}

@@ -58,9 +58,6 @@ class ClassCodec(DefinitionCodec):
             return Reduction(library.resolve, ("types", _BUILTIN[obj]))
         return None
 
-    def needs_whole_arguments(self, obj: type, context: Context) -> bool:
-        return obj in statements
-
     def parts(self, obj: type, context: Context) -> list[Any]:
         fields = vars(obj).get("__dataclass_fields__", {}).values()
         found = [type(obj), *obj.__bases__, *(field.default_factory for field in fields)]
@@ -230,17 +227,13 @@ def _dataclass_recipe(cls: Any, context: Context) -> Any:
         return None
     options = {name: getattr(cls.__dataclass_params__, name) for name in _DATACLASS_OPTIONS}
     has_docs = hasattr(dataclasses.Field, "doc") and context.peer.python_minor == PYTHON
-    fields = [
-        (
-            field.name,
-            field.type,
-            field._field_type.name,
-            {name: getattr(field, name) for name in class_replay.FIELD_OPTIONS}
-            | {"metadata": {**field.metadata}}
-            | ({"doc": field.doc} if has_docs and field.doc else {}),
-        )
-        for field in cls.__dataclass_fields__.values()
-    ]
+    fields = []
+    for field in cls.__dataclass_fields__.values():
+        given = {name: getattr(field, name) for name in class_replay.FIELD_OPTIONS}
+        given["metadata"] = {**field.metadata}
+        if has_docs and field.doc:
+            given["doc"] = field.doc
+        fields.append((field.name, field.type, field._field_type.name, given))
     return options, fields
 
 
@@ -253,9 +246,8 @@ def _make_class(
     context: Context | None = None,
 ) -> Any:
     """Make an empty class. The saves of release 0.1.0 give no `context`."""
-    return class_replay.create(
-        meta, name, bases, {"__qualname__": qualname, **initial}, {}, context
-    )
+    body = {"__qualname__": qualname, **initial}
+    return class_replay.create(meta, name, bases, body, {}, context)
 
 
 def _make_namedtuple(name: str, qualname: str, module: str, fields: Any, defaults: Any) -> Any:

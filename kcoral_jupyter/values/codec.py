@@ -94,10 +94,6 @@ class Codec:
         """Whether `obj` is small and has no parts. With one referrer, it then needs no identity."""
         return False
 
-    def needs_whole_arguments(self, obj: Any, context: Context) -> bool:
-        """Whether `obj` is made only once, and from arguments that have been filled."""
-        return False
-
     def reference(self, obj: Any, context: Context) -> Reduction | None:
         """How the other side finds its own `obj`, if it has one. Then `obj` itself is not sent."""
         if key := context.set_up_keys.get(id(obj)):
@@ -215,12 +211,6 @@ class ScalarCodec(ImmutableCodec):
 
     def parts(self, obj: Any, context: Context) -> list[Any]:
         return []
-
-
-class RealStateCodec(Codec):
-    """Codec for a library's objects that are right as their attributes, and not by their pickle."""
-
-    skips_library_hooks = True
 
 
 class ImmovableCodec(Codec):

@@ -4,7 +4,6 @@ import copyreg
 import enum
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -31,68 +30,53 @@ class Author(enum.Enum):
     LIBRARY = enum.auto()
 
 
-@dataclass(frozen=True)
 class ClassFacts:
     """What decides how a class's instances travel."""
 
-    author: Author
-    is_users: bool
-    is_readable: bool
-    fields: raw_state.Fields
-    pickle_suffices: bool
-    """Whether plain pickle is known to lose nothing, and to run no code of the user's."""
-    class_dicts: tuple[str, ...]
-    """The names of an importable class's attributes that are dicts."""
-    settings: tuple[str, ...]
-    """The names of the attributes that can be assigned in C."""
-    hashes: frozenset[str]
-    """The names of the attributes that may keep a hash."""
+    def __init__(self, cls: type, context: Context) -> None:
+        written = [each for each in cls.__mro__ if instances.is_pure_python(each)]
+        users = [each for each in written if context.is_users(each)]
+        with_hooks = [each for each in written if not _HOOKS.isdisjoint(vars(each))]
+        is_registered = cls in cloudpickle.Pickler.dispatch_table
+        self.is_users = bool(users)
+        is_only_slots = self.is_users and raw_state.is_only_slots(cls)
+        self.is_readable = raw_state.is_readable(cls) or is_only_slots
+        self.fields = raw_state.fields(cls)
+        self.settings = () if self.is_readable else native_settings.names(cls)
+        """The names of the attributes that can be assigned in C."""
+        self.hashes = kept_hashes.names(cls, users)
+        """The names of the attributes that may keep a hash."""
+        importable = (vars(each) for each in written if each.__module__ != "__main__")
+        dicts = (name for each in importable for name, held in each.items() if type(held) is dict)
+        self.class_dicts = tuple(name for name in dicts if not name.startswith("__"))
+        """The names of an importable class's attributes that are dicts."""
+
+        if any(each in users for each in with_hooks) or (users and is_registered):
+            self.author = Author.USER
+        else:
+            self.author = Author.LIBRARY if with_hooks or not self.is_readable else Author.NOBODY
+
+        if self.author is Author.NOBODY and instances.native_base(cls) is object:
+            traps = {"__new__", "__getattr__", "__getattribute__"}
+            if self.fields:  # Pickle sets slots by `setattr`, and the rest straight in `__dict__`.
+                traps.add("__setattr__")
+            is_trapped = any(traps & vars(each).keys() for each in users)
+            suffices = not (is_trapped or _needs_arguments(cls))
+        else:
+            has_state = bool(cls.__dictoffset__ or self.fields)
+            is_all_c = not (written or issubclass(cls, BaseException))
+            suffices = not users and (is_registered or is_all_c or not has_state)
+        self.pickle_suffices = suffices and not self.hashes
+        """Whether plain pickle is known to lose nothing, and to run no code of the user's."""
 
 
 def facts(cls: type, context: Context) -> ClassFacts:
     """A class's facts, which are worked out once in an operation."""
     key = ClassFacts, cls
     if key not in context.scratch:
-        context.scratch[key] = _examine(cls, context)
+        context.scratch[key] = ClassFacts(cls, context)
     found: ClassFacts = context.scratch[key]
     return found
-
-
-def _examine(cls: type, context: Context) -> ClassFacts:
-    written = [each for each in cls.__mro__ if instances.is_pure_python(each)]
-    users = [each for each in written if context.is_users(each)]
-    with_hooks = [each for each in written if not _HOOKS.isdisjoint(vars(each))]
-    is_registered = cls in cloudpickle.Pickler.dispatch_table
-    is_readable = raw_state.is_readable(cls) or (bool(users) and raw_state.is_only_slots(cls))
-    fields = raw_state.fields(cls)
-    if any(each in users for each in with_hooks) or (users and is_registered):
-        author = Author.USER
-    else:
-        author = Author.LIBRARY if with_hooks or not is_readable else Author.NOBODY
-    if author is Author.NOBODY and instances.native_base(cls) is object:
-        traps = {"__new__", "__getattr__", "__getattribute__"}
-        if fields:  # Pickle sets slots by `setattr`, and other attributes straight in `__dict__`.
-            traps.add("__setattr__")
-        suffices = all(traps.isdisjoint(vars(each)) for each in users) and not _needs_arguments(cls)
-    else:
-        has_state = bool(cls.__dictoffset__ or fields)
-        is_all_c = not (written or issubclass(cls, BaseException))
-        suffices = not users and (is_registered or is_all_c or not has_state)
-    importable = (each for each in written if each.__module__ != "__main__")
-    dicts = [name for each in importable for name, held in vars(each).items() if type(held) is dict]
-    class_dicts = tuple(name for name in dicts if not name.startswith("__"))
-    settings = () if is_readable else native_settings.names(cls)
-    hashes = kept_hashes.names(cls, users)
-    return ClassFacts(
-        author,
-        bool(users),
-        is_readable,
-        fields,
-        suffices and not hashes,
-        class_dicts,
-        settings,
-        hashes,
-    )
 
 
 def _needs_arguments(cls: type) -> bool:

@@ -7,7 +7,7 @@ import pickle
 import sys
 import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -78,12 +78,17 @@ def referents(obj: object) -> list[Any]:
         return gc.get_referents(obj)
     holder = [named]
     del named
-    is_shared = _count_first(holder) > _count_first([{}]) + 1
+    is_shared = refcounts(holder)[0] > ALONE + 1
     return [type(obj), *_slots(obj).values(), *(holder if is_shared else holder[0].values())]
 
 
-def _count_first(holder: list[Any]) -> int:
-    return sys.getrefcount(holder[0])
+def refcounts(objects: Iterable[Any]) -> list[int]:
+    """The reference count of each object in a container."""
+    return list(map(sys.getrefcount, objects))
+
+
+ALONE = refcounts([[]])[0]
+"""What `refcounts` gives for an object that only the container refers to."""
 
 
 def attributes(obj: object) -> dict[str, Any] | None:

@@ -54,8 +54,10 @@ class PathMap:
         return PathMap({ours: theirs for theirs, ours in self._changes.items()})
 
     def nested(self, value: Any) -> Any:
-        """A value with the paths in its strings translated, through plain containers."""
-        if type(value) in (list, tuple):
+        """A value with the paths in its strings translated, through plain containers and code."""
+        if type(value) is CodeType:
+            return self.code(value)
+        if type(value) in (list, tuple, frozenset):
             return type(value)(map(self.nested, value))
         if type(value) is dict:
             return {self.nested(key): self.nested(each) for key, each in value.items()}
@@ -81,7 +83,7 @@ class PathMap:
 
     def code(self, code: CodeType) -> CodeType:
         """A code object with its string constants translated."""
-        return code.replace(co_consts=self._constant(code.co_consts)) if self else code
+        return code.replace(co_consts=self.nested(code.co_consts)) if self else code
 
     def pickle(self, data: Buffer) -> Buffer:
         """A pickle with its strings translated."""
@@ -94,13 +96,6 @@ class PathMap:
     def outgoing(self, pieces: list[Buffer]) -> list[Buffer]:
         """A pickle of ours, as the other side is to get it."""
         return pieces
-
-    def _constant(self, value: Any) -> Any:
-        if isinstance(value, tuple | frozenset):
-            return type(value)(map(self._constant, value))
-        if isinstance(value, CodeType):
-            return self.code(value)
-        return self.text(value) if isinstance(value, str) else value
 
 
 def with_strings(data: Buffer, change: Callable[[str], str]) -> bytes:

@@ -4,13 +4,7 @@ import functools
 import pkgutil
 
 from kcoral_jupyter.values import annotations, classes, functions, plugins, standard, type_objects
-from kcoral_jupyter.values.codec import (
-    Codec,
-    ImmovableCodec,
-    ImmutableCodec,
-    RealStateCodec,
-    ScalarCodec,
-)
+from kcoral_jupyter.values.codec import Codec, ImmovableCodec, ImmutableCodec, ScalarCodec
 
 CONTAINERS = frozenset({list, dict, set, bytearray})
 _IMMUTABLE = (tuple, frozenset, str, bytes, int, float, complex)
@@ -58,7 +52,7 @@ _TYPES: dict[Codec | str, str] = {
     ImmovableCodec("a MagicMock"): "unittest.MagicMixin",
     ImmovableCodec("a part of a wandb run"): "wandb.sdk.wandb_config.Config wandb.Summary",
     # Their own pickles drop callbacks, evaluate a formula again, and refuse, in that order.
-    RealStateCodec(): "traitlets.HasTraits statsmodels.ModelData patsy.*",
+    standard.RealStateCodec(): "traitlets.HasTraits statsmodels.ModelData patsy.*",
     _INSTANCE_CODEC: "_io.BytesIO _io.StringIO",
     _IMMUTABLE_CODEC: """builtins.method builtins.method-wrapper builtins.property
         builtins.classmethod builtins.staticmethod builtins.slice

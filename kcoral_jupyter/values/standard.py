@@ -46,6 +46,12 @@ class GetattrCodec(Codec):
     default_pickle = False
 
 
+class RealStateCodec(Codec):
+    """Codec for a library's objects that are right as their attributes, and not by their pickle."""
+
+    skips_library_hooks = True
+
+
 def contents(container: Any) -> list[Any]:
     """The objects in a built-in container.
 

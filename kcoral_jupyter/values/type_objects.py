@@ -6,7 +6,7 @@ import typing
 from typing import Any
 
 from kcoral_jupyter.values import library
-from kcoral_jupyter.values.codec import Codec, Identity, Reduction
+from kcoral_jupyter.values.codec import Codec, Identity, ImmutableCodec, Reduction
 from kcoral_jupyter.values.context import Context
 
 _FLAGS = ("bound", "covariant", "contravariant", "infer_variance")
@@ -35,10 +35,8 @@ class TypeObjectCodec(Codec):
         return Reduction(_make, (context, make))
 
 
-class ParamSpecPartCodec(Codec):
+class ParamSpecPartCodec(ImmutableCodec):
     """Codec for `P.args` and `P.kwargs`."""
-
-    identity = Identity.NEVER
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
         return Reduction(type(obj), (obj.__origin__,))

@@ -15,10 +15,8 @@ _kept: weakref.WeakKeyDictionary[type, set[type]] = weakref.WeakKeyDictionary()
 
 def bases(cls: type) -> list[Any]:
     """The abstract classes that `cls` itself is registered with."""
-    found = (base() for base in _search(abc.get_cache_token()).get(id(cls), ()))
-    return [
-        base for base in found if base is not None and any(each is cls for each in registered(base))
-    ]
+    alive = (base() for base in _search(abc.get_cache_token()).get(id(cls), ()))
+    return [base for base in alive if any(each is cls for each in registered(base))]
 
 
 def register(cls: type, base: abc.ABCMeta) -> None:
@@ -26,7 +24,7 @@ def register(cls: type, base: abc.ABCMeta) -> None:
     _kept.setdefault(cls, set()).add(base)
 
 
-def registered(cls: type) -> list[type]:
+def registered(cls: object) -> list[type]:
     """The virtual subclasses of an abstract class."""
     if not isinstance(cls, abc.ABCMeta):
         return []

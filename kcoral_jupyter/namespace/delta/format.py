@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from kcoral_jupyter.values import memory
-from kcoral_jupyter.values.problems import Cause, Problem
+from kcoral_jupyter.values.problems import Cause
 from kcoral_jupyter.values.steps import Step
 
 PART = "_kcoral_part"
@@ -32,10 +32,6 @@ class Change(Struct, array_like=True, omit_defaults=True):
     """The bytes of `size` that a notice leaves out, as when another name holds them too."""
     cause: Cause = Cause.OTHER
 
-    @classmethod
-    def unsendable(cls, key: str | int, problem: Problem) -> "Change":
-        return cls(key, problem=problem.text, cause=problem.cause)
-
 
 class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     """Describes the pickles and chunks that follow for one name or object.
@@ -54,6 +50,15 @@ class Record(Struct, array_like=True, omit_defaults=True, gc=False):
     """Which chunks of its memory follow, or None for all."""
     needs_whole_arguments: bool = False
     """Whether the object is made only once, and its arguments must be filled first."""
+
+    @property
+    def size(self) -> int:
+        """How many bytes follow, of pickles and of memory."""
+        pickled = sum(map(sum, self.sizes))
+        if self.nbytes is None or self.chunks is None:
+            return pickled + (self.nbytes or 0)
+        spans = (memory.span(index, self.nbytes) for index in self.chunks)
+        return pickled + sum(stop - start for start, stop in spans)
 
     def chunk_indices(self) -> Iterable[int]:
         """The indices of the chunks of memory that follow."""

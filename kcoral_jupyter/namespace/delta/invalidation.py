@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kcoral_jupyter.namespace.delta.format import Change, Manifest
-from kcoral_jupyter.namespace.delta.writer import chunk_bytes
 from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.snapshot import has_drifted
 from kcoral_jupyter.namespace.table import Binding, SyncStatus, Table, TrackedItem
@@ -61,7 +60,7 @@ def summarize(manifest: Manifest, table: Table, done: list[TrackedItem]) -> Delt
     stale = [item for item in table.get_all(changes) if item.status is SyncStatus.STALE]
     names = [item.key for item in stale if isinstance(item, Binding)]
     return DeltaSummary(
-        sum(chunk_bytes(record) + sum(map(sum, record.sizes)) for record in manifest.records),
+        sum(record.size for record in manifest.records),
         [item.key for item in done if isinstance(item, Binding)],
         {name: changes[name].size - changes[name].unremarkable for name in names},
         bool(manifest.deleted),

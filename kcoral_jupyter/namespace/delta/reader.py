@@ -3,8 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kcoral_jupyter.errors import describe
@@ -12,7 +11,7 @@ from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.namespace import mirrors
 from kcoral_jupyter.namespace.delta.format import Manifest, Record
-from kcoral_jupyter.namespace.snapshot import Snapshotter, has_drifted
+from kcoral_jupyter.namespace.snapshot import has_drifted, take_baselines
 from kcoral_jupyter.namespace.table import (
     Binding,
     Key,
@@ -24,7 +23,7 @@ from kcoral_jupyter.namespace.table import (
 from kcoral_jupyter.values import memory
 from kcoral_jupyter.values.codec import Immovable
 from kcoral_jupyter.values.pickling import NotImported, Unpickler
-from kcoral_jupyter.values.problems import NO_PROBLEM, Cause, Problem, Unsendable, Unusable
+from kcoral_jupyter.values.problems import NO_PROBLEM, Cause, Problem, Unusable
 from kcoral_jupyter.values.registry import Codecs
 
 _REPLACED = Problem(
@@ -55,12 +54,14 @@ def explain(error: BaseException) -> Problem:
     return Problem(f" cannot be rebuilt ({describe(error)})")
 
 
-@dataclass(slots=True)
 class _ReceivedRecord:
-    record: Record
-    pickles: list[tuple[Buffer, list[bytearray]]]
-    chunks: dict[int, Buffer] = field(default_factory=dict)
-    hashes: dict[int, int] = field(default_factory=dict)
+    """A record with its pickles, which making one reads. Its memory follows all the pickles."""
+
+    def __init__(self, record: Record, reader: Reader) -> None:
+        self.record = record
+        self.pickles = [_read_pickle(reader, sizes) for sizes in record.sizes]
+        self.chunks: dict[int, Buffer] = {}
+        self.hashes: dict[int, int] = {}
 
 
 class DeltaReader:
@@ -85,12 +86,7 @@ class DeltaReader:
         self._filling: set[int] = set()
         self._drafted: set[int] = set()
         self._applied: dict[Key, TrackedItem] = {}
-        self._received = {
-            record.key: _ReceivedRecord(
-                record, [_read_pickle(reader, sizes) for sizes in record.sizes]
-            )
-            for record in manifest.records
-        }
+        self._received = {each.key: _ReceivedRecord(each, reader) for each in manifest.records}
         # A part that is here may lose its old owner before a record gives it to the new one.
         refs = {ref for record in manifest.records for ref in record.refs}
         for ref in refs & table.objects.keys():
@@ -212,19 +208,15 @@ class DeltaReader:
             return not mirrors.is_setting(key), not is_simple
 
         started: set[Key] = set()
-        roots = iter(sorted(self._received, key=urgency))
-        stack: list[tuple[Key | None, Iterator[Key]]] = [(None, roots)]
+        stack = [(key, False) for key in sorted(self._received, key=urgency)[::-1]]
         while stack:
-            key, refs = stack[-1]
-            for ref in refs:
-                if ref in self._received and ref not in started:
-                    started.add(ref)
-                    stack.append((ref, iter(self._received[ref].record.refs)))
-                    break
-            else:
-                stack.pop()
-                if key is not None:
-                    yield key
+            key, are_parts_done = stack.pop()
+            if are_parts_done:
+                yield key
+            elif key in self._received and key not in started:
+                started.add(key)
+                stack.append((key, True))
+                stack += ((ref, False) for ref in reversed(self._received[key].record.refs))
 
     def _load(self, key: Key, which: int, lookup: Callable[[int], Any] | None = None) -> Any:
         data, buffers = self._received[key].pickles[which]
@@ -313,7 +305,7 @@ class DeltaReader:
         if tracked is None:
             tracked = table.add(obj, SyncStatus.STALE, number)
             self._new.add(number)
-        if received.record.nbytes is not None:
+        if record.nbytes is not None:
             self._patch(tracked, obj, received)
         else:
             tracked.hashes = None
@@ -357,22 +349,3 @@ def _read_pickle(reader: Reader, sizes: list[int]) -> tuple[Buffer, list[bytearr
     for buffer in buffers:
         reader.read_into(memoryview(buffer))
     return data, buffers
-
-
-def take_baselines(table: Table, items: Sequence[TrackedItem]) -> None:
-    """Pickle what has arrived, since each side compares only with pickles of its own."""
-    snapshotter = Snapshotter(table)
-    snapshotter.scan(items)
-    for item in items:
-        try:
-            snapshot = snapshotter.take(item)
-        except Unsendable:
-            item.digest = None
-            continue
-        snapshot.commit(table)
-        if snapshot.memory and isinstance(item, TrackedObject) and item.hashes is None:
-            # It came as a copy, so there it is laid out otherwise, and cannot take a patch.
-            item.hashes = list(snapshot.memory.hashes())
-            item.make_digest = None
-    table.note_unshared_parts(items)
-    snapshotter.clean_up()

@@ -4,11 +4,15 @@ import contextlib
 import copy
 from collections.abc import Callable, Collection, Iterable, Iterator
 
+from kcoral_jupyter import formatting
 from kcoral_jupyter.link.chunks import CHUNK, framed
 from kcoral_jupyter.link.dedup import Segment
 from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.link.transfer import Payload
-from kcoral_jupyter.namespace.delta.format import Change, Manifest, Record
+from kcoral_jupyter.namespace import chains
+from kcoral_jupyter.namespace.budgets import BUDGET
+from kcoral_jupyter.namespace.delta.format import PART, Change, Manifest, Record
+from kcoral_jupyter.namespace.name_tracker import NameTracker
 from kcoral_jupyter.namespace.snapshot import Snapshot, Snapshotter
 from kcoral_jupyter.namespace.table import (
     Binding,
@@ -19,7 +23,8 @@ from kcoral_jupyter.namespace.table import (
     TrackedObject,
 )
 from kcoral_jupyter.namespace.walk import Walk
-from kcoral_jupyter.values import diagnose, memory
+from kcoral_jupyter.values import class_statements, diagnose, memory
+from kcoral_jupyter.values.codec import ATOMS
 from kcoral_jupyter.values.pickling import TooLarge
 from kcoral_jupyter.values.problems import Cause, Problem, Unsendable
 
@@ -49,15 +54,17 @@ class Delta(Payload):
         """The items that are shared once this has been delivered."""
         return self._snapshots.keys()
 
-    def include(self, keys: Iterable[Key]) -> None:
+    def include(self, keys: Iterable[Key], budget: float = float("inf")) -> None:
         """Add each item that the peer lacks, with all its parts, or note why it cannot go."""
         for key in keys:
             item = self._table.get(key)
             if item and item.status in UNSENT:
                 try:
-                    self._add(item, self._gather(item))
+                    self._add(item, self._gather(item, budget - self.size))
                 except Unsendable as why:
-                    self.manifest.unsendable.append(Change.unsendable(key, why.problem))
+                    self._refuse(key, why.problem)
+                except TooLarge:
+                    self._refuse(key, NO_ROOM)
 
     def include_reached(self, first: Iterable[Key], walk: Walk) -> None:
         """Add the `first` items, and then all that a walk has met and the peer lacks."""
@@ -66,8 +73,7 @@ class Delta(Payload):
 
     def confirm(self, items: list[TrackedItem]) -> list[TrackedItem]:
         """Compare possibly changed items, but not their parts. Returns the unchanged items."""
-        self.snapshotter.scan(items)
-        for item in filter(self.snapshotter.is_changed, items):
+        for item in self.snapshotter.changed_among(items):
             self._table.confirm_change(item)
         unchanged = [item for item in items if item.possibly_changed]
         for item in unchanged:
@@ -105,13 +111,41 @@ class Delta(Payload):
         def size(item: TrackedItem) -> int:
             return Walk(self._table, UNSENT).from_items([item]).size
 
-        for item in sorted(self._table.get_all(sorted(names)), key=size):
-            try:
-                self._add(item, self._gather(item, budget - self.size))
-            except Unsendable as why:
-                self.manifest.unsendable.append(Change.unsendable(item.key, why.problem))
-            except TooLarge:
-                self.manifest.unsendable.append(Change.unsendable(item.key, NO_ROOM))
+        items = sorted(self._table.get_all(sorted(names)), key=size)
+        self.include((item.key for item in items), budget)
+
+    def include_part(self, names: NameTracker, asked: Manifest) -> bool:
+        """Add what the steps of a request lead to, bound as `PART`. False if the whole must go."""
+        table = self._table
+        item = table.get(asked.wanted[0]) if asked.steps else None
+        if not item or not (end := chains.follow_newer(table, item, asked.steps)):
+            return False
+        is_untracked = type(end.obj) not in ATOMS and id(end.obj) not in table.by_address
+        if item.possibly_changed and is_untracked:
+            # Sent alone, it would not be part of the notebook's copy, which may well be current.
+            del end  # Or it would look shared.
+            return bool(self.confirm([item])) or self.include_part(names, asked)
+        self.manifest.steps_taken = end.taken
+        names.bind(PART, end.obj)
+        table.add_name(PART, "")
+        self.snapshotter.learn(Walk(table, UNSENT).from_names([PART]))
+        self.include([PART])
+        return True
+
+    def refuse_large(self, too_large: "Delta", asked: Manifest) -> None:
+        """Add the small names of an answer that the peer has no room for, and refuse the rest."""
+        small = [name for name, size in too_large.sent.items() if size <= BUDGET and name != PART]
+        self.snapshotter.learn(Walk(self._table).from_names(small))
+        self.include(small)
+        text = (
+            f" needs {formatting.size(too_large.size)} of memory, and the notebook's machine has "
+            f"only {formatting.size(asked.room)} free"
+        )
+        for key in set(asked.wanted).difference(small):
+            self._refuse(key, Problem(text, Cause.NO_MEMORY))
+
+    def _refuse(self, key: Key, problem: Problem) -> None:
+        self.manifest.unsendable.append(Change(key, problem=problem.text, cause=problem.cause))
 
     def seal(self, announces: bool = True) -> "Delta":
         """Complete the manifest, with this side's changes if it `announces`. Nothing can follow."""
@@ -242,7 +276,7 @@ class Delta(Payload):
                 pickled.pieces = self._table.context.path_map.outgoing(pickled.pieces)
             record = self._record(snapshot)
             self.manifest.records.append(record)
-            self.size += snapshot.size + chunk_bytes(record)
+            self.size += record.size
         if isinstance(root, Binding):
             self.sent[root.key] = self.size - before
             root.size = max(root.size, self.size - before)
@@ -262,7 +296,7 @@ class Delta(Payload):
         # An argument that the peer lacks will be a new object there, though its number is the same.
         made_from = (self._table.objects[ref].status for ref in snapshot.pickles[0].refs)
         record.remade = snapshot.make_digest != item.make_digest or SyncStatus.PRIVATE in made_from
-        record.needs_whole_arguments = snapshot.needs_whole_arguments
+        record.needs_whole_arguments = class_statements.is_recorded(self._table.target(item))
         if snapshot.memory:
             record.nbytes = snapshot.memory.nbytes
             if item.hashes is not None and not record.remade:
@@ -280,11 +314,3 @@ def _unremarkable(walk: Walk, counted: set[int]) -> int:
     repeated = sum(size for address, size in walk.bulk.items() if address in counted)
     counted.update(walk.bulk)
     return repeated
-
-
-def chunk_bytes(record: Record) -> int:
-    """How many bytes of memory follow for a record."""
-    if record.nbytes is None or record.chunks is None:
-        return record.nbytes or 0
-    spans = (memory.span(index, record.nbytes) for index in record.chunks)
-    return sum(stop - start for start, stop in spans)

@@ -1,11 +1,11 @@
 """Pickle pandas objects. They travel whole, as only pandas knows how their blocks share memory."""
 
 import re
-import sys
 from typing import Any
 
 import numpy as np
 
+from kcoral_jupyter.values import instances
 from kcoral_jupyter.values.codec import BulkyCodec
 from kcoral_jupyter.values.context import Context
 from kcoral_jupyter.values.libraries import arrays
@@ -29,8 +29,8 @@ class DataFrameCodec(BulkyCodec):
         """True if another object has its memory, as after `pd.DataFrame(array, copy=False)`."""
         blocks = [getattr(each, "_ndarray", each) for each in _columns(obj)]
         bases = [each.base for each in blocks if getattr(each, "base", None) is not None]
-        counts = _refcounts(blocks) + _refcounts(bases)
-        return not blocks or max(counts) > _refcounts([[]])[0] + 1
+        counts = instances.refcounts(blocks) + instances.refcounts(bases)
+        return not blocks or max(counts) > instances.ALONE + 1
 
     def texts(self, obj: Any, most: int) -> list[Any]:
         columns = (each for each in _columns(obj) if str(each.dtype) in ("str", "string"))
@@ -49,10 +49,6 @@ class DataFrameCodec(BulkyCodec):
     def update_in_place(self, old: Any, new: Any) -> bool:
         """True for a frame or a series, whose content is all in its state. False for an index."""
         return type(old) is type(new) and hasattr(old, "_mgr")
-
-
-def _refcounts(objects: list[Any]) -> list[int]:
-    return list(map(sys.getrefcount, objects))
 
 
 def _columns(obj: Any) -> list[Any]:

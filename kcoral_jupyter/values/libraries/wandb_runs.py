@@ -16,7 +16,7 @@ from typing import Any
 from kcoral_jupyter import notebook_machine, patches
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.patches import Patch
-from kcoral_jupyter.values.codec import Codec, Identity, Immovable, Reduction
+from kcoral_jupyter.values.codec import Codec, Immovable, Reduction, ScalarCodec
 from kcoral_jupyter.values.context import Context
 
 Facts = dict[str, Any]
@@ -81,14 +81,8 @@ class RunElsewhere:
         return run
 
 
-class RunCodec(Codec):
+class RunCodec(ScalarCodec):
     """Codec for a run. A live one that cannot be joined is refused before the cell begins."""
-
-    identity = Identity.NEVER
-    may_be_singleton = False
-
-    def parts(self, obj: Any, context: Context) -> list[Any]:
-        return []
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
         facts = _facts(obj)
