@@ -36,6 +36,13 @@ def replacing(
         draft.unlink(missing_ok=True)
 
 
+def write(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Replace a file with `content`, making its folder if need be."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, mode=mode) as file:
+        file.write(content)
+
+
 def remove_drafts(folder: Path) -> None:
     """Delete the drafts that a killed writer has left in a folder."""
     for draft in folder.glob(f"{DRAFT}*"):

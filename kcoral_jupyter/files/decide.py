@@ -64,7 +64,7 @@ def decide(agreed: FileEntry, laptop: FileEntry, copy: FileEntry) -> Action:
         is_foreign = copy.origin is Origin.OUTSIDE and not (laptop.exists or agreed.exists)
         return Action.LEAVE if is_foreign else Action.SEND
 
-    if copy.link == ELSEWHERE:
+    if copy.leads_elsewhere:
         return Action.LEAVE  # A cell has made it lead to the GPU machine's own data.
 
     if copy.moved_to == ELSEWHERE:

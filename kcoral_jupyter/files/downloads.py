@@ -6,10 +6,10 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import path_literals, patterns, selection
 from kcoral_jupyter.files.decide import Action, has_same_content
 from kcoral_jupyter.files.folder import FOLDER
-from kcoral_jupyter.files.messages import FileEntry
+from kcoral_jupyter.files.messages import FileEntry, Writing
 from kcoral_jupyter.files.paths import folded, parents
 from kcoral_jupyter.files.patterns import PathSet
-from kcoral_jupyter.files.privacy import Privacy, Reason
+from kcoral_jupyter.files.privacy import Reason
 from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
 from kcoral_jupyter.link.chunks import CHUNK
@@ -20,17 +20,18 @@ _LARGEST_GROWING_LOG = 32 << 20
 class Downloads:
     """Plans downloads from a `SyncState`."""
 
-    def __init__(self, state: SyncState, privacy: Privacy) -> None:
+    def __init__(self, state: SyncState) -> None:
         self.fresh: set[str] = set()
         """What has changed in the copy, and has not been considered for a download."""
         self.rewritten: set[str] = set()
         """Unfinished files that turned out to be no growth of the laptop's."""
         self._state = state
-        self._privacy = privacy
         self._left: dict[str, FileEntry] = {}
         """The versions that stay on the worker until a cell needs them."""
         self._spent: dict[str, int] = {}
         """The size of each file that has come during this cell, which counts against its budget."""
+        self._begun: set[str] = set()
+        """Files that are at home only because their unfinished beginning was taken for a log."""
 
     def begin_cell(self) -> None:
         self._spent.clear()
@@ -59,6 +60,7 @@ class Downloads:
             path = entry.path
             size = entry.size or 0
             growth = size - self._spent.get(path, 0)  # A log that comes each second counts once.
+            fits = growth <= rooms[size > CHUNK] and len(self._spent) < selection.MOST_FILES
             if reason := self._why_it_stays(entry):
                 plan.withheld[path] = reason
             elif state.action(path) is Action.CONFLICT:
@@ -66,16 +68,22 @@ class Downloads:
             elif is_cell_running and not (entry.is_file and self._may_come_now(entry)):
                 # A deletion waits for the cell's end, by when a purge shows for what it is.
                 self.fresh.add(path)
-            elif not self._may_come_now(entry):
-                plan.too_large.append(path)
-            elif growth <= rooms[size > CHUNK] and len(self._spent) < selection.MOST_FILES:
+            elif self._may_come_now(entry) and fits:
                 rooms[size > CHUNK] -= growth
                 self._spent[path] = size
                 plan.entries.append(entry)
+                if entry.writing is Writing.OPEN and path not in state.index.stamps:
+                    self._begun.add(path)
             else:
                 plan.too_large.append(path)
         self.leave(plan.too_large)
         return plan
+
+    def false_starts(self, left: list[str]) -> list[str]:
+        """Those of the paths `left` on the worker of which the laptop has only the beginning."""
+        state = self._state
+        begun = self._begun.intersection(left)
+        return [p for p in begun if state.copy(p).is_finished and not state.agreed(p).is_finished]
 
     def needed(self, names: Iterable[str], *, is_guess: bool) -> Plan:
         """The results that a local cell uses, or with `is_guess` only names."""
@@ -189,4 +197,4 @@ class Downloads:
 
     def _why_it_stays(self, entry: FileEntry) -> Reason | None:
         is_folder = entry.folder or self._state.index.stamps.get(entry.path) == FOLDER
-        return self._privacy.why_it_stays(entry.path, is_folder)
+        return self._state.privacy.why_it_stays(entry.path, is_folder)

@@ -19,7 +19,7 @@ import xxhash
 from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, nothing
-from kcoral_jupyter.files.paths import folded, is_hidden, is_transient, join, parents
+from kcoral_jupyter.files.paths import folded, is_hidden, is_transient, join, parent, parents
 from kcoral_jupyter.link.chunks import CHUNK
 from kcoral_jupyter.link.project import SKELETON
 
@@ -32,6 +32,12 @@ class Stamp(NamedTuple):
     changed: int = 0
     inode: int = 0
 
+    def is_settled(self) -> bool:
+        """False for a file so new that it could change again within a clock tick, stamp and all."""
+        # On Windows, `changed` is when the file was created.
+        changed = self.modified if os.name == "nt" else self.changed
+        return time.time_ns() - changed > _CLOCK_TICK_NS
+
 
 FOLDER = Stamp(-1)
 LINK = -2
@@ -43,13 +49,6 @@ _CLOCK_TICK_NS = 2_000_000_000
 # A name that is not UTF-8 cannot be put in a message, so its stray bytes go as private characters.
 _ESCAPE = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
 _UNESCAPE = {private: stray for stray, private in _ESCAPE.items()}
-
-
-def is_settled(stamp: Stamp) -> bool:
-    """False for a file so new that it could change again within a clock tick, stamp and all."""
-    # On Windows, `changed` is when the file was created.
-    changed = stamp.modified if os.name == "nt" else stamp.changed
-    return time.time_ns() - changed > _CLOCK_TICK_NS
 
 
 def escaped(name: str) -> str:
@@ -136,6 +135,11 @@ class Folder:
             self._meet_links(path, set())
             return self.path_of(real)
         return found
+
+    def paths_of(self, place: str) -> set[str]:
+        """The path for a place, and the one that any links lead to, where those can sync."""
+        paths = self.path_of(place), self.resolve(place)
+        return {each for each in paths if each and not is_transient(each)}
 
     def _meet_links(self, path: str, seen: set[str]) -> None:
         """Look at each link on the way to a path, as one to follow may not have been met yet."""
@@ -230,6 +234,11 @@ class Folder:
                     found[path] = os.stat(self.place(path)).st_mtime_ns
         return found
 
+    def times_around(self, entries: Iterable[FileEntry]) -> dict[str, int]:
+        """The `times` of the folders that these are or are in, and of the folders above those."""
+        folders = {each.path if each.folder else parent(each.path) for each in entries}
+        return self.times(folders | set(map(parent, folders)))
+
     @contextlib.contextmanager
     def keeping_times(self, theirs: Mapping[str, int]) -> Iterator[None]:
         """Around writes in some folders, each of which ends with the later of its two times."""
@@ -304,7 +313,7 @@ class Folder:
             return known[1]
         if not may_read:
             return ""
-        may_cache = is_settled(stamp)  # Asked before the read, during which the file may change.
+        may_cache = stamp.is_settled()  # Asked before the read, during which the file may change.
         hasher = xxhash.xxh3_128()
         try:
             with open(self.place(path), "rb", 0) as file:

@@ -15,19 +15,26 @@ All of git's writing goes to a scratch folder, and none to the user's repository
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
 import shutil
 import tempfile
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files import private_names, selection
-from kcoral_jupyter.files.folder import Folder, escaped
+from kcoral_jupyter.files.folder import Folder, Stamp, escaped, unescaped
 from kcoral_jupyter.files.git import Git
+from kcoral_jupyter.files.messages import GetSkeletons, Skeletons
+from kcoral_jupyter.files.paths import join, parent
+from kcoral_jupyter.files.privacy import Reason
+from kcoral_jupyter.files.project import repository_of
+from kcoral_jupyter.files.sync_state import SyncState
 
 Files = dict[str, bytes]
 """The content of each file of a skeleton, by its path in `.git`."""
@@ -46,6 +53,48 @@ _OPTIONS = (
 _FIELDS = {"1": 8, "u": 10, "?": 1}
 """By its first letter, how many fields come before the path in a line of `git status`."""
 _SUBMODULE = "160000"
+_LARGEST = 64 << 20
+_LARGEST_UNASKED = 256 << 10
+"""Any program may run git, but `!ls` must not wait for each autosave of a large notebook."""
+
+
+class Repositories:
+    """The repositories of the project, of its mounts, and of the folders in use within them."""
+
+    def __init__(self, state: SyncState) -> None:
+        self._state = state
+        self._skeletons: dict[tuple[Path, str], Skeleton] = {}
+        self._sent: dict[str, Files] = {}
+        self._version = ""
+
+    def answer(self, request: GetSkeletons) -> Skeletons:
+        state = self._state
+        state.look_again()
+        nested = (parent(path) for path in state.index.stamps if path.endswith("/.git"))
+        known = self._sent if request.version == self._version else {}
+        largest = _LARGEST if request.names_git else _LARGEST_UNASKED
+        self._sent = {}
+        self._version = uuid.uuid4().hex
+        changes = {}
+        for path in {*state.folder.roots, *filter(state.is_known, nested)}:
+            root = Path(state.folder.place(path))
+            if not (top := repository_of(root)):
+                continue
+            if (top, path) not in self._skeletons:
+                is_private = functools.partial(self._stays, path)
+                self._skeletons[top, path] = Skeleton(top, root, is_private)
+            results, named = _within(path, state.newer.paths), _within(path, request.named)
+            if files := self._skeletons[top, path].files(results, named, largest):
+                self._sent[path] = files
+                old = known.get(path, {})
+                changes[path] = {p: None if old.get(p) == new else new for p, new in files.items()}
+        return Skeletons(self._version, changes)
+
+    def _stays(self, folder: str, name: str) -> bool:
+        """Whether a tracked file is private. Git may have versions of one that has been deleted."""
+        path = join(folder, escaped(name))
+        reason = self._state.privacy.why_withheld(path, self._state.folder.stamp(path) or Stamp(0))
+        return reason not in (None, Reason.HIDDEN, Reason.TOOLING)
 
 
 class Skeleton:
@@ -80,14 +129,11 @@ class Skeleton:
         options = "--porcelain=v2 -z --branch --no-ahead-behind --no-renames --untracked-files=all"
         lines = _split(self._run("status", *options.split()))
         branch = dict(line[2:].split(" ", 1) for line in lines if line[0] == "#")
-        rows = (line.split(" ", _FIELDS[line[0]]) for line in lines if line[0] != "#")
-        changes = list(rows)
+        changes = [line.split(" ", _FIELDS[line[0]]) for line in lines if line[0] != "#"]
         refs = self._run("show-ref", "--dereference").decode(errors="surrogateescape")
         places = "--git-path index --git-path objects --git-path info/exclude"
-        index, objects, exclude = (
-            self.top / os.fsdecode(each)
-            for each in self._run("rev-parse", *places.split()).splitlines()
-        )
+        found = self._run("rev-parse", *places.split()).splitlines()
+        index, objects, exclude = (self.top / os.fsdecode(each) for each in found)
         settings = self._settings(exclude)
 
         # The two halves are slow to make, so each is made again only if what it depends on changes.
@@ -142,9 +188,8 @@ class Skeleton:
             texts["config"] += f"abbrev = {len(self._run('rev-parse', '--short', head).strip())}\n"
             form = "--format=%(objectname) %(*objectname)"
             tags = self._run("for-each-ref", form, "refs/tags").decode().split()
-            trees = re.findall(
-                r"(?m)^\d+ tree (\w+)", self._run("ls-tree", "-rd", head).decode("l1")
-            )
+            listed = self._run("ls-tree", "-rd", head).decode("latin-1")
+            trees = re.findall(r"^\d+ tree (\w+)", listed, re.MULTILINE)
             tips = [head, branch.get("branch.upstream", head), *tags]
             commits = []
             for oid, kind, content in self._objects([*tips, f"{head}^{{tree}}", *trees]):
@@ -248,6 +293,12 @@ class Skeleton:
         if output is None:
             raise CannotMove(f"`git {words[0]}` failed in {self.top}.")
         return output
+
+
+def _within(folder: str, paths: Iterable[str]) -> set[str]:
+    """The paths that are in a folder, as git spells them from there."""
+    start = join(folder, "")
+    return {unescaped(path.removeprefix(start)) for path in paths if path.startswith(start)}
 
 
 def _loose(oid: str, kind: str, content: bytes) -> Files:

@@ -8,14 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kcoral_jupyter.files import inotify
-from kcoral_jupyter.files.folder import (
-    FOLDER,
-    Folder,
-    Stamp,
-    disk_ignores_case,
-    escaped,
-    is_settled,
-)
+from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, disk_ignores_case, escaped
 from kcoral_jupyter.files.paths import is_transient, join, parent, parents
 
 
@@ -42,11 +35,11 @@ class Index:
         """Files so new that a second write may have left the stamp as it was."""
         self._unwatched: set[str] = set()
         """Files for which the system had no watch left."""
-        self._identities: dict[str, tuple[int, int] | None] = {}
-        """The device and inode of each root and followed link, when it was last listed."""
+        self._tops: set[str] = set()
+        """The roots and followed links that have been listed. No watch of ours is above them."""
         self._events: inotify.Inotify | None = None
         with contextlib.suppress(OSError, ImportError):
-            self._events = inotify.Inotify(list(folder.roots.values()))
+            self._events = inotify.Inotify()
         for root in folder.roots:
             self._scan(root)
 
@@ -114,25 +107,13 @@ class Index:
 
     def _rescan_replaced(self) -> None:
         """List again each folder that was deleted or made anew where no watch of ours is."""
-        for path, identity in list(self._identities.items()):
-            if self._identity(path) == identity and self._is_watched(path):
-                continue
-            del self._identities[path]
-            if path in self._folder.roots:
-                self._scan(path)
-            elif parent(path) in self._children:
-                self._update(path)
-
-    def _is_watched(self, folder: str) -> bool:
-        """A folder that is made again may get the old one's inode, but never its watch."""
-        return not self._events or self._events.watches(folder) or not self._identities[folder]
-
-    def _identity(self, folder: str) -> tuple[int, int] | None:
-        try:
-            found = os.stat(self._folder.place(folder))
-        except OSError:
-            return None
-        return found.st_dev, found.st_ino
+        for path in list(self._tops):
+            if self._events and self._events.is_replaced(self._folder.place(path), path):
+                self._tops.remove(path)
+                if path in self._folder.roots:
+                    self._scan(path)
+                elif parent(path) in self._children:
+                    self._update(path)
 
     def _touch_mapped(self) -> None:
         """Update the time of each mapped file that has changed, as the system may not have."""
@@ -149,13 +130,11 @@ class Index:
 
     def _scan(self, folder: str) -> None:
         """List a folder, and again any open ones below it, as it may have been replaced whole."""
-        linked = self._folder.linked.get(folder)
-        if linked or folder in self._folder.roots:
-            self._identities[folder] = self._identity(folder)
-            if self._events and disk_ignores_case(Path(self._folder.place(folder))):
+        top = self._folder.linked.get(folder) or self._folder.roots.get(folder)
+        if top and self._events:
+            self._tops.add(folder)
+            if disk_ignores_case(Path(top)) or inotify.is_networked(Path(top)):
                 self.close()
-        if self._events and linked and inotify.is_networked(Path(linked)):
-            self.close()
         try:
             if self._events:
                 self._events.watch_folder(self._folder.place(folder), folder)
@@ -182,7 +161,7 @@ class Index:
                 self._children[parent(path)].remove(path)
         if stamp and stamp.size >= 0 and stamp != old:
             self._note_file(path, stamp)
-        if stamp and not self._events and not is_settled(stamp):
+        if stamp and not self._events and not stamp.is_settled():
             self._unsettled.add(path)
 
     def _note_file(self, path: str, stamp: Stamp) -> None:

@@ -13,16 +13,11 @@ _NETWORKED = ("nfs", "cifs", "smb", "fuse", "9p", "virtiofs", "vboxsf", "lustre"
 
 
 class Inotify:
-    """Watches folders and files, each under a path of the caller's.
+    """Watches folders and files, each under a path of the caller's. Off Linux, `ImportError`."""
 
-    Raises `OSError` on a disk that does not report its changes, and `ImportError` off Linux.
-    """
-
-    def __init__(self, roots: list[Path]) -> None:
+    def __init__(self) -> None:
         from inotify_simple import INotify, flags
 
-        if any(map(is_networked, roots)):
-            raise OSError("This file system does not report its changes.")
         self._events = INotify(nonblocking=True)
         self._flags = flags
         self._writes = flags.MODIFY | flags.ATTRIB | flags.CLOSE_WRITE
@@ -43,15 +38,23 @@ class Inotify:
         try:
             watch = self._events.add_watch(place, self._writes | self._renames)
         except OSError as error:
+            self._watches.pop(path, None)
             if error.errno in (errno.ENOSPC, errno.ENOMEM):
                 raise
         else:
             self._folders[watch] = path
             self._watches[path] = watch
 
-    def watches(self, folder: str) -> bool:
-        """Whether a folder's watch still stands. A watch ends when its folder is deleted."""
-        return self._watches.get(folder) in self._folders
+    def is_replaced(self, place: str, path: str) -> bool:
+        """Whether a folder has gone or come, or is another one, since `watch_folder`.
+
+        A folder that is made again may get the old one's inode, but never its watch.
+        """
+        try:
+            watch = self._events.add_watch(place, self._writes | self._renames)
+        except OSError:
+            watch = None
+        return bool(watch != self._watches.get(path))
 
     def watch_file(self, place: str, path: str) -> bool:
         """Hear of a change to a file by any of its names. Returns False if there is no room."""

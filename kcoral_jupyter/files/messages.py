@@ -74,6 +74,11 @@ class FileEntry(Struct, frozen=True, array_like=True, omit_defaults=True):
         return self.size is not None and not self.folder
 
     @property
+    def leads_elsewhere(self) -> bool:
+        """Whether it is a link to somewhere that does not sync."""
+        return self.link == ELSEWHERE
+
+    @property
     def is_finished(self) -> bool:
         return self.writing is Writing.FINISHED
 

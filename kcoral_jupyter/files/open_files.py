@@ -5,7 +5,6 @@ import functools
 import os
 import signal
 import sys
-from collections.abc import Iterable
 
 
 def open_here() -> set[str]:
@@ -27,39 +26,36 @@ class Writers:
 
     def has(self, place: str) -> bool:
         if self._has_leases:
-            try:
-                _try_lease(place)
-            except BlockingIOError:
-                return True
-            except OSError:
-                return place in self._listed
-            return False
+            with contextlib.suppress(OSError):
+                return not _is_lease_granted(place)
         return place in self._listed
 
     @functools.cached_property
     def _listed(self) -> set[str]:
-        return set(_written_by_own_processes())
+        """The files that any of the user's processes has open for writing."""
+        import psutil
+
+        found: set[str] = set()
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if process.uids().real == os.getuid():
+                    # Only Linux tells the mode.
+                    opened = process.open_files()
+                    found.update(each.path for each in opened if getattr(each, "mode", "w") != "r")
+        return found
 
 
-def _try_lease(place: str) -> None:
+def _is_lease_granted(place: str) -> bool:
     import fcntl
 
-    handle = os.open(place, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
-    try:
-        # A writer that comes just now signals the holder, by default with one that is fatal.
-        fcntl.fcntl(handle, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(handle, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        fcntl.fcntl(handle, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # A fork may have copied the handle.
-    finally:
-        os.close(handle)
-
-
-def _written_by_own_processes() -> Iterable[str]:
-    import psutil
-
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error, OSError):
-            if process.uids().real == os.getuid():
-                # Only Linux tells the mode.
-                opened = process.open_files()
-                yield from (each.path for each in opened if getattr(each, "mode", "w") != "r")
+    with contextlib.suppress(BlockingIOError):
+        handle = os.open(place, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            # A writer that comes just now signals the holder, by default with one that is fatal.
+            fcntl.fcntl(handle, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(handle, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(handle, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # A fork may have the handle too.
+            return True
+        finally:
+            os.close(handle)
+    return False

@@ -21,6 +21,8 @@ _FILE_NAME = re.compile(r"/|[\w*]\.[A-Za-z]\w{0,10}$")
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., \t]+))", re.MULTILINE)
 _SETTINGS = (".yaml", ".yml", ".json", ".toml", ".cfg", ".ini", ".conf", ".sh", ".sql", "Makefile")
 _TABLES = (".csv", ".tsv", ".jsonl", ".lst")
+_NAME_FILES = (".py", *_SETTINGS, *_TABLES)
+"""The ends of the names of files that `mentioned_in` reads."""
 _OPENED_BY_DEFAULT = {"mlflow": ["mlflow.db"]}
 """By library, the files that a script uses without naming them, and would otherwise make anew."""
 _LISTERS = dict.fromkeys(["ls", "ll", "dir"], LISTING)
@@ -97,11 +99,6 @@ def in_bytes(data: bytes) -> list[str]:
     return [word.decode() for word in words if _IN_BYTES.fullmatch(word)]
 
 
-def may_name_files(path: str) -> bool:
-    """Whether `mentioned_in` would read this file."""
-    return path.endswith((".py", *_SETTINGS, *_TABLES))
-
-
 def mentioned_in(folder: Folder, path: str) -> set[str]:
     """The paths and patterns that the start of a script, a settings file or a table names."""
     try:
@@ -109,24 +106,23 @@ def mentioned_in(folder: Folder, path: str) -> set[str]:
             source = file.read(_SAMPLE)
     except (OSError, ValueError):
         return set()
-    texts = literals(_KEY.sub("", source))
+    keyless = _KEY.sub("", source)
+    texts = literals(keyless)
     if path.endswith(".py"):
         for module in _imported_modules(source):
             texts |= {f"{module}.py", f"{module}/**/*.py", *_OPENED_BY_DEFAULT.get(module, ())}
     elif path.endswith(_TABLES):
         texts = set(filter(looks_like_file, [*texts, *re.split(r"[,;\t\n]", source)]))
     else:
-        texts.update(
-            re.findall(r"[:=-] +(.{1,300}?) *$", source, re.M), _WORD.findall(_KEY.sub("", source))
-        )
+        texts.update(re.findall(r"[:=-] +(.{1,300}?) *$", source, re.M), _WORD.findall(keyless))
     beside = inside(folder, texts, folder.place(parent(path))) - set(parents(path))
     return inside(folder, texts) | beside
 
 
 def follow(folder: Folder, paths: Iterable[str], seen: set[str]) -> set[str]:
     """The paths that some files mention. A file in `seen` is skipped, and the rest are added."""
-    unseen = {path for path in paths if may_name_files(path) and not patterns.is_pattern(path)}
-    unseen = set(filter(folder.exists, unseen - seen))
+    readable = (path for path in paths if path.endswith(_NAME_FILES) and path not in seen)
+    unseen = {path for path in readable if not patterns.is_pattern(path) and folder.exists(path)}
     seen |= unseen
     return {each for path in unseen for each in mentioned_in(folder, path)}
 

@@ -1,6 +1,8 @@
 """Match paths and glob patterns, against a folder on disk or against a set of paths."""
 
 import fnmatch
+import glob
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,6 +13,11 @@ _MOST_VISITED = 200_000
 
 def is_pattern(text: str) -> bool:
     return bool(re.search(r"[*?]|\[.+\]", text))
+
+
+def on_disk(pattern: str) -> Iterable[str]:
+    """The places that a pattern matches on this machine. A name that exists is no pattern."""
+    return [pattern] if os.path.lexists(pattern) else glob.iglob(pattern)
 
 
 def overlap(one: str, other: str) -> bool:
@@ -28,6 +35,13 @@ def levels(
     pattern: str, children: Callable[[str], Iterable[str]], exists: Callable[[str], bool]
 ) -> Iterator[list[str]]:
     """What a pattern matches up to each of its parts in turn. A name that exists is no pattern."""
+
+    def matching(folder: str, part: str) -> Iterable[str]:
+        if exists(path := join(folder, part)):
+            return [path]
+        inside = children(folder) if is_pattern(part) else ()
+        return (each for each in inside if fnmatch.fnmatchcase(each.rpartition("/")[2], part))
+
     level = [""]
     for part in re.findall(r"^/[^/]+|[^/]+", pattern):
         if part == "**":
@@ -35,25 +49,8 @@ def levels(
                 if len(level) < _MOST_VISITED:
                     level += children(folder)
         else:
-            level = [found for folder in level for found in _in(folder, part, children, exists)]
+            level = [found for folder in level for found in matching(folder, part)]
         yield list(level)
-
-
-def matches(
-    pattern: str, children: Callable[[str], Iterable[str]], exists: Callable[[str], bool]
-) -> list[str]:
-    """What a whole pattern matches."""
-    return [[""], *levels(pattern, children, exists)][-1]
-
-
-def _in(
-    folder: str, part: str, children: Callable[[str], Iterable[str]], exists: Callable[[str], bool]
-) -> Iterable[str]:
-    if exists(path := join(folder, part)):
-        return [path]
-    if not is_pattern(part):
-        return []
-    return (each for each in children(folder) if fnmatch.fnmatchcase(each.rpartition("/")[2], part))
 
 
 class PathSet:

@@ -9,7 +9,6 @@ from typing import Any
 
 from kcoral_jupyter.files import private_names
 from kcoral_jupyter.files.folder import FOLDER, LINK, Folder, Stamp, root_of
-from kcoral_jupyter.files.messages import ELSEWHERE
 from kcoral_jupyter.files.paths import join, parents
 
 IGNORE_FILE = ".kcoralignore"
@@ -47,6 +46,7 @@ class Privacy:
         self._lines: dict[str, list[str]] = {}
         self._patterns: dict[str, _Patterns] = {}
         self._keys: dict[str, tuple[Stamp, bool]] = {}
+        self.reload()
 
     def reload(self) -> bool:
         """Read each `.kcoralignore` again. Returns whether any has changed."""
@@ -90,7 +90,7 @@ class Privacy:
     def _leads_astray(self, link: str) -> bool:
         folder = self._folder
         target = folder.resolve(folder.place(link))
-        if target is None or folder.entry(link).link == ELSEWHERE:
+        if target is None or folder.entry(link).leads_elsewhere:
             return True
         stamp = folder.stamp(target)
         return bool(stamp and stamp.size != LINK and self.why_withheld(target, stamp))

@@ -24,6 +24,7 @@ class SyncState:
 
     def __init__(self, folder: Folder, privacy: Privacy) -> None:
         self.folder = folder
+        self.privacy = privacy
         self.index = Index(folder)
         self.actions: dict[str, Action] = {}
         """The action for each path that is not in step."""
@@ -43,7 +44,6 @@ class SyncState:
         """The files in the copy that cells have made, whether or not they were downloaded."""
         self.removed: set[str] = set()
         """The paths at which a cell has deleted something, or from which it has moved it."""
-        self._privacy = privacy
         self._unacknowledged: dict[str, tuple[FileEntry, FileEntry]] = {}
         """The entries of `unconfirmed`, and those that were sent after the worker's last report."""
         self._agreed: dict[str, FileEntry] = {}
@@ -103,7 +103,7 @@ class SyncState:
 
     def look_again(self, paths: Iterable[str] | None = None) -> None:
         """Bring the actions up to date with the laptop's disk: all, or at least for `paths`."""
-        if self._privacy.reload():
+        if self.privacy.reload():
             self._to_compare.update(self._copy, self.index.stamps)
         if paths is None:
             self.index.refresh()
@@ -148,7 +148,7 @@ class SyncState:
 
     def note_sent(self, entries: Iterable[FileEntry]) -> None:
         """Record uploads as made. The next report tells of any that the worker refused."""
-        for entry in entries:
+        for entry in (replace(each, writing=Writing.FINISHED) for each in entries):
             self._agreed[entry.path] = entry
             self._set_copy(entry)
             self.unconfirmed.pop(entry.path, None)
@@ -207,7 +207,7 @@ class SyncState:
         laptop = self.laptop(path)
         copy = self.copy(path)
         # A move to a private name would delete the old name here, and never bring the new one.
-        if copy.moved_to and self._privacy.why_it_stays(copy.moved_to, is_folder=False):
+        if copy.moved_to and self.privacy.why_it_stays(copy.moved_to, is_folder=False):
             copy = replace(copy, moved_to=ELSEWHERE)
         action = decide(agreed, laptop, copy)
         if action is Action.AGREE and not is_same(agreed, copy):
@@ -224,15 +224,14 @@ class SyncState:
             self.actions.pop(path, None)
         else:
             self.actions[path] = action
-        has_result = action in (Action.FETCH, Action.CONFLICT)
-        if has_result:
+        if action in (Action.FETCH, Action.CONFLICT):
             self.newer.add(path)
         elif path in self.newer.paths:
             self.newer.discard(path)
 
         is_absent = action is Action.SEND or path in self.lost
         if action is Action.CONFLICT:  # Where nothing has ever moved, each side has its own.
-            stays = self._privacy.why_it_stays(path, self.index.stamps.get(path) == FOLDER)
+            stays = self.privacy.why_it_stays(path, self.index.stamps.get(path) == FOLDER)
             is_absent = not stays or self.agreed(path).is_file
         if is_absent != (path in self.absent):
             if is_absent:
@@ -247,7 +246,7 @@ class SyncState:
         for paths, belongs in (
             (self.results, entry.is_file),
             (self.removed, not entry.exists),
-            (self._outward_links, entry.link == ELSEWHERE),
+            (self._outward_links, entry.leads_elsewhere),
         ):
             if belongs and entry.origin is Origin.CELL:
                 paths.add(entry.path)
@@ -287,7 +286,7 @@ class SyncState:
         was_awaited = result.is_file and result.is_finished
         if not (was_awaited and is_destroyed and result.origin is Origin.CELL):
             return False
-        if self._privacy.why_it_stays(result.path, is_folder=False):
+        if self.privacy.why_it_stays(result.path, is_folder=False):
             return False
         survivors = self.copy(result.path), self.folder.entry(result.path)
         return not any(has_same_content(result, each) for each in survivors)

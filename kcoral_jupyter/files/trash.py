@@ -124,7 +124,8 @@ class Trash:
         """Where a file is to be stored. If this batch has that name already, another begins."""
         while True:
             batch = self.folder / f"{self._batch_ns}-{'own' if is_own else 'result'}"
-            stored = batch.joinpath(_drive_name(place), *place.parts[1:])
+            # A drive of Windows becomes a folder, such as `C%3A`. Elsewhere there is none.
+            stored = batch.joinpath(quote(place.drive, safe=""), *place.parts[1:])
             if not batch.exists():
                 home.make_private(batch)
                 (self.folder / ".gitignore").write_text("*\n")  # KCORAL_HOME may be in a project.
@@ -204,7 +205,8 @@ def _items_in(batch: Path) -> Iterator[Item]:
     for stored in _files_at(batch):
         with contextlib.suppress(OSError):  # Another notebook may have just dropped it.
             parts = stored.relative_to(batch).parts
-            place = Path(_anchor(parts[0]), *parts[1:]) if os.name == "nt" else Path("/", *parts)
+            anchor = unquote(parts[0]) + os.sep if os.name == "nt" else f"/{parts[0]}"
+            place = Path(anchor, *parts[1:])
             yield Item(place, stored, int(trashed_ns), stored.lstat().st_size, kind == "own")
 
 
@@ -216,12 +218,3 @@ def _files_at(place: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             for child in place.iterdir():
                 yield from _files_at(child)
-
-
-def _drive_name(place: Path) -> str:
-    """A folder's name for a drive of Windows, such as `C%3A`. Elsewhere there is none."""
-    return quote(place.drive, safe="")
-
-
-def _anchor(drive_name: str) -> str:
-    return unquote(drive_name) + os.sep

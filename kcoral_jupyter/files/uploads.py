@@ -9,7 +9,7 @@ from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import FOLDER, LINK, Stamp
 from kcoral_jupyter.files.messages import FileEntry, Need, Origin, nothing
 from kcoral_jupyter.files.paths import is_hidden, is_transient, join, parent, parents
-from kcoral_jupyter.files.privacy import Privacy, Reason
+from kcoral_jupyter.files.privacy import Reason
 from kcoral_jupyter.files.selection import Plan
 from kcoral_jupyter.files.sync_state import SyncState
 
@@ -24,17 +24,12 @@ class Uploads:
     """
 
     def __init__(
-        self,
-        state: SyncState,
-        privacy: Privacy,
-        git_ignored: Callable[[Collection[str]], set[str]],
-        prefetches: bool,
+        self, state: SyncState, git_ignored: Callable[[Collection[str]], set[str]], prefetches: bool
     ) -> None:
         self.unmovable: set[str] = set()
         """Files that failed to go. They are tried again only when a cell needs them."""
         self._state = state
         self._folder = state.folder
-        self._privacy = privacy
         self._git_ignored = git_ignored
         self._prefetches = prefetches
         self._followed: set[str] = set()
@@ -51,9 +46,8 @@ class Uploads:
             room -= self._size(path)
             if room >= 0:
                 chosen.add(path)
-        plan = self.updates(
-            path for path in state.compared if path in chosen or state.is_known(path)
-        )
+        due = (path for path in state.compared if path in chosen or state.is_known(path))
+        plan = self.updates(due)
         conflicts = (path for path in state.compared if state.action(path) is Action.CONFLICT)
         plan.conflicts = sorted(state.absent.intersection(conflicts))
         return plan
@@ -178,7 +172,7 @@ class Uploads:
 
     def why_withheld(self, path: str) -> Reason | None:
         stamp = self._state.index.stamps.get(path)
-        return self._privacy.why_withheld(path, stamp) if stamp else None
+        return self._state.privacy.why_withheld(path, stamp) if stamp else None
 
     def _used(self, pattern: str) -> list[str]:
         """What Python code opens, tests or globs."""
@@ -246,7 +240,7 @@ class Uploads:
             yield from self._folder.walk(path, self._stays)
 
     def _stays(self, path: str, is_folder: bool = True) -> bool:
-        return bool(path and self._privacy.why_it_stays(path, is_folder))
+        return bool(path and self._state.privacy.why_it_stays(path, is_folder))
 
     def _stamped(self, paths: Iterable[str]) -> Iterator[tuple[str, Stamp]]:
         return ((path, self._folder.stamp(path) or FOLDER) for path in paths)

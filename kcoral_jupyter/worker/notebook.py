@@ -19,7 +19,6 @@ from kcoral_jupyter.errors import KCoralError, ProtocolError, UsageError, descri
 from kcoral_jupyter.files import access_hook, path_literals
 from kcoral_jupyter.files.messages import LaptopFiles, Need
 from kcoral_jupyter.files.patterns import PathSet
-from kcoral_jupyter.files.worker import thread as file_thread
 from kcoral_jupyter.files.worker.project_files import (
     PathLiterals,
     ProjectFiles,
@@ -337,8 +336,6 @@ class NotebookService:
             return
         copy = earlier.copy if earlier else open_copy(self._args)
         files = self.files = ProjectFiles(copy, join.project, self.channel, self.children)
-        if not earlier:
-            file_thread.start(lambda: self.files.requests.offer_changes() if self.files else None)
         files.sync.absent = PathSet(join.absent)
         context.folder = files.folder.root
         context.warnings += files.enter(is_first=not earlier)

@@ -1,6 +1,7 @@
 """Keep the files that local cells read as new as the worker's."""
 
 import itertools
+import posixpath
 import time
 from collections.abc import Collection, Iterable
 
@@ -9,7 +10,7 @@ from kcoral_jupyter.errors import CannotMove, WorkerDied
 from kcoral_jupyter.files import access_hook, path_literals, patterns, private_names, project
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.notebook.sync import FileSync
-from kcoral_jupyter.files.paths import is_transient, join
+from kcoral_jupyter.files.paths import join
 from kcoral_jupyter.notebook import lifecycle
 from kcoral_jupyter.notebook.session import Session
 
@@ -66,8 +67,7 @@ class LocalFiles(access_hook.AccessListener):
         session = self._session
         if not (files := session.files):
             return
-        found = filter(None, (files.folder.path_of(place), files.folder.resolve(place)))
-        if paths := {p for p in found if not (is_transient(p) or private_names.is_tooling(p))}:
+        if paths := {p for p in files.folder.paths_of(place) if not private_names.is_tooling(p)}:
             self._catch_up(files, paths)
             self._fetch(paths, is_guess=False)
             if session.files and session.running:
@@ -97,13 +97,8 @@ class LocalFiles(access_hook.AccessListener):
     def _guess(self, files: FileSync, texts: Iterable[str], cwd: str = ".") -> None:
         folder = files.folder
         paths = path_literals.inside(folder, texts, cwd)
-        likely = {
-            path
-            for path in paths
-            if path_literals.looks_like_file(path.rpartition("/")[2])
-            or path.endswith("*")
-            or folder.exists(path)
-        }
+        likely = {path for path in paths if path_literals.looks_like_file(posixpath.basename(path))}
+        likely.update(path for path in paths - likely if path.endswith("*") or folder.exists(path))
         self._catch_up(files, likely)
         self._fetch(paths, is_guess=True)
 
@@ -111,11 +106,8 @@ class LocalFiles(access_hook.AccessListener):
         """Hear of changes to these paths. With no link, raise if the worker may have made any."""
         state = files.state
         # The worker cannot have a newer version of a file that it has never had.
-        paths = {
-            path
-            for path in paths
-            if state.is_known(path) or not files.folder.entry(path, with_digest=False).is_file
-        }
+        unknown = (path for path in paths if not state.is_known(path))
+        paths = paths - {p for p in unknown if files.folder.entry(p, with_digest=False).is_file}
         if not paths or self._poll() or not files.is_busy:
             return
         for name in itertools.filterfalse(path_literals.is_listing, paths):

@@ -12,7 +12,7 @@ from kcoral_jupyter.files import selection
 from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import FOLDER, root_of
 from kcoral_jupyter.files.laptop_writer import Demand
-from kcoral_jupyter.files.messages import ELSEWHERE, Origin
+from kcoral_jupyter.files.messages import Origin
 from kcoral_jupyter.files.notebook.sync import FileSync
 from kcoral_jupyter.files.paths import is_hidden, parent, parents
 from kcoral_jupyter.files.patterns import PathSet, is_pattern
@@ -68,12 +68,12 @@ def _to_send(files: FileSync, word: str, plan: Plan) -> Iterator[str]:
             )
         # What is private goes if it is named, and not because a folder or `*` holds it.
         stamp = folder.stamp(top)
-        is_private = bool(top and stamp and files.privacy.why_withheld(top, stamp))
+        is_private = bool(top and stamp and files.state.privacy.why_withheld(top, stamp))
         overruled = SENT_BY_HAND if is_private and os.path.basename(word) != "*" else ()
 
         def stays(path: str, overruled: tuple[Reason, ...] = overruled) -> bool:
             stamp = folder.stamp(path)
-            reason = files.privacy.why_withheld(path, stamp) if stamp else None
+            reason = files.state.privacy.why_withheld(path, stamp) if stamp else None
             if reason and reason not in overruled and not is_hidden(path):
                 plan.withheld[path] = reason
             return bool(reason) and reason not in overruled
@@ -93,7 +93,7 @@ def _is_worth_sending(files: FileSync, path: str, force: bool) -> bool:
         return False  # Sending a folder deletes no result that is in it.
     if path in files.folder.roots or (state.is_shadowed(path) and not force):
         return False
-    if state.action(path) is Action.LEAVE and state.copy(path).link == ELSEWHERE:
+    if state.action(path) is Action.LEAVE and state.copy(path).leads_elsewhere:
         return force
     return state.action(path) is not Action.AGREE
 
@@ -125,13 +125,13 @@ def _to_fetch(files: FileSync, known: PathSet, name: str) -> Iterator[str]:
     if not tops:
         raise CannotMove(f"There is no {files.folder.shown(name)} on the worker.")
     for top in tops:
-        if state.copy(top).link == ELSEWHERE:
+        if state.copy(top).leads_elsewhere:
             raise CannotMove(f"The worker's {top} leads outside the project, so it cannot move.")
-        is_private = top == name and bool(top and files.privacy.why_it_stays(top, is_folder=True))
+        is_private = top == name and bool(top and state.privacy.why_it_stays(top, is_folder=True))
         for path in known.find(top, deep=True):
             entry = state.copy(path)
-            stays = files.privacy.why_it_stays(path, entry.folder) and not is_private
-            if not stays and entry.link != ELSEWHERE:
+            stays = state.privacy.why_it_stays(path, entry.folder) and not is_private
+            if not stays and not entry.leads_elsewhere:
                 yield path
 
 

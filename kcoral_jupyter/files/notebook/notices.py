@@ -1,6 +1,5 @@
 """Tell the user which files have moved, which have not, and why."""
 
-import glob
 import os
 import posixpath
 from collections.abc import Callable, Iterable
@@ -9,7 +8,7 @@ from kcoral_jupyter import formatting
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove
-from kcoral_jupyter.files import private_names, selection
+from kcoral_jupyter.files import patterns, private_names, selection
 from kcoral_jupyter.files.decide import Action
 from kcoral_jupyter.files.folder import quoted, root_of
 from kcoral_jupyter.files.messages import FileEntry, Origin, Report, Writing
@@ -141,8 +140,7 @@ class FileNotices:
             where = "to a place that does not sync, and so stays here under its old name"
             self.warn([f"{self._listed(unmoved)} was moved on the worker {where}."])
         self.failed(report.unwritten, "was not written on the worker")
-        here = map(self._here, report.not_found)
-        self.warn(_explain_outside(each) for each in here if self._has_unsynced(each))
+        self.warn(filter(None, map(self._explain_outside, report.not_found)))
 
     def _warn_of_damage(self, entries: list[FileEntry]) -> None:
         state = self._state
@@ -173,12 +171,8 @@ class FileNotices:
         self.staying(plan.too_large)
         hidden = (path for path, reason in plan.withheld.items() if reason is Reason.HIDDEN)
         for name in sorted({p.partition("/")[0] for p in hidden if self._state.copy(p).exists}):
-            self.warn(
-                [
-                    f"Written on the worker only: {name}. A hidden name at the project's root "
-                    f"comes home by `%kcoral_fetch {self._folder.typed(name)}`."
-                ]
-            )
+            what = f"Written on the worker only: {name}. A hidden name at the project's root"
+            self.warn([f"{what} comes home by `%kcoral_fetch {self._folder.typed(name)}`."])
 
     def refuse_withheld(self, plan: Plan) -> None:
         """Raise if a local cell would read an outdated file that is not downloaded unasked."""
@@ -230,13 +224,16 @@ class FileNotices:
             advice = "Changes can be lost. Close it on one side before you use it on the other."
             self.warn([f"{database} has been open on both sides in WAL mode. {advice}"])
 
-    def _here(self, place: str) -> str:
-        """Where a path of the worker's would be here. A relative one is from the root."""
-        return os.path.normpath(os.path.join(self._folder.root, os.path.expanduser(place)))
-
-    def _has_unsynced(self, pattern: str) -> bool:
-        found = [pattern] if os.path.lexists(pattern) else glob.iglob(pattern)
-        return not all(map(self._folder.root.is_relative_to, found))
+    def _explain_outside(self, theirs: str) -> str:
+        """A hint if this machine has what the worker lacks. A relative place is from the root."""
+        place = os.path.normpath(os.path.join(self._folder.root, os.path.expanduser(theirs)))
+        if all(map(self._folder.root.is_relative_to, patterns.on_disk(place))):
+            return ""
+        folder = place if os.path.isdir(place) else os.path.dirname(place)
+        return (
+            f"The worker lacks {place}, which is outside the project. To add it, connect with "
+            f"`--mount {quoted(folder)}`."
+        )
 
     def _listed(self, paths: Iterable[str]) -> str:
         return formatting.listed(sorted(map(self._folder.shown, paths)), _MOST_LISTED)
@@ -251,11 +248,3 @@ def _gather(moved: dict[str, FileEntry], entries: list[FileEntry]) -> None:
     for entry in entries:
         if not moved.pop(entry.path, None) or entry.exists:
             moved[entry.path] = entry
-
-
-def _explain_outside(place: str) -> str:
-    folder = place if os.path.isdir(place) else os.path.dirname(place)
-    return (
-        f"The worker lacks {place}, which is outside the project. To add it, connect with "
-        f"`--mount {quoted(folder)}`."
-    )

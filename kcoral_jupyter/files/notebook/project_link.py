@@ -57,9 +57,8 @@ class ProjectLink:
             if (path := folder.resolve(str(root))) is not None and path not in imports:
                 imports.append(path)
         aliases = self._local.aliases
-        return ProjectView(
-            self._project, cwd, imports, aliases, self.metadata(), folder.ignores_case
-        )
+        metadata = self.metadata()
+        return ProjectView(self._project, cwd, imports, aliases, metadata, folder.ignores_case)
 
     def metadata(self) -> dict[str, str]:
         """The files that describe the project's own packages."""

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
-
 from kcoral_jupyter import formatting
 from kcoral_jupyter.display.notices import Notice
 from kcoral_jupyter.errors import CannotMove
@@ -16,21 +14,13 @@ from kcoral_jupyter.files import access_hook, selection
 from kcoral_jupyter.files.decide import DAMAGE
 from kcoral_jupyter.files.downloads import Downloads
 from kcoral_jupyter.files.git import Git, ignored_in
+from kcoral_jupyter.files.git_skeleton import Repositories
 from kcoral_jupyter.files.laptop_writer import Demand, LaptopWriter
-from kcoral_jupyter.files.messages import (
-    CopyFiles,
-    FileEntry,
-    GetSkeletons,
-    LaptopFiles,
-    Report,
-    Writing,
-    nothing,
-)
+from kcoral_jupyter.files.messages import CopyFiles, GetSkeletons, LaptopFiles, Report, nothing
 from kcoral_jupyter.files.notebook.hints import explain_own_module
 from kcoral_jupyter.files.notebook.notices import FileNotices
 from kcoral_jupyter.files.notebook.project_link import ProjectLink
-from kcoral_jupyter.files.notebook.repositories import Repositories
-from kcoral_jupyter.files.paths import parent, parents
+from kcoral_jupyter.files.paths import parents
 from kcoral_jupyter.files.patterns import PathSet
 from kcoral_jupyter.files.payload import FilePayload
 from kcoral_jupyter.files.privacy import Privacy
@@ -70,16 +60,14 @@ class FileSync:
         """Whether code was running on the server at the last report, or has been started since."""
         gits = {prefix: Git(root) for prefix, root in link.folder.roots.items()}
         self._git = gits[""]
-        self.privacy = Privacy(link.folder, link.aliased_paths(), self._git.is_tracked)
-        self.privacy.reload()
-        self.state = SyncState(link.folder, self.privacy)
+        privacy = Privacy(link.folder, link.aliased_paths(), self._git.is_tracked)
+        self.state = SyncState(link.folder, privacy)
         if earlier and earlier.folder.roots == self.folder.roots:
             self.state.continue_from(earlier.state)
-        ignored = functools.partial(ignored_in, gits)
-        self.uploads = Uploads(self.state, self.privacy, ignored, link.prefetches)
-        self.downloads = Downloads(self.state, self.privacy)
+        self.uploads = Uploads(self.state, functools.partial(ignored_in, gits), link.prefetches)
+        self.downloads = Downloads(self.state)
         self.notices = FileNotices(self.state, notify)
-        self._repositories = Repositories(self.state, self.privacy)
+        self._repositories = Repositories(self.state)
         self._metadata = link.metadata()
         """What the worker has been told of the project's packages."""
         self._call = call
@@ -92,8 +80,6 @@ class FileSync:
         self._folder_times: dict[str, int] = {}
         self._requested: set[str] = set()
         """What the worker has been asked for in the midst of a cell."""
-        self._begun: set[str] = set()
-        """Files that are at home only because their unfinished beginning was taken for a log."""
         self._used_early: set[str] = set()
         """The paths and patterns that local cells have used beside a background cell."""
         self._written_since: set[str] = set()
@@ -178,8 +164,7 @@ class FileSync:
         """Fetch the new results, within the budget, and list what stays."""
         with self.working():
             try:
-                paths = {entry.path for entry in self._plan_downloads(is_cell_running=False)}
-                self._fetch(paths, Demand.NOBODY)
+                self._fetch(self._plan_downloads(is_cell_running=False), Demand.NOBODY)
             except (Aborted, CannotMove) as error:
                 self.notices.warn([f"Some new files stay on the worker until needed. {error}"])
             self.notices.flush()
@@ -210,9 +195,7 @@ class FileSync:
                 damaged = (each.path for each in message.report.held if each.origin in DAMAGE)
                 plan = self.uploads.updates(filter(self.state.is_known, damaged))
                 if not requested:  # Or a log that keeps growing would keep us here.
-                    self._requested = {
-                        each.path for each in self._plan_downloads(is_cell_running=True)
-                    }
+                    self._requested = self._plan_downloads(is_cell_running=True)
             self._send(plan, answer, wanted=sorted(self._requested))
 
     def _plan_prefetch(self) -> Plan:
@@ -221,27 +204,20 @@ class FileSync:
         self.notices.explain(plan)
         return plan
 
-    def _plan_downloads(self, is_cell_running: bool) -> list[FileEntry]:
+    def _plan_downloads(self, is_cell_running: bool) -> set[str]:
         if not self.downloads.fresh:
-            return []
+            return set()
         self.state.look_again(self.downloads.fresh)
         self.apply_renames()
         plan = self.downloads.automatic(is_cell_running)
         self.notices.explain_results(plan)
         if plan.too_large:
             self.link.note_results_left()
-        state = self.state
-        for path in self._begun.intersection(plan.too_large):
-            if state.copy(path).is_finished and not state.agreed(path).is_finished:
-                self._new_writer(Demand.NOBODY).withdraw(path)
-                self.notices.withdrawn(path)
-        self._begun.update(
-            entry.path
-            for entry in plan.entries
-            if entry.writing is Writing.OPEN and entry.path not in state.index.stamps
-        )
+        for path in self.downloads.false_starts(plan.too_large):
+            self._new_writer(Demand.NOBODY).withdraw(path)
+            self.notices.withdrawn(path)
         with self._keeping_times(plan.too_large):
-            return plan.entries
+            return {entry.path for entry in plan.entries}
 
     # For local cells
 
@@ -330,20 +306,19 @@ class FileSync:
         changes = state.absent_changes
         absent = dict.fromkeys(state.absent, True) if changes is None else dict(changes)
         absent |= {entry.path: state.stays_absent(entry) for entry in payload.entries}
-        folders = {each.path if each.folder else parent(each.path) for each in plan.entries}
-        folders.update(map(parent, plan.names))
+        placed = [*plan.entries, *map(nothing, plan.names)]
         message = LaptopFiles(
             confirmed=list(state.unconfirmed.values()),
             absent=absent,
             is_complete=changes is None,
             names={path: state.index.stamps[path].modified for path in plan.names},
-            folder_times=self.folder.times(folders | set(map(parent, folders))),
+            folder_times=self.folder.times_around(placed),
             **fields,
         )
         answer = send(message, payload)
         self.notices.sent(payload.entries)
         state.unconfirmed = {}
-        state.note_sent(replace(each, writing=Writing.FINISHED) for each in payload.entries)
+        state.note_sent(payload.entries)
         state.absent_changes = {}
         return answer
 

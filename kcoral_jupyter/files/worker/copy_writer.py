@@ -28,6 +28,7 @@ class CopyWriter(FileWriter):
         super().__init__(copy.folder, force)
         self.refused: set[str] = set()
         self._copy = copy
+        self._record = copy.record
         self._is_notebook_informed = is_notebook_informed
         self._before: dict[str, Row] = {}
         """The rows of the paths that are being placed, as they were."""
@@ -41,8 +42,8 @@ class CopyWriter(FileWriter):
 
     def _is_replaceable(self, path: str) -> bool:
         """Whether the copy has a file here that is not a result which the laptop still lacks."""
-        held = self._copy.held(path)
-        is_only_here = held.origin is Origin.CELL and not is_same(held, self._copy.agreed(path))
+        held = self._record.held(path)
+        is_only_here = held.origin is Origin.CELL and not is_same(held, self._record.agreed(path))
         return held.is_file_or_link and not is_only_here
 
     def add_placeholders(self, times: dict[str, int]) -> None:
@@ -57,14 +58,14 @@ class CopyWriter(FileWriter):
         copy = self._copy
         with copy.locked():
             copy.scan(only=[each.path for each in entries])
-            there_already = [each for each in entries if is_same(each, copy.held(each.path))]
+            there_already = [e for e in entries if is_same(e, self._record.held(e.path))]
             others = {each.path for each in entries}.difference(e.path for e in there_already)
             # The notebook decided without knowing of these changes, which may be results.
             in_doubt = {each for path in copy.unreported for each in (*parents(path), path)}
             may_change = others - in_doubt if self._is_notebook_informed else set()
-            self._before = {path: copy.record.row(path) for path in may_change}
+            self._before = {path: self._record.row(path) for path in may_change}
             self.refused |= others - self._before.keys()
-            copy.agree(there_already)
+            self._record.agree(there_already)
             copy.begin_upload(self._before)
             written, occupied = len(self.written), len(self.occupied)
             try:
@@ -78,7 +79,7 @@ class CopyWriter(FileWriter):
                     entry, stamp = rows[path]
                     rows[path] = Row(replace(entry, origin=Origin.CELL), stamp)
                 copy.end_upload(placed, rows)
-                copy.agree(map(nothing, still_there))
+                self._record.agree(map(nothing, still_there))
 
     def _is_as_before(self, path: str) -> bool:
         return self._folder.stamp(path) == self._before[path].stamp
@@ -90,7 +91,7 @@ class CopyWriter(FileWriter):
         """Set a damaged file aside, in case it is someone's work after all."""
         old = self._before[path].entry if path in self._before else nothing(path)
         if old.size and old.origin in (Origin.OUTSIDE, Origin.UNEXPLAINED):
-            backup = self._copy.record.place / "set-aside" / unescaped(path.lstrip("/"))
+            backup = self._record.place / "set-aside" / unescaped(path.lstrip("/"))
             with contextlib.suppress(OSError):
                 backup.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(self._folder.place(path), backup)

@@ -25,11 +25,9 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.files.folder import unescaped
 from kcoral_jupyter.files.messages import GetSkeletons, Skeletons
 from kcoral_jupyter.files.paths import join
-from kcoral_jupyter.files.worker.project_copy import ProjectCopy
-from kcoral_jupyter.files.worker.signs import Sign
+from kcoral_jupyter.files.worker.activity import Sign
 from kcoral_jupyter.files.worker.sync import WorkerFileSync
 from kcoral_jupyter.link.project import SKELETON, skeleton_place
-from kcoral_jupyter.worker.channel import Channel
 
 _GIT = re.compile(r"(?<![\w.-])git\b")
 _EARLY = 2.0
@@ -44,11 +42,10 @@ def names_git(words: list[str]) -> bool:
 class GitSkeletons:
     """Asks the notebook for skeletons before a cell looks at `.git` or starts any program."""
 
-    def __init__(self, copy: ProjectCopy, files: WorkerFileSync, channel: Channel) -> None:
-        self._copy = copy
+    def __init__(self, files: WorkerFileSync) -> None:
+        self._copy = files.copy
         self._files = files
-        self._channel = channel
-        self._place = copy.record.place / "git"
+        self._place = files.copy.record.place / "git"
         self._version = ""
         self._skeletons: dict[str, dict[str, bytes]] = {}
         self._asked_with: object = None
@@ -56,9 +53,11 @@ class GitSkeletons:
         self._late_from = 0.0
         self._unchanged: set[str] = set()
         """The tracked files whose content no skeleton has."""
-        self._git = shutil.which("git", path=self._without_shim())
+        shim = f"{self._place}/bin{os.pathsep}"
+        without_shim = os.environ.get("PATH", os.defpath).replace(shim, "")
+        self._git = shutil.which("git", path=without_shim)
         if self._git:
-            os.environ["PATH"] = f"{self._place}/bin{os.pathsep}{self._without_shim()}"
+            os.environ["PATH"] = shim + without_shim
 
     def begin_cell(self) -> None:
         self._asked_with = None
@@ -83,7 +82,7 @@ class GitSkeletons:
             is_early = time.monotonic() < self._late_from
             if not (may_diff and (is_early or lacks_content)):
                 return
-        with self._channel.calling(with_files=True) as can_ask:
+        with self._files.channel.calling(with_files=True) as can_ask:
             if not can_ask:
                 if is_git and self._place.exists() and not self._asked_with:
                     raise CannotMove(
@@ -96,7 +95,7 @@ class GitSkeletons:
             if self._asked_with == (copy.record.serial, named, may_diff):
                 return
             self._files.exchange()
-            answer = self._channel.ask(GetSkeletons(self._version, named, may_diff)).message
+            answer = self._files.channel.ask(GetSkeletons(self._version, named, may_diff)).message
             assert isinstance(answer, Skeletons)
             self._skeletons = {
                 path: {p: self._skeletons[path][p] if c is None else c for p, c in files.items()}
@@ -126,7 +125,7 @@ class GitSkeletons:
             if self._git and places:
                 command = shlex.join([sys.executable, "-IS", str(_SHIM), self._git])
                 script = os.fsencode(f'#!/bin/sh\nexec {command} "$@"\n')
-                _replace(self._place / "bin/git", script, 0o755)
+                atomic.write(self._place / "bin/git", script, 0o755)
             else:
                 (self._place / "bin/git").unlink(missing_ok=True)
         except OSError as error:
@@ -175,7 +174,7 @@ class GitSkeletons:
         # Git may be reading it meanwhile, so what is referred to comes first and goes last.
         for each in sorted(wanted, key=lambda each: not re.search("/(objects|worktree)/", each)):
             if each not in found or Path(each).read_bytes() != wanted[each]:
-                _replace(Path(each), wanted[each])
+                atomic.write(Path(each), wanted[each], 0o644)
         for each in found - wanted.keys():
             os.unlink(each)
 
@@ -205,9 +204,6 @@ class GitSkeletons:
         _symlink(link, place)
         _symlink(place.parent / "link", link)
 
-    def _without_shim(self) -> str:
-        return os.environ.get("PATH", os.defpath).replace(f"{self._place}/bin{os.pathsep}", "")
-
 
 def _top(root: Path, prefix: str, skeleton: Path) -> Path:
     """The top of a working tree that has `root` at `prefix`. Failing that, one that links to it."""
@@ -224,9 +220,3 @@ def _symlink(link: Path, target: Path) -> None:
     if not (link.is_symlink() and link.readlink() == target):
         link.unlink(missing_ok=True)
         link.symlink_to(target)
-
-
-def _replace(place: Path, content: bytes, mode: int = 0o644) -> None:
-    place.parent.mkdir(parents=True, exist_ok=True)
-    with atomic.replacing(place, mode=mode) as file:
-        file.write(content)

@@ -32,7 +32,9 @@ class Leftovers:
         self._has_seen_program = False
 
     def has_threads_or_tasks(self) -> bool:
-        return _has_threads() or self._has_tasks()
+        tasks = asyncio.all_tasks(self._loop) if self._loop else ()
+        frames = filter(None, (getattr(task.get_coro(), "cr_frame", None) for task in tasks))
+        return _has_threads() or any(_may_write(each.f_globals.get("__name__")) for each in frames)
 
     def has_run_a_program(self) -> bool:
         """Whether another process has run since `begin`. What it writes cannot be seen."""
@@ -50,11 +52,6 @@ class Leftovers:
             self._usage_at_last_look = usage
         self._has_seen_program |= bool(self._programs)
         return any(map(_is_alive, self._programs))
-
-    def _has_tasks(self) -> bool:
-        tasks = asyncio.all_tasks(self._loop) if self._loop else ()
-        frames = (getattr(task.get_coro(), "cr_frame", None) for task in tasks)
-        return any(frame and _may_write(frame.f_globals.get("__name__")) for frame in frames)
 
 
 def _has_threads() -> bool:

@@ -16,58 +16,48 @@ other programs make. So the rule is about opportunity, and then about signs:
 
 import functools
 import os
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from kcoral_jupyter.files import selection
 from kcoral_jupyter.files.decide import is_same
-from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, root_of
-from kcoral_jupyter.files.messages import ELSEWHERE, FileEntry, Origin, Writing, nothing
+from kcoral_jupyter.files.folder import FOLDER, Stamp, root_of
+from kcoral_jupyter.files.messages import FileEntry, Origin, Writing, nothing
 from kcoral_jupyter.files.open_files import Writers
 from kcoral_jupyter.files.paths import parents
-from kcoral_jupyter.files.worker.activity import Activity, OtherRuns
+from kcoral_jupyter.files.worker.activity import Activity, OtherRuns, Sign, Signs
 from kcoral_jupyter.files.worker.record import UNKNOWN, FileRecord, Row
-from kcoral_jupyter.files.worker.signs import Sign, Signs
 from kcoral_jupyter.link.chunks import CHUNK
 
 _CLOCK_SLACK = 0.02
 
 
+@dataclass(eq=False)
 class Inquiry:
-    """One look at some changed paths, which have the `stamps` now. `notebook` is a laptop's key."""
+    """One look at some changed paths, which have the `_stamps` now."""
 
-    def __init__(
-        self,
-        folder: Folder,
-        record: FileRecord,
-        notebook: str,
-        activity: Activity,
-        others: OtherRuns,
-        writers: Writers,
-        is_cell_running: bool,
-        stamps: dict[str, Stamp | None],
-    ) -> None:
+    _record: FileRecord
+    _activity: Activity
+    _others: OtherRuns
+    _writers: Writers
+    _is_cell_running: bool
+    _stamps: dict[str, Stamp | None]
+
+    def __post_init__(self) -> None:
         self.suspects_purge = False
         """Whether a file of the user's has gone during a run, with no sign that the run did it."""
         self.doubted: set[str] = set()
         """The deletions that stand only if the run writes nearby."""
-        self._folder = folder
-        self._record = record
-        self._notebook = notebook
-        self._activity = activity
-        self._others = others
-        self._writers = writers
-        self._stamps = stamps
-        self._is_cell_running = is_cell_running
-        self._signs = [activity.signs, Signs()]
-        self._signs[1].read(b"\n".join(others.lines))
+        self._folder = self._record.folder
+        self._signs = [self._activity.signs, Signs()]
+        self._signs[1].read(b"\n".join(self._others.lines))
         self._new_names = self._match_inodes()
 
     def rows(self) -> dict[str, Row]:
         """What the copy holds at each of the paths."""
-        return {
-            path: Row(self._version(path, stamp), stamp) for path, stamp in self._stamps.items()
-        }
+        stamps = self._stamps.items()
+        return {path: Row(self._version(path, stamp), stamp) for path, stamp in stamps}
 
     def _match_inodes(self) -> dict[str, str]:
         """The new name of each file that was renamed. An unchanged one need not be hashed again."""
@@ -98,7 +88,7 @@ class Inquiry:
             entry = replace(entry, digest=entry.digest or before.digest)
             is_dead_ones = False
         elif is_dead_ones:
-            origin = Origin.OUTSIDE if entry.link == ELSEWHERE else Origin.CELL
+            origin = Origin.OUTSIDE if entry.leads_elsewhere else Origin.CELL
         else:
             origin = self._origin_of_write(before)
 
@@ -164,7 +154,7 @@ class Inquiry:
 
     def _is_users(self, before: FileEntry) -> bool:
         """Whether the last version at a path was the user's, and not a cell's."""
-        was_there = before.exists or self._record.row(before.path, self._notebook).entry.exists
+        was_there = before.exists or self._record.agreed(before.path).exists
         return was_there and before.origin is not Origin.CELL
 
     def _has_signs(self, path: str) -> bool:

@@ -19,15 +19,14 @@ from msgspec.structs import replace
 from kcoral_jupyter import home
 from kcoral_jupyter.files import access_hook, inotify, private_names
 from kcoral_jupyter.files.decide import DAMAGE, is_same
-from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp, is_settled
+from kcoral_jupyter.files.folder import FOLDER, Folder, Stamp
 from kcoral_jupyter.files.index import Index
 from kcoral_jupyter.files.messages import FileEntry, Origin, Writing, nothing
 from kcoral_jupyter.files.open_files import Writers
 from kcoral_jupyter.files.paths import parent, parents
-from kcoral_jupyter.files.worker.activity import Activity
+from kcoral_jupyter.files.worker.activity import Activity, Sign
 from kcoral_jupyter.files.worker.origins import Inquiry
 from kcoral_jupyter.files.worker.record import COPY, UNKNOWN, FileRecord, Row
-from kcoral_jupyter.files.worker.signs import Sign
 from kcoral_jupyter.link.chunks import CHUNK
 from kcoral_jupyter.worker.ipc import run_marks
 
@@ -38,10 +37,8 @@ class ProjectCopy:
     def __init__(self, folder: Folder, record: Path, has_own_files: bool) -> None:
         self.folder = folder
         self.record = FileRecord(record, folder)
-        self.notebook = ""
-        """The key of the laptop's folder that this worker now syncs with."""
         self.unreported: set[str] = set()
-        """The paths that have changed since that notebook's last report."""
+        """The paths that have changed since the notebook's last report."""
         self.agreed_elsewhere: set[str] = set()
         """The unreported paths that another notebook on the same folder has synced."""
         self.was_wiped = False
@@ -77,19 +74,13 @@ class ProjectCopy:
         with access_hook.suspended(), self.record.locked():
             yield
 
-    def held(self, path: str) -> FileEntry:
-        return self.record.row(path).entry
-
-    def agreed(self, path: str) -> FileEntry:
-        return self.record.row(path, self.notebook).entry
-
     def is_intact(self, path: str) -> bool:
         """Whether the copy has a path, and no damaged file at it or below it."""
         with self.locked():
             if path not in self.index.stamps:
                 return False
             rows = (each for each in self.record.paths() if f"{each}/".startswith(f"{path}/"))
-            return not any(e.origin in DAMAGE and not e.folder for e in map(self.held, rows))
+            return not any(e.origin in DAMAGE and not e.folder for e in map(self.record.held, rows))
 
     # Runs
 
@@ -134,8 +125,8 @@ class ProjectCopy:
                 self.index.refresh_paths([*only, *self._to_check, *self._open])
             if stamps := self._changed_stamps():
                 writers = Writers(self._is_local_disk)
-                helpers = self.folder, self.record, self.notebook, activity, others, writers
-                inquiry = Inquiry(*helpers, bool(self._runs or has_just_run), stamps)
+                is_cell_running = bool(self._runs or has_just_run)
+                inquiry = Inquiry(self.record, activity, others, writers, is_cell_running, stamps)
                 rows = inquiry.rows()
                 if inquiry.suspects_purge:
                     self._distrust_deletions(is_wiped=False)
@@ -170,7 +161,7 @@ class ProjectCopy:
         if is_wiped or was_lost:
             self._distrust_deletions(is_wiped=True)
         for scope, path in changed:
-            if self.folder.has(path) and scope in (COPY, self.notebook):
+            if self.folder.has(path) and scope in (COPY, self.record.notebook):
                 self._to_check.add(path)
                 self.unreported.add(path)
                 if scope != COPY:
@@ -187,7 +178,7 @@ class ProjectCopy:
             stamp = self.index.stamps.get(path)
             entry, recorded = self.record.row(path)
             # Two writes within one tick of the clock can leave the same stamp.
-            is_racy = stamp and 0 <= stamp.size <= CHUNK and not is_settled(stamp)
+            is_racy = stamp and 0 <= stamp.size <= CHUNK and not stamp.is_settled()
             if stamp != recorded or is_racy or entry.writing is Writing.OPEN:
                 found[path] = stamp
         return found
@@ -209,12 +200,12 @@ class ProjectCopy:
             if not entry.exists and entry.origin is Origin.CELL:
                 if not (self._trusts_deletions or self._is_removed(path)):
                     rows[path] = _damaged(path)
-                source = self.held(self._moved_from.pop(path, ""))
+                source = self.record.held(self._moved_from.pop(path, ""))
                 if source.moved_to == path and source.path not in rows:
                     # The file that was moved here has moved on, or has been deleted.
                     rows[source.path] = Row(replace(source, moved_to=entry.moved_to))
         for path, (entry, _) in rows.items():
-            before = self.held(path)
+            before = self.record.held(path)
             if not is_same(entry, before) or _details(entry) != _details(before):
                 self.unreported.add(path)
                 if entry.is_file and entry.origin is Origin.CELL:
@@ -268,7 +259,7 @@ class ProjectCopy:
         Deletions by Python code stand, unless the whole copy `is_wiped`.
         """
         self._trusts_deletions = False
-        held = map(self.held, filter(self.folder.has, self.record.paths()))
+        held = map(self.record.held, filter(self.folder.has, self.record.paths()))
         gone = [each.path for each in held if not each.exists and each.origin is Origin.CELL]
         self._enter({p: _damaged(p) for p in gone if is_wiped or not self._is_removed(p)})
 
@@ -281,16 +272,16 @@ class ProjectCopy:
         above_written = {each for folder in written for each in (*parents(folder), folder)}
         named = above_written & self.activity.signs.paths[Sign.NAMED]
         unexplained = (p for p in self._doubted if parent(p) not in written)
-        gone = [p for p in unexplained if named.isdisjoint(parents(p)) and not self.held(p).exists]
+        unnamed = [path for path in unexplained if named.isdisjoint(parents(path))]
         self._doubted = set()
-        self._enter({path: _damaged(path) for path in gone})
+        self._enter({path: _damaged(path) for path in unnamed if not self.record.held(path).exists})
 
     def _keep_working_directory(self) -> None:
         """Make the working directory again, if something other than a cell has deleted it."""
         try:
             self._cwd = os.getcwd()
         except OSError:
-            held = self.held(self.folder.path_of(self._cwd or "/") or "")
+            held = self.record.held(self.folder.path_of(self._cwd or "/") or "")
             if held.exists or held.origin is not Origin.CELL:
                 self._return_to_working_directory()
 
@@ -304,9 +295,8 @@ class ProjectCopy:
 
     def begin_upload(self, paths: Iterable[str]) -> None:
         """Enter uploads before they are made, so that a crash cannot pass them off as results."""
-        rows = {
-            path: Row(replace(self.held(path), origin=Origin.CUT_UPLOAD), UNKNOWN) for path in paths
-        }
+        held = map(self.record.held, paths)
+        rows = {each.path: Row(replace(each, origin=Origin.CUT_UPLOAD), UNKNOWN) for each in held}
         self.record.update(COPY, rows)
         self._to_check.update(rows)
 
@@ -325,7 +315,7 @@ class ProjectCopy:
             self._to_check.discard(entry.path)
             self._open.discard(entry.path)
         self.record.update(COPY, rows)
-        self.agree(rows[entry.path].entry for entry in placed)
+        self.record.agree(rows[entry.path].entry for entry in placed)
 
     @contextlib.contextmanager
     def changing(self, path: str) -> Iterator[None]:
@@ -339,9 +329,6 @@ class ProjectCopy:
             entry = replace(self.folder.entry(path), origin=Origin.OUTSIDE)
             self.record.update(COPY, {path: Row(entry, stamp)})
             self.unreported.add(path)
-
-    def agree(self, entries: Iterable[FileEntry]) -> None:
-        self.record.update(self.notebook, {entry.path: Row(entry) for entry in entries})
 
 
 def _damaged(path: str) -> Row:

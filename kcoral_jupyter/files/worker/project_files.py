@@ -46,11 +46,11 @@ class ProjectFiles:
     def __init__(
         self, copy: ProjectCopy, view: ProjectView, channel: Channel, children: Children
     ) -> None:
-        copy.notebook = view.project.key
+        copy.record.notebook = view.project.key
         self.copy = copy
         self.folder = copy.folder
         self.sync = WorkerFileSync(copy, view, channel)
-        self.requests = FileRequests(copy, self.sync, channel, children.folder)
+        self.requests = FileRequests(self.sync, children.folder)
         self._children = children
         self._view = view
 

@@ -67,6 +67,4 @@ def _launcher(point: metadata.EntryPoint) -> str:
 
 def _write_once(place: Path, text: str, mode: int) -> None:
     if not place.exists():
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.replacing(place, mode=mode) as file:
-            file.write(text.encode())
+        atomic.write(place, text.encode(), mode)

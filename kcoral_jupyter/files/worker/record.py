@@ -14,15 +14,17 @@ import os
 import sqlite3
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from kcoral_jupyter import home
+from kcoral_jupyter.files.decide import is_same
 from kcoral_jupyter.files.folder import FOLDER, LINK, Folder, Stamp, root_of
-from kcoral_jupyter.files.messages import FileEntry, nothing
+from kcoral_jupyter.files.messages import FileEntry, Origin, nothing
 from kcoral_jupyter.worker.ipc import run_marks
 
 UNKNOWN = Stamp(-3)
@@ -59,7 +61,9 @@ class FileRecord:
     def __init__(self, place: Path, folder: Folder) -> None:
         self.place = place
         self.is_new = not (place / "copy.sqlite").exists()
-        self._folder = folder
+        self.folder = folder
+        self.notebook = ""
+        """The key of the laptop's folder that this worker now syncs with."""
         self._rows: defaultdict[str, dict[str, Row]] = defaultdict(dict)
         self._unsaved: set[tuple[str, str]] = set()
         self.serial = 0
@@ -73,8 +77,51 @@ class FileRecord:
     def row(self, path: str, scope: str = COPY) -> Row:
         return self._rows[scope].get(path) or Row(nothing(path))
 
-    def laptops(self) -> set[str]:
-        return self._rows.keys() - {COPY}
+    def held(self, path: str) -> FileEntry:
+        return self.row(path).entry
+
+    def agreed(self, path: str) -> FileEntry:
+        return self.row(path, self.notebook).entry
+
+    def as_reported(self, path: str) -> FileEntry:
+        """What the copy holds. To this notebook, what another laptop has sent is a result."""
+        held = self.held(path)
+        is_upload = held.exists and held.origin in (Origin.LAPTOP, Origin.BY_HAND)
+        if is_upload and not is_same(held, self.agreed(path)):
+            laptops = self._rows.keys() - {COPY}
+            if any(is_same(held, self.row(path, each).entry) for each in laptops):
+                return replace(held, origin=Origin.CELL)
+        return held
+
+    def agreed_otherwise(self, versions: list[FileEntry]) -> Iterator[FileEntry]:
+        """The agreed versions that a notebook needs beside these, which the copy holds."""
+        for held in versions:
+            agreed = self.agreed(held.path)
+            has_same_history = (held.origin, held.writing) == (agreed.origin, agreed.writing)
+            if not (is_same(held, agreed) and (has_same_history or not held.exists)):
+                yield agreed
+
+    def agree(self, entries: Iterable[FileEntry]) -> None:
+        self.update(self.notebook, {entry.path: Row(entry) for entry in entries})
+
+    def confirm(self, changes: list[tuple[FileEntry, FileEntry]]) -> set[str]:
+        """Record new agreed versions, each given with the one before.
+
+        Returns the paths that are left out, as another notebook has recorded one meanwhile.
+        """
+        accepted = [new for old, new in changes if is_same(old, self.agreed(old.path))]
+        self.agree(accepted)
+        rows: dict[str, Row] = {}
+        for entry in accepted:
+            held, stamp = self.row(entry.path)
+            # The notebook may have hashed a large file, or accepted one that was in doubt.
+            origins = {Origin.UNEXPLAINED: Origin.CELL, Origin.OUTSIDE: entry.origin}
+            origin = origins.get(held.origin, held.origin)
+            known = replace(held, digest=entry.digest or held.digest, origin=origin)
+            if held.is_file and is_same(held, entry) and known != held:
+                rows[entry.path] = Row(known, stamp)
+        self.update(COPY, rows)
+        return {new.path for _, new in changes} - {each.path for each in accepted}
 
     def paths(self, scope: str = COPY) -> set[str]:
         return set(self._rows[scope])
@@ -172,7 +219,7 @@ class FileRecord:
         if not (old := self.place / "agreed.sqlite").exists():
             return
         rows: defaultdict[str, dict[str, Row]] = defaultdict(dict)
-        roots = set(self._folder.roots)
+        roots = set(self.folder.roots)
         query = "SELECT * FROM agreed WHERE digest IS NOT NULL ORDER BY serial"
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(old)) as source:
             for _, scope, path, digest, size, modified, _ in source.execute(query).fetchall():
@@ -191,7 +238,7 @@ class FileRecord:
             return FileEntry(path, 0, folder=True)
         if size == LINK or digest.startswith("-> "):
             return FileEntry(path, 0, link=digest.removeprefix("-> "))
-        folder = self._folder
+        folder = self.folder
         is_executable = folder.has(path) and folder.entry(path, with_digest=False).executable
         return FileEntry(path, size, digest, False, is_executable, modified)
 

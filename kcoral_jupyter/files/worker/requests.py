@@ -3,6 +3,8 @@
 import contextlib
 import importlib
 import os
+import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -14,31 +16,31 @@ from kcoral_jupyter.files.folder import escaped, unescaped
 from kcoral_jupyter.files.messages import Need, Origin
 from kcoral_jupyter.files.paths import is_transient, join, parent
 from kcoral_jupyter.files.patterns import PathSet
+from kcoral_jupyter.files.worker.activity import Sign
 from kcoral_jupyter.files.worker.git_skeletons import GitSkeletons, names_git
-from kcoral_jupyter.files.worker.project_copy import ProjectCopy
-from kcoral_jupyter.files.worker.signs import Sign
 from kcoral_jupyter.files.worker.spellings import Spellings
 from kcoral_jupyter.files.worker.sync import WorkerFileSync
 from kcoral_jupyter.files.worker.unsynced_paths import UnsyncedPaths
 from kcoral_jupyter.link.streams import Priority
-from kcoral_jupyter.worker.channel import Channel
 from kcoral_jupyter.worker.children import link
 
 _READ_AHEAD_AFTER = 20
 _MOST_FOLLOWED = 50
+_OFFER_EVERY = 1.0
+_LONGEST_PAUSE = 60.0
 
 
 class FileRequests(access_hook.AccessListener):
-    """Fetches what is absent, and notes what the cell may write. It also guesses, from strings."""
+    """Fetches what is absent, and notes what the cell may write. It also guesses, from strings.
 
-    def __init__(
-        self, copy: ProjectCopy, files: WorkerFileSync, channel: Channel, children: str
-    ) -> None:
-        self.unsynced = UnsyncedPaths(copy.folder)
-        self._copy = copy
+    Until it is closed, it has the worker's thread for files, which works while a cell runs.
+    """
+
+    def __init__(self, files: WorkerFileSync, children: str) -> None:
+        self._copy = files.copy
         self._files = files
-        self._folder = copy.folder
-        self._channel = channel
+        self._folder = files.copy.folder
+        self.unsynced = UnsyncedPaths(self._folder)
         self._asked: set[tuple[str, bool]] = set()
         self._followed: set[str] = set()
         self._misses: Counter[str] = Counter()
@@ -46,9 +48,10 @@ class FileRequests(access_hook.AccessListener):
         self._pid = os.getpid()
         self._children = children
         """The folder of the socket on which a fork asks the worker."""
-        self._git = GitSkeletons(copy, files, channel)
+        self._git = GitSkeletons(files)
         access_hook.add(self)
-        self._spellings = Spellings(copy.folder, files, self.unsynced)
+        self._spellings = Spellings(files, self.unsynced)
+        threading.Thread(target=self._keep_offering, name="kcoral files", daemon=True).start()
 
     def close(self) -> None:
         for each in {self, self._spellings}.intersection(access_hook.listeners):
@@ -88,7 +91,7 @@ class FileRequests(access_hook.AccessListener):
 
         `search` is the import path of a child that asks.
         """
-        if not self._has_absent:
+        if not self._files.absent.paths:
             return
         with access_hook.suspended():
             top = module.partition(".")[0]
@@ -104,9 +107,9 @@ class FileRequests(access_hook.AccessListener):
             self.request(Need(git=False))
         if path is None:
             self.unsynced.note_used(place)
-        if path is None or not self._has_absent:
+        if path is None or not self._files.absent.paths:
             return
-        paths = self._paths_of(place)
+        paths = self._folder.paths_of(place)
         if wanted := [each for each in paths if self._lacks(each, False)]:
             folder = parent(wanted[0])
             self._misses[folder] += 1
@@ -118,8 +121,8 @@ class FileRequests(access_hook.AccessListener):
 
     def before_change(self, place: str) -> None:
         self._git.refuse_change(place)
-        for path in self._paths_of(place):
-            held = self._copy.held(path)
+        for path in self._folder.paths_of(place):
+            held = self._copy.record.held(path)
             # A fork has to wait for the worker, so it tells only of what is the user's.
             if os.getpid() == self._pid or (held.exists and held.origin is not Origin.CELL):
                 self.request(Need(changes=[(Sign.WROTE.value, path, "")]))
@@ -157,7 +160,7 @@ class FileRequests(access_hook.AccessListener):
             for sign, path, moved_to in need.changes:
                 self._copy.activity.note(Sign(sign), path, unescaped(moved_to))
             return True
-        with self._channel.calling(with_files=True) as can_ask:
+        with self._files.channel.calling(with_files=True) as can_ask:
             if not can_ask:
                 self.unsynced.missed.update(need.paths)
             elif not need.paths or any(self._lacks(path, False) for path in need.paths):
@@ -166,19 +169,25 @@ class FileRequests(access_hook.AccessListener):
                         raise CannotMove(f"Cannot write the worker's {path}: {reason}.")
             return can_ask
 
-    def offer_changes(self) -> None:
+    def _keep_offering(self) -> None:
+        """Call `_offer_changes` about once a second."""
+        time.sleep(_OFFER_EVERY / 4)
+        while self in access_hook.listeners:
+            began = time.monotonic()
+            # After a failure, the cell's last report makes up for it.
+            with access_hook.suspended(), contextlib.suppress(Exception):
+                self._offer_changes()
+            # On a slow link, a growing log takes a tenth of the time at most.
+            time.sleep(max(min(10 * (time.monotonic() - began), _LONGEST_PAUSE), _OFFER_EVERY))
+
+    def _offer_changes(self) -> None:
         """Keep the record up to date during a run, and let the notebook fetch a cell's files."""
         if self._copy.activity.is_running:
             self._copy.scan()
-            with self._channel.calling(with_files=True) as can_ask:
+            with self._files.channel.calling(with_files=True) as can_ask:
                 if can_ask:
                     self._files.exchange(priority=Priority.BULK)  # No code is waiting for them.
                     self._git.refresh_if_late()
-
-    @property
-    def _has_absent(self) -> bool:
-        """Whether the notebook has anything that we lack."""
-        return bool(self._files.absent.paths)
 
     def _shows_git(self, place: str, path: str | None) -> bool:
         """Whether a place is in a `.git`, or is a listing that would lack one."""
@@ -188,11 +197,6 @@ class FileRequests(access_hook.AccessListener):
             return False
         git = join(parent(path), ".git")
         return git in self._files.absent.paths and not os.path.exists(self._folder.place(git))
-
-    def _paths_of(self, place: str) -> set[str]:
-        """The path for a place, and the one that any links lead to."""
-        paths = self._folder.path_of(place), self._folder.resolve(place)
-        return {each for each in paths if each and not is_transient(each)}
 
     def _lacks(self, pattern: str, deep: bool) -> bool:
         if self._keeps_intact and self._copy.is_intact(pattern):

@@ -21,7 +21,7 @@ from types import ModuleType
 from typing import Any
 
 from kcoral_jupyter.files import LISTING, access_hook
-from kcoral_jupyter.files.folder import Folder, unescaped
+from kcoral_jupyter.files.folder import unescaped
 from kcoral_jupyter.files.paths import folded
 from kcoral_jupyter.files.patterns import is_pattern
 from kcoral_jupyter.files.worker.sync import WorkerFileSync
@@ -53,8 +53,8 @@ _WORD = re.compile(r"""(?<=")[^"]+(?=")|(?<=')[^']+(?=')|[^\s"';=<>|&()]+""")
 class Spellings(access_hook.AccessListener):
     """Finds the spelling that a path has in the copy, or will have once it is fetched."""
 
-    def __init__(self, folder: Folder, files: WorkerFileSync, unsynced: UnsyncedPaths) -> None:
-        self._folder = folder
+    def __init__(self, files: WorkerFileSync, unsynced: UnsyncedPaths) -> None:
+        self._folder = files.copy.folder
         self._files = files
         self._unsynced = unsynced
         self._pid = os.getpid()

@@ -1,7 +1,6 @@
 """Notice when a remote cell uses a path that does not sync, so that the user can be told."""
 
 import contextlib
-import glob
 import itertools
 import os
 import time
@@ -11,7 +10,7 @@ from kcoral_jupyter import formatting
 from kcoral_jupyter.files import path_literals
 from kcoral_jupyter.files.folder import Folder, escaped
 from kcoral_jupyter.files.paths import is_hidden
-from kcoral_jupyter.files.patterns import is_pattern
+from kcoral_jupyter.files.patterns import is_pattern, on_disk
 
 _MOST = 300
 # Libraries probe these by themselves.
@@ -63,7 +62,7 @@ class UnsyncedPaths:
         """Warn, once for each, of what was written there or was read too late."""
         found = []
         named = filter(None, self._named)
-        places = (place for pattern in named for place in itertools.islice(_glob(pattern), 50))
+        places = (place for pattern in named for place in itertools.islice(on_disk(pattern), 50))
         if written := set(filter(self._was_written, places)) - self._told:
             self._told |= written
             found.append(
@@ -113,14 +112,10 @@ class UnsyncedPaths:
     def _lacks(self, place: str) -> bool:
         """A folder above the project is here, but without what the notebook has in it."""
         is_above = is_pattern(place) and self._folder.root.is_relative_to(os.path.dirname(place))
-        return is_above or not any(_glob(place))
+        return is_above or not any(on_disk(place))
 
     def _was_written(self, place: str) -> bool:
         with contextlib.suppress(OSError):
             is_above = self._folder.root.is_relative_to(place)
             return os.stat(place).st_mtime > self._began and not is_above
         return False
-
-
-def _glob(pattern: str) -> Iterable[str]:
-    return [pattern] if os.path.lexists(pattern) else glob.iglob(pattern)
