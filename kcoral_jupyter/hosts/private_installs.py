@@ -21,8 +21,8 @@ from typing import Any
 import msgspec
 
 from kcoral_jupyter import atomic
-from kcoral_jupyter.hosts.bootstrap.messages import HostError
-from kcoral_jupyter.hosts.bootstrap.private_env import IndexUnreachable, PrivateEnv, is_private
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, IndexUnreachable
+from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv, is_private
 
 VARIABLE = "KCORAL_INSTALLS"
 """In a Slurm job, the folder for requests."""
@@ -32,7 +32,7 @@ _TAKEN_WITHIN = 5
 _ABANDONED_AFTER = 30
 
 
-class Request(msgspec.Struct):
+class _Request(msgspec.Struct):
     """A call of a method of `PrivateEnv`, and the notebook's index options."""
 
     method: str
@@ -46,15 +46,36 @@ class _Outcome(msgspec.Struct):
     is_unreachable: bool = False
 
 
-def call(request: Request, progress: Callable[[str], None]) -> Any:
-    """Carry out a request, and return the method's result."""
-    folder = os.environ.get(VARIABLE)
-    outcome = _delegate(request, Path(folder, uuid.uuid4().hex), progress) if folder else None
-    if not outcome:
-        return _call_here(request, progress)
-    if outcome.error:
-        raise (IndexUnreachable if outcome.is_unreachable else HostError)(outcome.error)
-    return outcome.result
+class Installer:
+    """The installer of our private environment. `PrivateEnv` describes the methods."""
+
+    def __init__(self, options: list[tuple[str, str]], progress: Callable[[str], None]) -> None:
+        self.progress = progress
+        self._index_options = options
+
+    def unpack(self, pins: list[str], folder: str, options: list[str]) -> None:
+        self._call("unpack", pins, folder, options)
+
+    def resolve(
+        self, wanted: list[str], preferred: dict[str, str], options: list[str]
+    ) -> list[str]:
+        return list(self._call("resolve", wanted, preferred, ["--no-build", *options]))
+
+    def install(
+        self, pins: list[str], digests: dict[str, str], stale: list[str], options: list[str]
+    ) -> None:
+        self._call("install", pins, digests, stale, options)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """Have a method carried out, by the login node if there is one, and return its result."""
+        request = _Request(method, list(arguments), self._index_options)
+        folder = os.environ.get(VARIABLE)
+        outcome = folder and _delegate(request, Path(folder, uuid.uuid4().hex), self.progress)
+        if not outcome:
+            return _call_here(request, self.progress)
+        if outcome.error:
+            raise (IndexUnreachable if outcome.is_unreachable else HostError)(outcome.error)
+        return outcome.result
 
 
 def serve_in_background(folder: Path) -> None:
@@ -71,13 +92,13 @@ def serve_in_background(folder: Path) -> None:
         threading.Thread(target=serve, daemon=True).start()
 
 
-def _call_here(request: Request, progress: Callable[[str], None]) -> Any:
+def _call_here(request: _Request, progress: Callable[[str], None]) -> Any:
     env = PrivateEnv(Path(sys.prefix), request.index_options, progress)
     with env.locked():
         return getattr(env, request.method)(*request.arguments)
 
 
-def _delegate(request: Request, stem: Path, progress: Callable[[str], None]) -> _Outcome | None:
+def _delegate(request: _Request, stem: Path, progress: Callable[[str], None]) -> _Outcome | None:
     """Have the login node do the work. Returns None if it is not there, or goes away."""
     asked, taken, log, done = map(stem.with_suffix, (".asked", ".taken", ".log", ".done"))
     _write(asked, msgspec.json.encode(request))
@@ -108,7 +129,7 @@ def _carry_out(taken: Path) -> None:
     threading.Thread(target=keep_touching, daemon=True).start()
     try:
         with open(taken.with_suffix(".log"), "w", buffering=1, encoding="utf-8") as log:
-            request = msgspec.json.decode(taken.read_bytes(), type=Request)
+            request = msgspec.json.decode(taken.read_bytes(), type=_Request)
             outcome = _Outcome(_call_here(request, lambda line: print(line, file=log)))
     except (HostError, OSError) as error:
         outcome = _Outcome(None, str(error), isinstance(error, IndexUnreachable))

@@ -15,7 +15,7 @@ from kcoral_jupyter.errors import ConnectError, KCoralError, SessionEnded, Worke
 from kcoral_jupyter.files import access_hook
 from kcoral_jupyter.files.project import LocalProject
 from kcoral_jupyter.hosts.launchers import homes, schemes
-from kcoral_jupyter.hosts.packages.sync import start_package_scan
+from kcoral_jupyter.hosts.packages import catalog
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.packets import CloseMode, Hello
 from kcoral_jupyter.notebook import losses
@@ -106,7 +106,7 @@ def open_session(session: Session, target: Target, is_rejoin: bool = False) -> N
     hello = replace(target.hello, project=target.project.for_server(), is_proxy_kernel=is_proxy)
     is_routine = is_rejoin and session.client.ended_quietly
     if url.may_set_up_host:
-        start_package_scan()
+        catalog.start_scan()
     with contextlib.ExitStack() as on_failure:
         launcher = schemes.launcher_for(url, session.frontend, hello)
         on_failure.callback(launcher.close)

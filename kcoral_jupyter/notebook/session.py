@@ -30,8 +30,9 @@ from kcoral_jupyter.errors import KCoralError, WorkerDied, describe
 from kcoral_jupyter.files.messages import ProjectView
 from kcoral_jupyter.files.notebook.project_link import ProjectLink
 from kcoral_jupyter.files.notebook.sync import FileSync
+from kcoral_jupyter.hosts.packages.catalog import files_for_worker
 from kcoral_jupyter.hosts.packages.messages import GetPackage, InstallProgress
-from kcoral_jupyter.hosts.packages.sync import PackageSync, files_for_worker
+from kcoral_jupyter.hosts.packages.sync import PackageSync
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.jupyter import Message

@@ -10,8 +10,9 @@ from unittest import mock
 import pytest
 
 from kcoral_jupyter.hosts.bootstrap import places, room
+from kcoral_jupyter.hosts.bootstrap.installer import run_installer
 from kcoral_jupyter.hosts.bootstrap.messages import HostError
-from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv, run_installer
+from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv
 from tests.support.server import closed_port
 
 

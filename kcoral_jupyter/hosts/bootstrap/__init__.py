@@ -5,6 +5,6 @@ and import each other only as `from kcoral_jupyter.hosts.bootstrap.MODULE import
 """
 
 MODULES = (
-    "messages", "room", "places", "login", "indexes", "get_uv", "progress", "private_env", "start",
+    "messages", "room", "places", "login", "indexes", "get_uv", "installer", "private_env", "start",
 )  # fmt: skip
 """Each module comes after the modules that it imports."""

@@ -54,12 +54,10 @@ def dead_extra_indexes(variables: "dict[str, str]") -> "list[str]":
             page = without_credentials(f"{url.rstrip('/')}/uv/")
             try:
                 _opener(url, variables).open(page, timeout=_TIMEOUT).close()
-            except HTTPError as error:
-                if error.code >= 500:
-                    dead.append(url)
             except (OSError, HTTPException) as error:
+                has_answered = isinstance(error, HTTPError) and error.code < 500
                 # uv may have a certificate that we lack.
-                if not isinstance(getattr(error, "reason", error), ssl.SSLError):
+                if not (has_answered or isinstance(getattr(error, "reason", error), ssl.SSLError)):
                     dead.append(url)
     return dead
 

@@ -88,9 +88,8 @@ def _after_shell(
         return found, reader
     with contextlib.suppress(ValueError):
         return json.loads(from_command.read_text())[0], shell
-    tell(
-        "note", f"`{shell} {flag}` did not finish starting on the host, so its variables are unset."
-    )
+    note = f"`{shell} {flag}` did not finish starting on the host, so its variables are unset."
+    tell("note", note)
     return variables, shell
 
 

@@ -16,6 +16,10 @@ class HostError(Exception):
     """A failure on the host, in words for the user."""
 
 
+class IndexUnreachable(HostError):
+    """The host could not get an answer from a package index."""
+
+
 def tell(kind: str, value: object = None) -> None:
     print(f"\nkcoral-{kind} {json.dumps(value)}", flush=True)
 

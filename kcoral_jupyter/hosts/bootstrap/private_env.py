@@ -8,34 +8,23 @@ kcoral-jupyter/MACHINE/uv, uv-cache/, pythons/
                        envs/NAME/catalogs/     the packages that the laptop had when last seen
 """
 
-import collections
 import contextlib
 import fcntl
 import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import tempfile
-import threading
 from pathlib import Path
 from typing import Callable, Iterator
 
-from kcoral_jupyter.hosts.bootstrap.get_uv import NO_INDEX, dead_extra_indexes, download_uv
+from kcoral_jupyter.hosts.bootstrap.get_uv import dead_extra_indexes, download_uv
 from kcoral_jupyter.hosts.bootstrap.indexes import has_index, normalized, uv_variables
-from kcoral_jupyter.hosts.bootstrap.messages import HostError, without_credentials
-from kcoral_jupyter.hosts.bootstrap.progress import lines_of
-from kcoral_jupyter.hosts.bootstrap.room import MAKE_ROOM
+from kcoral_jupyter.hosts.bootstrap.installer import run_installer
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, IndexUnreachable, without_credentials
 
 _ANY_PYTHON = ">=3.10"
-# uv and pip give one exit status for every failure, so only their output tells the cause.
-_UNREACHABLE = re.compile("Failed to fetch|error sending request")
-_NO_ROOM = re.compile("No space left|quota exceeded", re.IGNORECASE)
-
-
-class IndexUnreachable(HostError):
-    """The host could not get an answer from a package index."""
 
 
 def is_private(prefix: str) -> bool:
@@ -46,40 +35,6 @@ def is_private(prefix: str) -> bool:
 def names_in(requirements: "list[str]") -> "list[str]":
     """The name with which each requirement begins."""
     return [normalized(re.split(r"[^\w.-]", each)[0]) for each in requirements]
-
-
-def run_installer(
-    command: "list[str]", variables: "dict[str, str]", progress: Callable[[str], None]
-) -> None:
-    """Run uv or pip, and pass each line of its output to `progress`."""
-    last_lines: collections.deque[str] = collections.deque(maxlen=12)
-    with subprocess.Popen(
-        command,
-        # With ours, a Python that the installer starts would wait for the worker, which waits here.
-        env={name: value for name, value in variables.items() if not name.startswith("KCORAL_")},
-        cwd="/",  # A project's own settings for uv do not apply.
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    ) as process:
-        try:
-            for line in lines_of(process, progress):
-                last_lines.append(line)
-        except BaseException:
-            process.kill()
-            raise
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    if process.returncode == -signal.SIGINT and is_main_thread:
-        raise KeyboardInterrupt  # It went to our whole process group, and we may have put ours off.
-    if process.returncode < 0:
-        raise HostError(f"The installer was ended by {signal.Signals(-process.returncode).name}.")
-    if process.returncode:
-        output = "\n    ".join(["", *last_lines])
-        if _NO_ROOM.search(output):
-            raise HostError(f"The host ran out of room:{output}\n{MAKE_ROOM}")
-        if _UNREACHABLE.search(output):
-            raise IndexUnreachable(f"The host could not reach a package index:{output}\n{NO_INDEX}")
-        raise HostError(f"The installer failed:{output}")
 
 
 def remove_loose_bytecode(environment: Path) -> None:

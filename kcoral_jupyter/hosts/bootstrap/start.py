@@ -15,12 +15,23 @@ from kcoral_jupyter.hosts.bootstrap.private_env import PrivateEnv
 from kcoral_jupyter.hosts.bootstrap.room import advice_for, require_room, require_runnable
 
 _PRINT_RELEASE = "import kcoral_jupyter; print(kcoral_jupyter.__version__)"
+_ASK_RELEASE = {"kcoral-jupyter": ["--version"], "python3": ["-c", _PRINT_RELEASE]}
+"""The programs to look for on the PATH, in order, each with the arguments for its release."""
 _FIRST_SET_UP = 500_000_000
 """The bytes of uv, a Python and our dependencies."""
 
 
 def main(request: "dict[str, Any]") -> None:
-    """Carry out what `launchers.host_program.StartRequest` describes."""
+    """Carry out a request of `launchers.ssh`, which has these keys.
+
+    scheme         which of `kcoral_server`'s entry points to run
+    version        the notebook's release
+    python, home, set_up, index_options
+                   the URL's options
+    attach         a session, whose server is the one to reach if it is running
+    environment    the private one that an earlier login has reported, which a reconnect keeps to
+    may_wait       whether a user is there to see an installation's progress
+    """
     plain_path = os.environ.get("PATH")
     try:
         os.environ.update(login_environment(request["set_up"]))
@@ -43,10 +54,7 @@ def _find(request: "dict[str, Any]", plain_path: "str | None") -> "list[str] | N
             tell("not-installed" if python else "no-python")
             raise SystemExit(1)
         return _server_of(python, request)
-    for name, asks_release in (
-        ("kcoral-jupyter", ["--version"]),
-        ("python3", ["-c", _PRINT_RELEASE]),
-    ):
+    for name, asks_release in _ASK_RELEASE.items():
         found = dict.fromkeys(shutil.which(name, path=path) for path in (plain_path, None))
         for program in filter(None, found):
             release = _release([program, *asks_release])
@@ -85,9 +93,8 @@ def _private_python(envs: Path, request: "dict[str, Any]") -> str:
     path = environment_of(envs, laptop["name"], laptop["former_names"])
     running = list(running_sessions(envs))
     named = request["attach"].casefold()
-    in_use = [
-        each.environment for each in running if named and named in (each.id, each.name.casefold())
-    ]
+    matching = (each for each in running if named and named in (each.id, each.name.casefold()))
+    in_use = [each.environment for each in matching]
     if request["environment"]:
         in_use = [Path(request["environment"])]
     if in_use and path not in in_use:

@@ -67,7 +67,6 @@ def ask_notebook(question: str) -> int:
 
 
 def _our_command() -> str:
-    scripts = (
-        file for file in metadata.files("kcoral-jupyter") or () if file.stem == "kcoral-jupyter"
-    )
-    return next((str(file.locate()) for file in scripts), "kcoral-jupyter")
+    name = "kcoral-jupyter"
+    scripts = (file for file in metadata.files(name) or () if file.stem == name)
+    return next((str(file.locate()) for file in scripts), name)

@@ -14,7 +14,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
-from typing import IO, Any, TypedDict
+from typing import IO, Any
 
 import psutil
 
@@ -37,27 +37,14 @@ _MESSAGE = re.compile(r"kcoral-([a-z-]+) (.+)")
 _MOST_LINES = 20
 
 
-class StartRequest(TypedDict):
-    """What `bootstrap.start` is to do."""
-
-    scheme: str
-    version: str
-    python: str
-    home: str
-    attach: str
-    environment: str
-    """The private environment that an earlier login has reported, which a reconnect keeps to."""
-    set_up: list[str]
-    index_options: list[tuple[str, str]]
-    may_wait: bool
-    """Whether a user is there to see an installation's progress."""
-
-
 class HostProgram:
-    """A running program, as a source of messages. Its requests for our code are answered here."""
+    """A running program, as a source of messages. Its requests for our code are answered here.
+
+    `request` is for `bootstrap.start.main`.
+    """
 
     def __init__(
-        self, command: Sequence[str], request: StartRequest, variables: Mapping[str, str]
+        self, command: Sequence[str], request: dict[str, Any], variables: Mapping[str, str]
     ) -> None:
         self.output: list[str] = []
         """The last lines that were not messages."""
@@ -170,7 +157,7 @@ def _decode(kind: str, text: str) -> Any:
     return Token.parse(text, "What the server printed") if kind == "ready" else json.loads(text)
 
 
-def _source(request: StartRequest) -> str:
+def _source(request: dict[str, Any]) -> str:
     """A program that makes the modules of `hosts.bootstrap` in memory, and starts."""
     lines = []
     for module in bootstrap.MODULES:

@@ -46,9 +46,8 @@ def _name_off_the_network() -> list[str]:
     """A Mac's host name where the network gives it none."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         ask = ["scutil", "--get", "LocalHostName"]
-        return [
-            subprocess.check_output(ask, stderr=subprocess.DEVNULL, text=True).strip() + ".local"
-        ]
+        name = subprocess.check_output(ask, stderr=subprocess.DEVNULL, text=True).strip()
+        return [f"{name}.local"]
     return []
 
 

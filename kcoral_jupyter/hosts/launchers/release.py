@@ -19,17 +19,15 @@ _START_UP = b"import kcoral_jupyter.worker.children.start_up as s; s.in_private_
 def describe_laptop() -> dict[str, object]:
     """What `bootstrap.start` needs to know to make or check the private environment."""
     needed = installed.kernel_packages() - {"kcoral-jupyter"}
+    versions = {each.name: each.release for each in installed.everything() if each.name in needed}
     python = "{}.{}".format(*sys.version_info)
     name, former_names = identity.names()
     return {
         "name": name,
         "former_names": former_names,
         "python": python,
-        "version": metadata.version("kcoral-jupyter"),
         "release": hashlib.sha256(repr(_files()).encode()).hexdigest()[:16],
-        "versions": {
-            each.name: each.release for each in installed.everything() if each.name in needed
-        },
+        "versions": versions,
     }
 
 

@@ -11,7 +11,7 @@ from kcoral_jupyter.client.frontend import Console
 from kcoral_jupyter.errors import UsageError
 from kcoral_jupyter.hosts.batch import BatchRequest
 from kcoral_jupyter.hosts.launchers.address import Address, Scheme
-from kcoral_jupyter.hosts.launchers.base import Launcher, SessionOver
+from kcoral_jupyter.hosts.launchers.base import SessionOver
 from kcoral_jupyter.hosts.launchers.host_program import LOADER, HostProgram
 from kcoral_jupyter.hosts.launchers.ssh import LONGEST_PAUSE, LinkFailed, Ssh
 from kcoral_jupyter.link.packets import Ended, Hello
@@ -31,15 +31,11 @@ class Slurm(Ssh):
     )
     _server_mode = "slurm"
 
-    @classmethod
-    def start(cls, address: Address, console: Console, hello: Hello | None) -> Launcher:
+    def __init__(self, address: Address, console: Console, hello: Hello | None) -> None:
         if hello is None or hello.only_if_free:
             raise UsageError(
                 "A slurm:// URL submits a job for a notebook's cells, and serves only those."
             )
-        return cls(address, console, hello)
-
-    def __init__(self, address: Address, console: Console, hello: Hello) -> None:
         self._job = ""
         self._ended: Ended | None = None
         self._request = BatchRequest(
@@ -50,7 +46,7 @@ class Slurm(Ssh):
             list(address.setup),
             options.positive_duration(address.idle) if address.idle else None,
         )
-        super().__init__(address, console)
+        super().__init__(address, console, None)  # The login node finds a session by itself.
 
     def endpoint(self) -> str:
         if self._ended:
@@ -65,14 +61,14 @@ class Slurm(Ssh):
                 self._program.send("leave")
             self._program.end(patience=5 if self._job else 0)
 
-    def _open_first(self) -> Token:
+    def _open(self, console: Console | None) -> Token:
         """The job keeps its place in the queue while the laptop is out of reach."""
         pause = 0.5
         while True:
             try:
-                return self._open(self._console)
+                return super()._open(console)
             except LinkFailed:
-                if not self._job:
+                if self._token or not self._job:  # Once it has started, the connection retries.
                     raise
             time.sleep(pause)
             pause = min(2 * pause, LONGEST_PAUSE)

@@ -18,7 +18,7 @@ from kcoral_jupyter.hosts.launchers import release, ssh_options
 from kcoral_jupyter.hosts.launchers.address import Address, Scheme
 from kcoral_jupyter.hosts.launchers.askpass import Askpass
 from kcoral_jupyter.hosts.launchers.base import Launcher
-from kcoral_jupyter.hosts.launchers.host_program import LOADER, HostProgram, StartRequest
+from kcoral_jupyter.hosts.launchers.host_program import LOADER, HostProgram
 from kcoral_jupyter.link.packets import Hello
 from kcoral_jupyter.link.tokens import Token
 from kcoral_jupyter.syntax import options
@@ -60,8 +60,8 @@ class LinkFailed(ConnectError):
 class Ssh(Launcher):
     """One `ssh` both starts the server and carries the link, so there is one login.
 
-    Without a `console`, nothing is asked and nothing is installed. `attach` names a session, whose
-    server is the one to reach if it is running.
+    If `hello` attaches to a session that is running, its server is the one to reach. Nobody is
+    waiting for a session that is opened only if a slot is free, so nothing is asked or installed.
     """
 
     scheme = Scheme(
@@ -72,15 +72,12 @@ class Ssh(Launcher):
 
     @classmethod
     def start(cls, address: Address, console: Console, hello: Hello | None) -> Launcher:
-        if hello is None:
-            return cls(address, console)
-        # Nobody is waiting for a session that is opened only if a slot is free.
-        return cls(address, None if hello.only_if_free else console, hello.attach)
+        return cls(address, console, hello)
 
-    def __init__(self, address: Address, console: Console | None, attach: str = "") -> None:
+    def __init__(self, address: Address, console: Console, hello: Hello | None) -> None:
         super().__init__(address)
-        self._console = console
-        self._attach = attach
+        self._console = None if hello and hello.only_if_free else console
+        self._attach = hello.attach if hello else ""
         self._environment = ""
         self._program: HostProgram | None = None
         self._endpoint = ""
@@ -89,7 +86,7 @@ class Ssh(Launcher):
         self._pause = 0.0
         self._next_attempt = 0.0
         try:
-            self._token = self._open_first()
+            self._token = self._open(self._console)
         except BaseException as error:
             self.close()
             if isinstance(error, LoginRefused | LinkFailed):
@@ -123,9 +120,6 @@ class Ssh(Launcher):
 
     # Logging in
 
-    def _open_first(self) -> Token:
-        return self._open(self._console)
-
     def _reopen(self, console: Console | None) -> None:
         """Open the tunnel again, ever less often. A refused login is repeated only for the user."""
         try:
@@ -149,17 +143,17 @@ class Ssh(Launcher):
         if self._closed:
             raise ConnectError("The tunnel was closed.")
         address = self.address
-        request = StartRequest(
-            scheme=self._server_mode,
-            version=__version__,
-            python=self._python(),
-            home=address.home,
-            attach=self._attach,
-            environment=self._environment,
-            set_up=list(address.setup),
-            index_options=options.index_options(address),
-            may_wait=bool(console),
-        )
+        request = {
+            "scheme": self._server_mode,
+            "version": __version__,
+            "python": self._python(),
+            "home": address.home,
+            "attach": self._attach,
+            "environment": self._environment,
+            "set_up": list(address.setup),
+            "index_options": options.index_options(address),
+            "may_wait": bool(console),
+        }
         command = self._command(can_ask=bool(console and console.can_ask))
         with contextlib.closing(Askpass(lambda *asked: self._answer(console, *asked))) as askpass:
             variables = askpass.variables() if address.host else {}

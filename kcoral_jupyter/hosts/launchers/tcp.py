@@ -118,7 +118,6 @@ class Tcp(Launcher):
         except (socket.gaierror, UnicodeError):
             why = f"the name {url.host} is not known. Check its spelling"
         except OSError as error:
-            why = (
-                f"{error.strerror or 'no answer'}. Check the address, the network and any firewall"
-            )
+            cause = error.strerror or "no answer"
+            why = f"{cause}. Check the address, the network and any firewall"
         raise ConnectError(f"Cannot reach {url}: {why}.")

@@ -1,15 +1,18 @@
 """Describe the notebook's packages for a worker, and say which have no place there."""
 
 import functools
+import os
 import re
 import threading
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from kcoral_jupyter.errors import CannotMove
+from kcoral_jupyter.files import access_hook, private_names
 from kcoral_jupyter.hosts.packages import editable, installed
-from kcoral_jupyter.hosts.packages.contents import Contents
-from kcoral_jupyter.hosts.packages.messages import CatalogEntry, Origin
+from kcoral_jupyter.hosts.packages.contents import Contents, wheel
+from kcoral_jupyter.hosts.packages.messages import CatalogEntry, GetPackage, Origin, PackageFiles
 
 APPLE_ONLY = re.compile(r"mlx(-.+)?|pyobjc(-.+)?|.+-metal|appnope|applaunchservices|rubicon-objc")
 """Packages with no use on Linux. Some install there, and transformers then breaks on `mlx`."""
@@ -19,11 +22,13 @@ _OF_A_MACHINE = re.compile(
 """CUDA's libraries. The host gets those that its own build of a framework asks for."""
 _PLATFORM_NAMES = {"tensorflow-macos": "tensorflow", "tensorflow-intel": "tensorflow"}
 _PUBLIC_LABEL = re.compile(r"\+(cpu|cu\d+|rocm|xpu)")
+_LARGEST_SENT = 512 << 20
 _scanning = threading.Lock()
 _edition = 0
 """How often `forget` has been called. An edit within `site-packages` changes no folder's date."""
 
 
+@access_hook.suspended()
 def describe(project: tuple[Path, ...]) -> list[CatalogEntry]:
     """The notebook's packages, as they are now. `project` has the folders that a worker has."""
     with _scanning:
@@ -37,10 +42,15 @@ def forget() -> None:
     _edition += 1
 
 
-def prepare() -> None:
-    """Do most of the work of `describe` early, on any thread. It can take a second."""
-    with _scanning:
-        _scan((_edition, installed.state()))
+def start_scan() -> None:
+    """Do most of the work of `describe` anew while a worker starts. It can take a second."""
+
+    def scan() -> None:
+        with access_hook.suspended(), _scanning:
+            _scan((_edition, installed.state()))
+
+    forget()
+    threading.Thread(target=scan, name="kcoral packages", daemon=True).start()
 
 
 def contents(name: str) -> Contents:
@@ -48,6 +58,25 @@ def contents(name: str) -> Contents:
     found = installed.distributions()
     others = (other for other, usual in _PLATFORM_NAMES.items() if usual == name and other in found)
     return Contents(found[next(others, name)])
+
+
+@access_hook.suspended()
+def files_for_worker(request: GetPackage) -> PackageFiles:
+    """Answer a worker that cannot tell from its index whether it has the notebook's code."""
+    files = contents(request.name)
+    if not request.as_wheel:
+        return PackageFiles(source_hashes=files.source_hashes())
+    places = {path: place for path, place in files.places.items() if os.path.isfile(place)}
+    beside = {path: place for path, place in files.beside.items() if os.path.isfile(place)}
+    if files.is_editable:  # A working folder may hold more than was meant to be published.
+        places = {k: v for k, v in places.items() if not private_names.is_credential_file(k)}
+    if sum(map(os.path.getsize, [*places.values(), *beside.values()])) > _LARGEST_SENT:
+        raise CannotMove(f"It is over {_LARGEST_SENT >> 20} MiB, which is too large to send.")
+    return PackageFiles(*wheel(files.package, _read(places), _read(beside)))
+
+
+def _read(places: dict[str, str]) -> dict[str, bytes]:
+    return {path: Path(place).read_bytes() for path, place in places.items()}
 
 
 @functools.lru_cache(1)
@@ -97,9 +126,8 @@ def _entry(name: str, files: Contents, project: tuple[Path, ...]) -> CatalogEntr
     }
     origin = _origin(files, project)
     version = installed.version_of(package)
-    return CatalogEntry(
-        name, version, modules, origin, files.fingerprint(), metadata, sorted(files.commands)
-    )
+    commands = sorted(files.commands)
+    return CatalogEntry(name, version, modules, origin, files.fingerprint(), metadata, commands)
 
 
 def _origin(files: Contents, project: tuple[Path, ...]) -> Origin:

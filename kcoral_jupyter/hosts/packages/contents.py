@@ -95,9 +95,8 @@ class Contents:
         for path in filter(_is_source, self.places):
             with contextlib.suppress(OSError):
                 text = _WINDOWS_PATCH.sub(b"", Path(self.places[path]).read_bytes())
-                hashes[path] = _sha256(
-                    b"\n".join(line for line in text.splitlines() if line.strip())
-                )
+                lines = (line for line in text.splitlines() if line.strip())
+                hashes[path] = _sha256(b"\n".join(lines))
         return self._telling(hashes)
 
     def _telling(self, hashes: dict[str, str]) -> dict[str, str]:

@@ -1,50 +1,36 @@
 """Match the worker's packages to the notebook's: unasked in our environment, else on request."""
 
-import os
 import re
-import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.client.frontend import Console, LiveLine
 from kcoral_jupyter.display import notices
 from kcoral_jupyter.errors import CannotMove, KCoralError, UsageError
-from kcoral_jupyter.files import access_hook, private_names
 from kcoral_jupyter.hosts.bootstrap.indexes import normalized
-from kcoral_jupyter.hosts.packages import catalog, contents, installed
-from kcoral_jupyter.hosts.packages.messages import (
-    Catalog,
-    CatalogEntry,
-    GetPackage,
-    Install,
-    PackageFiles,
-    PackageList,
-)
+from kcoral_jupyter.hosts.packages import catalog, installed
+from kcoral_jupyter.hosts.packages.messages import Catalog, CatalogEntry, Install, PackageList
 from kcoral_jupyter.link import rpc
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.link.project import short_hash
 from kcoral_jupyter.link.transfer import Received
 
 IndexOptions = list[tuple[str, str]]
-_LARGEST_SENT = 512 << 20
 
 
+@dataclass(eq=False)
 class PackageSync:
     """Tells one session's workers which packages the notebook has, and has them installed."""
 
-    def __init__(
-        self,
-        call: Callable[[rpc.Rpc], Received],
-        console: Console,
-        index_options: IndexOptions,
-        project: tuple[Path, ...],
-    ) -> None:
-        self._call = call
-        self._console = console
-        self._index_options = index_options
-        self._project = project
-        self._progress = LiveLine(console)
+    _call: Callable[[rpc.Rpc], Received]
+    _console: Console
+    _index_options: IndexOptions
+    _project: tuple[Path, ...]
+
+    def __post_init__(self) -> None:
+        self._progress = LiveLine(self._console)
         self._worker = Environment("", {})
         self._sent: list[CatalogEntry] = []
         self.promised: set[str] = set()
@@ -58,13 +44,13 @@ class PackageSync:
 
     def before_restart(self) -> None:
         if self._sent:
-            start_package_scan()
+            catalog.start_scan()
 
     def new_catalog(self) -> Catalog | None:
         """What a worker that installs by itself has yet to hear."""
         if not self._worker.follows_packages:
             return None
-        if (found := self._describe()) == self._sent:
+        if (found := catalog.describe(self._project)) == self._sent:
             return None
         self._sent = found
         for each in found:
@@ -90,7 +76,7 @@ class PackageSync:
     def install(self, names: list[str], index_options: IndexOptions) -> None:
         """Carry out `%kcoral_install`."""
         catalog.forget()
-        available = self._describe()
+        available = catalog.describe(self._project)
         words = [word for text in names for word in text.replace(",", " ").split()]
         wanted = [_find(word, available) for word in words]
         before = self._install([], [])
@@ -114,12 +100,9 @@ class PackageSync:
     def show_progress(self, line: str) -> None:
         self._progress.set(notices.quiet(line))
 
-    def _describe(self) -> list[CatalogEntry]:
-        with access_hook.suspended():
-            return catalog.describe(self._project)
-
     def _install(self, names: list[str], index_options: IndexOptions) -> PackageList:
-        offered = Catalog(self._describe() if names else [], self._index_options + index_options)
+        packages = catalog.describe(self._project) if names else []
+        offered = Catalog(packages, self._index_options + index_options)
         try:
             answer = self._call(Install(offered, names))
         except CannotMove as error:
@@ -128,32 +111,6 @@ class PackageSync:
             self._progress.finish()
         assert isinstance(answer.message, PackageList)
         return answer.message
-
-
-def start_package_scan() -> None:
-    """Read the notebook's packages anew while a worker starts in a private environment."""
-    catalog.forget()
-    scan = access_hook.suspended()(catalog.prepare)
-    threading.Thread(target=scan, name="kcoral packages", daemon=True).start()
-
-
-def files_for_worker(request: GetPackage) -> PackageFiles:
-    """Answer a worker that cannot tell from its index whether it has the notebook's code."""
-    with access_hook.suspended():
-        files = catalog.contents(request.name)
-        if not request.as_wheel:
-            return PackageFiles(source_hashes=files.source_hashes())
-        places = {path: place for path, place in files.places.items() if os.path.isfile(place)}
-        beside = {path: place for path, place in files.beside.items() if os.path.isfile(place)}
-        if files.is_editable:  # A working folder may hold more than was meant to be published.
-            places = {k: v for k, v in places.items() if not private_names.is_credential_file(k)}
-        if sum(map(os.path.getsize, [*places.values(), *beside.values()])) > _LARGEST_SENT:
-            raise CannotMove(f"It is over {_LARGEST_SENT >> 20} MiB, which is too large to send.")
-        return PackageFiles(*contents.wheel(files.package, _read(places), _read(beside)))
-
-
-def _read(places: dict[str, str]) -> dict[str, bytes]:
-    return {path: Path(place).read_bytes() for path, place in places.items()}
 
 
 def explain_missing(module: str) -> str:

@@ -23,8 +23,7 @@ def offer(packages: Mapping[str, str]) -> None:
         place = Path(sys.executable).with_name(command)
         if not place.exists():
             run = shlex.join([sys.executable, "-Im", __name__, package])
-            with atomic.replacing(place, mode=0o755) as file:
-                file.write(_HEADER + os.fsencode(f'exec {run} "$0" "$@"\n'))
+            atomic.write(place, _HEADER + os.fsencode(f'exec {run} "$0" "$@"\n'), 0o755)
 
 
 def _run(package: str, place: str, *arguments: str) -> None:

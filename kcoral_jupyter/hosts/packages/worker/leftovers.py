@@ -36,10 +36,7 @@ def find(catalog: Catalog, situation: Situation) -> list[str]:
 
 def remember(catalog: Catalog) -> None:
     """Record what the notebook has now, once its leftovers have gone."""
-    record = _record(catalog)
-    record.parent.mkdir(exist_ok=True)
-    with atomic.replacing(record) as file:
-        file.write(" ".join(each.name for each in catalog.packages).encode())
+    atomic.write(_record(catalog), " ".join(each.name for each in catalog.packages).encode())
 
 
 def _record(catalog: Catalog) -> Path:

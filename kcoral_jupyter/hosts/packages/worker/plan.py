@@ -25,8 +25,8 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from kcoral_jupyter.hosts.bootstrap.indexes import normalized
-from kcoral_jupyter.hosts.bootstrap.messages import HostError
-from kcoral_jupyter.hosts.bootstrap.private_env import IndexUnreachable, names_in
+from kcoral_jupyter.hosts.bootstrap.messages import HostError, IndexUnreachable
+from kcoral_jupyter.hosts.bootstrap.private_env import names_in
 from kcoral_jupyter.hosts.bootstrap.room import require_room
 from kcoral_jupyter.hosts.packages import installed
 from kcoral_jupyter.hosts.packages.catalog import APPLE_ONLY
@@ -34,9 +34,10 @@ from kcoral_jupyter.hosts.packages.contents import Contents
 from kcoral_jupyter.hosts.packages.messages import CatalogEntry, GetPackage, Origin, PackageFiles
 from kcoral_jupyter.hosts.packages.worker import matching
 from kcoral_jupyter.hosts.packages.worker.gpu_builds import Builds
-from kcoral_jupyter.hosts.packages.worker.installers import Installer
+from kcoral_jupyter.hosts.private_installs import Installer
 
 _BYTES_FOR_A_GPU = {"torch": 5_000_000_000, "jax": 4_000_000_000, "tensorflow": 5_000_000_000}
+_SITES = "lib*/*/*-packages"
 _Need = tuple[str, str]
 """A package's name, and one of its extras or ""."""
 
@@ -77,23 +78,20 @@ def stamp(entry: CatalogEntry, builds: Builds) -> str:
     return f"{entry.version} {entry.fingerprint.digest} {builds.extras.get(entry.name, '')}"
 
 
+@dataclass(eq=False)
 class Plan:
-    """One installation. `folder` is for scratch, and `ask` puts a request to the notebook."""
+    """One installation."""
 
-    def __init__(
-        self,
-        situation: Situation,
-        builds: Builds,
-        installer: Installer,
-        ask: Callable[[GetPackage], PackageFiles],
-        folder: Path,
-    ) -> None:
-        self._situation = situation
-        self._notebook = situation.notebook
-        self._builds = builds
-        self._installer = installer
-        self._ask = ask
-        self._folder = folder
+    _situation: Situation
+    _builds: Builds
+    _installer: Installer
+    _ask: Callable[[GetPackage], PackageFiles]
+    """Puts a request to the notebook."""
+    _folder: Path
+    """A folder for scratch."""
+
+    def __post_init__(self) -> None:
+        self._notebook = self._situation.notebook
         self._pins: dict[str, str] = {}
         self._accepted: dict[str, metadata.Distribution] = {}
         self._seen: set[_Need] = set()
@@ -138,10 +136,8 @@ class Plan:
             if APPLE_ONLY.fullmatch(name) or (entry and entry.origin is Origin.PROJECT):
                 continue
             # Another build of torch asks for another Triton, and for other bindings to CUDA.
-            is_other_build = entry and parent in self._builds.pins
-            if entry and (
-                not is_other_build or requirement.specifier.contains(entry.version, True)
-            ):
+            is_usual_build = parent not in self._builds.pins
+            if entry and (is_usual_build or requirement.specifier.contains(entry.version, True)):
                 yield from ((name, each) for each in requirement.extras)
                 if not situation.is_current(name, self._builds):
                     yield name, ""
@@ -176,10 +172,7 @@ class Plan:
             entry = self._notebook[name]
             if name in self._builds.refusals:
                 raise HostError(self._builds.refusals[name])
-            if situation.is_current(name, self._builds) or (
-                situation.has_build(name, self._builds)
-                and not self._difference(entry, situation.present[name])
-            ):
+            if situation.is_current(name, self._builds) or self._matches_present(entry):
                 self._accepted[name] = situation.present[name]
             elif entry.fingerprint.is_pure and entry.origin in (Origin.OWN, Origin.EDITABLE):
                 self._take_from_notebook(entry, "")
@@ -188,14 +181,14 @@ class Plan:
         if from_index:
             self._take_from_index(from_index)
 
+    def _matches_present(self, entry: CatalogEntry) -> bool:
+        has_build = self._situation.has_build(entry.name, self._builds)
+        return has_build and not self._difference(entry, self._situation.present[entry.name])
+
     def _take_from_index(self, entries: list[CatalogEntry]) -> None:
         pins = self._builds.pins
-        asked = [
-            f"{each.name}==={pins[each.name]}"
-            if each.name in pins
-            else f"{each.name}=={each.release}"
-            for each in entries
-        ]
+        asked = [f"{each.name}==={pins[each.name]}" for each in entries if each.name in pins]
+        asked += [f"{each.name}=={each.release}" for each in entries if each.name not in pins]
         for name in {each.name for each in entries} & _BYTES_FOR_A_GPU.keys():
             if name in {*pins, *self._builds.extras} and name not in self._situation.present:
                 require_room(Path(sys.prefix), _BYTES_FOR_A_GPU[name], f"{name} with CUDA")
@@ -212,9 +205,7 @@ class Plan:
                 self._take_from_notebook(entry, f"The host found no wheel of it. {error}")
             return
         # Debian's Python adds `local/`, and Fedora's has both `lib` and `lib64`.
-        sites = (
-            site for at in ("", "local/") for site in Path(folder).glob(f"{at}lib*/*/*-packages")
-        )
+        sites = [*Path(folder).glob(_SITES), *Path(folder, "local").glob(_SITES)]
         unpacked = installed.distributions(map(str, sites))
         for entry in entries:
             package = unpacked[entry.name]
@@ -244,9 +235,8 @@ class Plan:
 
     def _difference(self, entry: CatalogEntry, package: metadata.Distribution) -> str:
         request = GetPackage(entry.name, as_wheel=False)
-        return matching.difference(
-            entry, Contents(package), lambda: self._ask(request).source_hashes
-        )
+        files = Contents(package)
+        return matching.difference(entry, files, lambda: self._ask(request).source_hashes)
 
     def _failure(self, names: Iterable[str], text: str) -> HostError:
         has_choice = not {*self._builds.pins, *self._builds.extras}.isdisjoint(names)

@@ -7,6 +7,7 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,9 @@ from kcoral_jupyter.hosts.packages.messages import (
     PackageList,
 )
 from kcoral_jupyter.hosts.packages.worker import commands, gpu_builds, leftovers, matching
-from kcoral_jupyter.hosts.packages.worker.installers import Installer, UsersInstaller
 from kcoral_jupyter.hosts.packages.worker.plan import BuildFailed, Plan, Situation
+from kcoral_jupyter.hosts.packages.worker.users_installer import UsersInstaller
+from kcoral_jupyter.hosts.private_installs import Installer
 from kcoral_jupyter.link.environment import Environment
 from kcoral_jupyter.worker.channel import Channel
 from kcoral_jupyter.worker.children import link
@@ -37,26 +39,22 @@ from kcoral_jupyter.worker.children.finder import Offer, OfferFinder, is_the_use
 from kcoral_jupyter.worker.children.service import Children
 
 
+@dataclass(eq=False)
 class WorkerPackages:
     """Only a worker in a private environment is given a catalog to `follow`.
 
     With the whole catalog it can install what the index has while the notebook is away, as during
-    a long cell. `children` gives the service for the processes that cells start.
+    a long cell. `_children` gives the service for the processes that cells start.
     """
 
-    def __init__(
-        self,
-        channel: Channel,
-        shell: Any,
-        warn: Callable[[str], None],
-        children: Callable[[], Children],
-    ) -> None:
+    _channel: Channel
+    _shell: Any
+    _warn: Callable[[str], None]
+    _children: Callable[[], Children]
+
+    def __post_init__(self) -> None:
         self.not_found: set[str] = set()
         """The modules for lack of which a cell has failed."""
-        self._channel = channel
-        self._shell = shell
-        self._warn = warn
-        self._children = children
         self._pid = os.getpid()
         self._catalog = Catalog([])
         self._offer = Offer({}, {})
@@ -190,19 +188,33 @@ class WorkerPackages:
             chosen = self._situation(self._catalog).chosen if wanted else set()
             if not (wanted := [each for each in wanted if each.name not in chosen]):
                 return
-            line = _ProgressLine(
-                self._shell.display_pub.publish, f"Installing {_listed(wanted)} on the worker"
-            )
-            with contextlib.closing(line):
-                changed = self._install(self._catalog, [each.name for each in wanted], line.update)
-                if new := [each for each in wanted if each.name in changed]:
-                    others = len(changed) - len(new)
-                    needed = f", with {others} more as dependencies" if others else ""
-                    line.outcome = f"Installed {_listed(new)} on the worker{needed}."
+            changed = self._install_in_view(wanted)
             known = set(self._outdated)
             self._note_replaced(p for p in _imported(self._catalog.packages) if p.name in changed)
             if self._outdated - known:
                 self._warn(_restart_advice(self._outdated))
+
+    def _install_in_view(self, wanted: list[CatalogEntry]) -> list[str]:
+        """Install, with a line under the cell for the installer's last output, then the outcome."""
+        publish = self._shell.display_pub.publish
+        line = uuid.uuid4().hex
+
+        def show_progress(text: str) -> None:
+            notice = notices.installing(f"Installing {_listed(wanted)} on the worker: {text}")
+            publish(**notice.content(line), update=True)
+
+        # This stops the clock of the cell's `--timeout`.
+        publish(**notices.installing("").content(line), update=False)
+        outcome = notices.NOTHING
+        try:
+            changed = self._install(self._catalog, [each.name for each in wanted], show_progress)
+            if new := [each for each in wanted if each.name in changed]:
+                others = len(changed) - len(new)
+                needed = f", with {others} more as dependencies" if others else ""
+                outcome = notices.quiet(f"Installed {_listed(new)} on the worker{needed}.")
+            return changed
+        finally:
+            publish(**outcome.content(line), update=True)
 
     def _install(
         self, catalog: Catalog, names: list[str], progress: Callable[[str], None]
@@ -229,19 +241,16 @@ class WorkerPackages:
                 except OSError as error:
                     raise HostError(str(error)) from None
                 after = {each.name: each.version for each in installed.everything()}
-                return [
-                    n for n in changed if n in situation.notebook or before.get(n) != after.get(n)
-                ]
+                as_before = {name for name in changed if before.get(name) == after.get(name)}
+                return [n for n in changed if n in situation.notebook or n not in as_before]
             raise failure
 
     def _situation(self, catalog: Catalog, asked_for: Collection[str] = ()) -> Situation:
         notebook = {each.name: each for each in catalog.packages}
         if not is_private(sys.prefix):
             present = installed.distributions()
-            others = present.keys() - set(asked_for)
-            kept = {
-                n for n in others if matching.may_serve_as_dependency(present[n], notebook.get(n))
-            }
+            others = ((name, each) for name, each in present.items() if name not in asked_for)
+            kept = {n for n, p in others if matching.may_serve_as_dependency(p, notebook.get(n))}
             return Situation(notebook, present, {}, set(), kept)
         # What the host's own PYTHONPATH has is no part of the environment.
         present = installed.distributions(p for p in sys.path if str(p).startswith(sys.prefix))
@@ -296,14 +305,11 @@ def _ways(situation: Situation) -> list[gpu_builds.Builds]:
 def _imported(entries: list[CatalogEntry]) -> list[CatalogEntry]:
     """Those of the packages that this process has imported from its environment."""
     names = set(installed.imported())
-    in_use = {
-        module for each in installed.everything() if each.name in names for module in each.modules
-    }
+    packages = (each for each in installed.everything() if each.name in names)
+    in_use = {module for each in packages for module in each.modules}
     found = installed.providing(list(sys.modules), entries)
     found = [each for each in found if each.origin is not Origin.PROJECT]
-    return [
-        each for each in found if in_use.intersection(each.modules) or each.origin is Origin.OWN
-    ]
+    return [each for each in found if in_use & set(each.modules) or each.origin is Origin.OWN]
 
 
 def _restart_advice(names: Iterable[str]) -> str:
@@ -311,29 +317,6 @@ def _restart_advice(names: Iterable[str]) -> str:
         f"The notebook's {formatting.listed(sorted(names))} has changed, and the worker still runs "
         "what it had imported before. Run `%kcoral_restart`."
     )
-
-
-class _ProgressLine:
-    """A line under the cell that shows the installer's last output, and then the `outcome`."""
-
-    def __init__(self, publish: Callable[..., Any], title: str) -> None:
-        self.outcome = ""
-        self._publish = publish
-        self._title = title
-        self._id = ""
-        self._show(notices.installing(""))  # It stops the clock of the cell's `--timeout`.
-
-    def update(self, text: str) -> None:
-        self._show(notices.installing(f"{self._title}: {text}"))
-
-    def close(self) -> None:
-        if self._id:
-            self._show(notices.quiet(self.outcome) if self.outcome else notices.NOTHING)
-
-    def _show(self, notice: notices.Notice) -> None:
-        is_update = bool(self._id)
-        self._id = self._id or uuid.uuid4().hex
-        self._publish(**notice.content(self._id), update=is_update)
 
 
 def _parents(module: str) -> list[str]:

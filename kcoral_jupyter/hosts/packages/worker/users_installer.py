@@ -1,41 +1,15 @@
-"""Run the installer of the environment that the worker is in."""
+"""Install into an environment that is not one of our private ones."""
 
 import importlib.util
 import os
 import shutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from kcoral_jupyter.hosts import private_installs
 from kcoral_jupyter.hosts.bootstrap.indexes import uv_variables
-from kcoral_jupyter.hosts.bootstrap.private_env import remove_loose_bytecode, run_installer
-
-
-class Installer:
-    """The installer of our private environment. `PrivateEnv` describes the methods."""
-
-    def __init__(self, options: list[tuple[str, str]], progress: Callable[[str], None]) -> None:
-        self.progress = progress
-        self._index_options = options
-
-    def unpack(self, pins: list[str], folder: str, options: list[str]) -> None:
-        self._call("unpack", pins, folder, options)
-
-    def resolve(
-        self, wanted: list[str], preferred: dict[str, str], options: list[str]
-    ) -> list[str]:
-        return list(self._call("resolve", wanted, preferred, ["--no-build", *options]))
-
-    def install(
-        self, pins: list[str], digests: dict[str, str], stale: list[str], options: list[str]
-    ) -> None:
-        self._call("install", pins, digests, stale, options)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        request = private_installs.Request(method, list(arguments), self._index_options)
-        return private_installs.call(request, self.progress)
+from kcoral_jupyter.hosts.bootstrap.installer import run_installer
+from kcoral_jupyter.hosts.bootstrap.private_env import remove_loose_bytecode
+from kcoral_jupyter.hosts.private_installs import Installer
 
 
 class UsersInstaller(Installer):
