@@ -27,7 +27,8 @@ def overwrite_all(folder):
 
 
 HARMS = {
-    "all projects": lambda home, copy: shutil.rmtree(home / "projects"),
+    # A running worker may make its record again before the folder above that has gone.
+    "all projects": lambda home, copy: shutil.rmtree(home / "projects", ignore_errors=True),
     "the copy": lambda home, copy: shutil.rmtree(copy),
     "a folder": lambda home, copy: shutil.rmtree(copy / "data"),
     "a file": lambda home, copy: (copy / "notes.md").unlink(),
