@@ -18,7 +18,7 @@ from kcoral_jupyter.hosts.launchers import url as urls
 from kcoral_jupyter.hosts.launchers.schemes import launcher_for
 from kcoral_jupyter.hosts.launchers.tcp import DEFAULT_PORT
 from kcoral_jupyter.jobs import detached, tools
-from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT, say
+from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT, Limits, say
 from kcoral_jupyter.jobs.job_folder import StoredJob
 from kcoral_jupyter.link.admin import Resources
 from kcoral_jupyter.link.rpc import RunTool
@@ -101,12 +101,12 @@ def _run(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
         make_out(args.out)
     arguments = list(map(os.fsencode, args.for_tool))
     request = RunTool(args.tool, arguments, dict(args.env), len(payloads), args.fetch)
-    run = tools.ToolRun(request, args.out, args.timeout or DEFAULT_TIMEOUT, args.output_limit_bytes)
+    limits = Limits(None, args.timeout or DEFAULT_TIMEOUT, args.output_limit_bytes or sys.maxsize)
     # Leave in good order, or the tool would hold the GPU until the server misses us.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with contextlib.closing(launcher_for(url, Terminal())) as launcher:
         if not args.detach:
-            return run.run(launcher, payloads)
+            return tools.ToolRun(request, args.out, limits).run(launcher, payloads)
         job = StoredJob(request, args.timeout)
         print(detached.submit(launcher, job, payloads, options.resources(args), args.name or ""))
         return 0

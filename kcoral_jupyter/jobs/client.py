@@ -15,10 +15,10 @@ from kcoral_jupyter.errors import ConnectError, RequestError, SessionEnded, Toke
 from kcoral_jupyter.hosts.launchers import url
 from kcoral_jupyter.hosts.launchers.base import Launcher
 from kcoral_jupyter.hosts.launchers.schemes import launcher_for
-from kcoral_jupyter.jobs.execution import Execution, Limits
+from kcoral_jupyter.jobs.execution import Execution
 from kcoral_jupyter.jobs.functions import P, R, RemoteFunction
 from kcoral_jupyter.jobs.health import as_health
-from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT
+from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT, Limits
 from kcoral_jupyter.jobs.program import Program
 from kcoral_jupyter.jobs.result import ProgramResult
 from kcoral_jupyter.link.admin import Describe

@@ -1,42 +1,16 @@
 """One run of a program, from its RPC to its `ProgramResult`."""
 
 import time
-from typing import Any, NamedTuple
+from typing import Any
 
 from kcoral_jupyter.errors import RequestError, SessionEnded, WorkerDied
 from kcoral_jupyter.hosts.launchers.base import Launcher
 from kcoral_jupyter.jobs import result_codec
-from kcoral_jupyter.jobs.job import Job
+from kcoral_jupyter.jobs.job import Job, Limits
 from kcoral_jupyter.jobs.result import ProgramResult
 from kcoral_jupyter.link.chunks import Reader
 from kcoral_jupyter.link.rpc import Fault, ProgramEnded, RunProgram
 from kcoral_jupyter.link.transfer import Payload, Received
-
-
-class Limits(NamedTuple):
-    """What a program may use: GPUs, seconds, and bytes of each output stream."""
-
-    gpus: int | None
-    timeout: float
-    output: int
-
-
-class _Capture:
-    """The first `limit` bytes of a stream. With a limit of 0, the stream is of no interest."""
-
-    def __init__(self, limit: int) -> None:
-        self.is_truncated = False
-        self._limit = limit
-        self._data = bytearray()
-
-    def __str__(self) -> str:
-        return self._data.decode(errors="ignore")  # The limit may have cut a character in two.
-
-    def write(self, text: str) -> None:
-        data = text.encode(errors="replace")
-        room = self._limit - len(self._data)
-        self._data += data[:room]
-        self.is_truncated |= bool(self._limit) and len(data) > room
 
 
 class Execution(Job):
@@ -48,10 +22,10 @@ class Execution(Job):
     def __init__(
         self, instructions: list[dict[str, Any]], payload: Payload, limits: Limits, id: str = ""
     ) -> None:
-        super().__init__("a program", limits.gpus, limits.timeout, id)
+        super().__init__("a program", limits, id)
         self._instructions = instructions
         self._payload = payload
-        self._streams = {"stdout": _Capture(limits.output), "stderr": _Capture(limits.output)}
+        self._output = {"stdout": bytearray(), "stderr": bytearray()}
         self._results: dict[str, Any] = {}
         self._ended: ProgramEnded | None = None
 
@@ -66,8 +40,8 @@ class Execution(Job):
             raise RequestError("The worker did not report on the program.", request_id=self.id)
         return self._result(self._ended)
 
-    def _write(self, stream: str, text: str) -> None:
-        self._streams[stream].write(text)
+    def _write(self, stream: str, data: bytes) -> None:
+        self._output[stream] += data
 
     def _receive(self, received: Received) -> None:
         self._read_results(received.payload)
@@ -87,7 +61,7 @@ class Execution(Job):
         return ProgramEnded(Fault(self.step, "runtime", reason, first + rest), elapsed)
 
     def _result(self, ended: ProgramEnded) -> ProgramResult:
-        stdout, stderr = self._streams.values()
+        is_wanted = bool(self.limits.output)  # With a limit of 0, the output is of no interest.
         return ProgramResult(
             status="FAILED" if ended.fault else "COMPLETED",
             request_id=self.id,
@@ -96,10 +70,11 @@ class Execution(Job):
             lease_wait_ms=ended.lease_wait * 1000,
             lease_held_ms=ended.lease_held * 1000,
             results=self._results,
-            stdout=str(stdout),
-            stderr=str(stderr),
-            stdout_truncated=stdout.is_truncated,
-            stderr_truncated=stderr.is_truncated,
+            # The limit may have cut a character in two.
+            stdout=self._output["stdout"].decode(errors="ignore"),
+            stderr=self._output["stderr"].decode(errors="ignore"),
+            stdout_truncated=is_wanted and self._room["stdout"] < 0,
+            stderr_truncated=is_wanted and self._room["stderr"] < 0,
             error=self._error(ended.fault) if ended.fault else None,
             gpu_ids=tuple(ended.gpus),
         )

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 import uuid
+from typing import NamedTuple
 
 from kcoral_jupyter.client.cancellation import Cancellation
 from kcoral_jupyter.client.frontend import Terminal
@@ -26,6 +27,14 @@ def say(text: str) -> None:
     print(f"kcoral-jupyter: {text}", file=sys.stderr, flush=True)
 
 
+class Limits(NamedTuple):
+    """What a job may use: GPUs, seconds, and bytes of each output stream."""
+
+    gpus: int | None
+    timeout: float
+    output: int
+
+
 class Job(Terminal):
     """One program or tool, and the `Frontend` of its session.
 
@@ -33,14 +42,18 @@ class Job(Terminal):
     the work alone, and not waiting for a turn, moving data or a slow reader.
     """
 
-    def __init__(self, what: str, gpus: int | None, timeout: float, id: str = "") -> None:
+    _encoding = "utf-8"
+
+    def __init__(self, what: str, limits: Limits, id: str = "") -> None:
         self.id = id or str(uuid.uuid4())
         self.step: int | None = None
         """The last instruction that the worker began."""
         self.has_worker = False
         self.queued = self.began = 0.0
-        self._hello = Hello(job=what, terms=Resources(gpus))
-        self._timeout = timeout
+        self.limits = limits
+        self._hello = Hello(job=what, terms=Resources(limits.gpus))
+        self._room = {"stdout": limits.output, "stderr": limits.output}
+        """How many more bytes of each stream are wanted. It is negative once some were cut."""
         self._is_abandoned = False
         self._cancellation = Cancellation()
         self._failure = ""
@@ -81,7 +94,7 @@ class Job(Terminal):
         self._is_abandoned = True
         self._cancellation.give_up()
 
-    def _write(self, stream: str, text: str) -> None:
+    def _write(self, stream: str, data: bytes) -> None:
         raise NotImplementedError
 
     def _receive(self, received: Received) -> None:
@@ -98,7 +111,8 @@ class Job(Terminal):
         if self._cancellation.was_pressed:
             raise KeyboardInterrupt from None
         if self._cancellation.timed_out:
-            message = f"The job timed out: it was stopped at its timeout of {self._timeout:g} s."
+            seconds = self.limits.timeout
+            message = f"The job timed out: it was stopped at its timeout of {seconds:g} s."
             raise RequestError(message, 504, "timeout", self.id) from None
 
     # As a frontend
@@ -106,12 +120,15 @@ class Job(Terminal):
     def show(self, message: Message) -> None:
         if message.kind == "stream":
             began = time.monotonic()
-            self._write(message.content["name"], message.content["text"])
+            stream = message.content["name"]
+            data = message.content["text"].encode(self._encoding, "replace")
+            self._write(stream, data[: max(self._room[stream], 0)])
+            self._room[stream] -= len(data)
             self._cancellation.postpone(time.monotonic() - began)
         elif message.kind == instructions.STEP:
             if self.step is None:
                 self.began = time.monotonic()
-                self._cancellation.set_timeout(self._timeout, self.began)
+                self._cancellation.set_timeout(self.limits.timeout, self.began)
             self.step = message.content["index"]
 
     def forward(self, channel: str, message: Message) -> None:

@@ -1,6 +1,5 @@
 """Run a tool on a worker, with its output on our own streams."""
 
-import math
 import os
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import pack_tree, unpack_files
 from kcoral_jupyter.hosts.launchers.base import Launcher
 from kcoral_jupyter.jobs.instructions import TOOL_TEXT
-from kcoral_jupyter.jobs.job import Job, say
+from kcoral_jupyter.jobs.job import Job, Limits, say
 from kcoral_jupyter.link.rpc import RunTool, ToolEnded
 from kcoral_jupyter.link.transfer import Payload, Received
 
@@ -50,15 +49,14 @@ def write_output(name: str, data: bytes) -> None:
 
 
 class ToolRun(Job):
-    """Runs a tool, shows up to `limit` bytes of each stream, and saves its files to `out`."""
+    """Runs a tool, shows its output, and saves its files to `out`."""
 
-    def __init__(
-        self, request: RunTool, out: Path | None, timeout: float, limit: int | None
-    ) -> None:
-        super().__init__("a command" if request.tool == "shell" else request.tool, None, timeout)
+    _encoding = TOOL_TEXT
+
+    def __init__(self, request: RunTool, out: Path | None, limits: Limits) -> None:
+        super().__init__("a command" if request.tool == "shell" else request.tool, limits)
         self._request = request
         self._out = out
-        self._room = dict.fromkeys(("stdout", "stderr"), limit or math.inf)
         self._ended: ToolEnded | None = None
 
     def run(self, launcher: Launcher, payloads: list[Payload]) -> int:
@@ -74,11 +72,8 @@ class ToolRun(Job):
             say(problem)
         return self._ended.status or int(bool(self._ended.problems))
 
-    def _write(self, stream: str, text: str) -> None:
-        data = text.encode(TOOL_TEXT, "replace")
-        room = self._room[stream]
-        self._room[stream] -= len(data)
-        write_output(stream, data if room >= len(data) else data[: max(int(room), 0)])
+    def _write(self, stream: str, data: bytes) -> None:
+        write_output(stream, data)
 
     def _receive(self, received: Received) -> None:
         assert isinstance(received.message, ToolEnded)

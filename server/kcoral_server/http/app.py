@@ -106,7 +106,7 @@ class _App:
         payload.is_worth_caching = bool(self._args.settings.ray)
         spool = stack.enter_context((folder / "results").open("w+b"))
         execution = SpooledExecution(program, payload, spool, id)
-        result = await self._run(request, caller, execution, program.limits.gpus)
+        result = await self._run(request, caller, execution)
         return await run_in_threadpool(execution.response, result)
 
     def _gather(
@@ -124,12 +124,10 @@ class _App:
         cache.keep([folder / each for each in body.blobs])
         return [each for each in needed if each not in sizes]
 
-    async def _run(
-        self, request: Request, caller: Caller, execution: Execution, gpus: int | None
-    ) -> ProgramResult:
+    async def _run(self, request: Request, caller: Caller, execution: Execution) -> ProgramResult:
         """Wait for a job, and give it up if the client hangs up, or if the queue takes too long."""
         loop = asyncio.get_running_loop()
-        job = loop.run_in_executor(self._threads, _run_job, caller, execution, gpus)
+        job = loop.run_in_executor(self._threads, _run_job, caller, execution)
         hang_up = asyncio.ensure_future(request.receive())  # After the body, nothing else comes.
         either: set[asyncio.Future[Any]] = {job, hang_up}
         try:
@@ -145,7 +143,7 @@ class _App:
             hang_up.cancel()
 
 
-def _run_job(caller: Caller, execution: Execution, gpus: int | None) -> ProgramResult:
+def _run_job(caller: Caller, execution: Execution) -> ProgramResult:
     """Run a job, and tell apart the reasons for which the server may refuse or end it."""
     try:
         return execution.run(caller)
@@ -155,7 +153,7 @@ def _run_job(caller: Caller, execution: Execution, gpus: int | None) -> ProgramR
         caller.check_key()
         if isinstance(error, ConnectError):
             try:
-                caller.ask(Validate(Resources(gpus=gpus)))
+                caller.ask(Validate(Resources(gpus=execution.limits.gpus)))
             except ConnectError as refusal:
                 caller.ask(Describe())  # This raises if the server is merely out of reach.
                 refuse(str(refusal))

@@ -15,9 +15,8 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from kcoral_jupyter.errors import RequestError
 from kcoral_jupyter.jobs import tensors
-from kcoral_jupyter.jobs.execution import Limits
 from kcoral_jupyter.jobs.instructions import reference
-from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT
+from kcoral_jupyter.jobs.job import DEFAULT_TIMEOUT, Limits
 from kcoral_jupyter.jobs.program import Program, Register
 
 DIGEST = re.compile("[0-9a-f]{64}")
