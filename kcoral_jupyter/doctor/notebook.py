@@ -1,14 +1,14 @@
 """An IPython kernel in a subprocess, which is given cells as a notebook gives them."""
 
-import contextlib
 import getpass
 import queue
-import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import DEVNULL
 
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
@@ -37,33 +37,32 @@ class CellOutput:
 
 
 class Notebook:
-    """One kernel. `close` ends it and its session, however far `start` got.
+    """Starts a kernel. Closing `stack` ends it and its session, however far the start got.
 
     `progress` is told how each installation on the host is getting on.
     """
 
-    def __init__(self, folder: Path, progress: Callable[[str], None]) -> None:
-        self._folder = folder
+    def __init__(
+        self, stack: ExitStack, folder: Path, env: dict[str, str], progress: Callable[[str], None]
+    ) -> None:
         self._progress = progress
-        self._running: str | None = None
-        self._is_ready = False
-        self._channels = contextlib.ExitStack()
+        self._running: str | None = "start"
+        """The id of the request that the kernel is busy with."""
         self._manager = KernelManager(
             kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # So it runs in this Python.
             connection_file=str(folder / "kernel.json"),
         )
-
-    def start(self, env: dict[str, str]) -> None:
-        quiet = subprocess.DEVNULL
-        self._manager.start_kernel(cwd=str(self._folder), env=env, stdout=quiet, stderr=quiet)
+        stack.callback(self._shut_down)
+        self._manager.start_kernel(cwd=str(folder), env=env, stdout=DEVNULL, stderr=DEVNULL)
         self._client = self._manager.blocking_client()
         self._client.start_channels(hb=False)
-        self._channels.callback(self._client.stop_channels)
+        stack.callback(self._client.stop_channels)
         try:
             self._client.wait_for_ready(_START_LIMIT)
         except RuntimeError as error:
             raise NoAnswer(f"The notebook's IPython kernel did not start: {error}.") from None
-        self._is_ready = True
+        self._running = None
+        stack.callback(self._disconnect)
 
     def run(self, code: str, timeout: float) -> CellOutput:
         """Run a cell to its end. Raises `NoAnswer` if that takes over `timeout` seconds.
@@ -75,14 +74,9 @@ class Notebook:
         )
         return self._wait(timeout, may_install=True)
 
-    def close(self) -> None:
-        try:
-            if self._is_ready:
-                self._disconnect()
-        finally:
-            self._channels.close()
-            if self._manager.has_kernel:
-                self._manager.shutdown_kernel(now=self._running is not None or not self._is_ready)
+    def _shut_down(self) -> None:
+        if self._manager.has_kernel:
+            self._manager.shutdown_kernel(now=self._running is not None)
 
     def _disconnect(self) -> None:
         """End the session. Only the first form rejoins a saved one, and so removes its files."""
@@ -90,9 +84,9 @@ class Notebook:
             for _ in range(3):  # A repeated interrupt kills a worker that ignores the first.
                 if self._running and self._manager.is_alive():
                     self._manager.interrupt_kernel()
-                    with contextlib.suppress(NoAnswer):
+                    with suppress(NoAnswer):
                         self._wait(_INTERRUPT_LIMIT)
-            with contextlib.suppress(NoAnswer):
+            with suppress(NoAnswer):
                 if not self._running and not self.run(code, _DISCONNECT_LIMIT).error:
                     return
 

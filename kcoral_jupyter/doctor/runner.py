@@ -50,9 +50,8 @@ def _open_notebook(
     if url is None:
         env.pop("KCORAL_TOKEN", None)
         url, console = stack.enter_context(serve(folder, env))
-    notebook = Notebook(home.make_private(folder / "notebook"), report.progress)
-    stack.callback(notebook.close)
-    notebook.start(env | {"KCORAL_URL": url})
+    env["KCORAL_URL"] = url
+    notebook = Notebook(stack, home.make_private(folder / "notebook"), env, report.progress)
     name = f"doctor-{secrets.token_hex(4)}"
     given = {"url": url, "command": COMMAND, "console": console, "session_name": name}
     notebook.run("\n".join(f"{key} = {value!r}" for key, value in given.items()), timeout)

@@ -128,9 +128,5 @@ def nvmlDeviceGetMigDeviceHandleByIndex(handle, position):
     return _Handle(handle.card, position)
 
 
-def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle):
-    return _Handle(handle.card)
-
-
 def nvmlSystemGetDriverVersion():
     return os.environ.get("NVIDIA_FAKE_DRIVER", "580.1")
