@@ -45,6 +45,8 @@ class Agent:
             "session": self._session_dir.worker_dir,
             "project": self._session_dir.path / "project",
         }
+        self._arrived: set[str] = set()
+        """The names of the folders that the server has put here."""
         self._requests: set[asyncio.Task[None]] = set()
         self._gpus: list[Gpu] = []
         self._running: tuple[WorkerProcess, Stream] | None = None
@@ -76,6 +78,8 @@ class Agent:
             match request:
                 case messages.PutFolder(name):
                     await folders.receive(self.connection, stream, self._folders[name])
+                    self._arrived.add(name)
+                    self.connection.wake()
                 case messages.GetFolder(name, pattern):
                     await folders.send(self.connection, stream, self._folders[name], pattern)
                 case messages.StartWorker(project):
@@ -84,7 +88,12 @@ class Agent:
             stream.close(describe(error))
 
     async def _run_worker(self, stream: Stream, project: Project | None) -> None:
-        """Run a worker for as long as the server keeps its stream open."""
+        """Wait for the folders, and run a worker for as long as the server keeps its stream."""
+        needed = {"session", "project"} if project else {"session"}
+        await self.connection.until(lambda: needed <= self._arrived or stream.is_cancelled)
+        if stream.is_cancelled:
+            self.connection.write(stream, messages.WorkerExited("was stopped"), is_last=True)
+            return
         home.make_private(self._session_dir.files)
         project_dir = ProjectDir(self._folders["project"], project) if project else None
         worker = WorkerProcess(self._specs.spec(self._session_dir, project_dir), self)
@@ -95,12 +104,12 @@ class Agent:
                 match message:
                     case _ if worker.is_ending:
                         pass
+                    case messages.Forward(packets.Interrupt()):
+                        worker.interrupt()
+                    case messages.Forward(packets.Kill()):
+                        worker.kill("")
                     case messages.Forward(body):
                         worker.send(body, payload)
-                    case messages.InterruptWorker():
-                        worker.interrupt()
-                    case messages.KillWorker():
-                        worker.kill("")
         except Exception as error:
             stream.close(describe(error))  # Before the kill, whose report would hide the cause.
             worker.kill("")

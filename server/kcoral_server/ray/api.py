@@ -22,7 +22,7 @@ from kcoral_jupyter.errors import KCoralError, UsageError
 from kcoral_jupyter.version import __version__
 from kcoral_server.ray import actor as ray_actor
 from kcoral_server.ray.handshake import AgentConfig, AgentEndpoint, NodeInfo
-from kcoral_server.ray.nodes import ActorPlace, ActorSpec, Node
+from kcoral_server.ray.nodes import ActorSpec, Node
 
 _SLOW = 5
 _NODE = "ray.io/node-id"
@@ -55,7 +55,7 @@ class RayApi:
             raise KCoralError(f"it has kcoral-jupyter {version}. Install {__version__} there")
         return msgspec.json.decode(line, type=NodeInfo)
 
-    async def place(self, placement: "Placement") -> ActorPlace:
+    async def place(self, placement: "Placement") -> AgentEndpoint:
         """Reserve what a placement needs as a placement group, and start an actor in the group.
 
         The group holds the slot, since Ray kills actors when their node is short of memory,
@@ -65,7 +65,9 @@ class RayApi:
         group = None
 
         def make_group() -> Any:
-            made = _make_group(spec)
+            amounts = {"CPU": spec.cpus, "GPU": spec.gpus}
+            bundle = {name: amount for name, amount in amounts.items() if amount}
+            made = ray.util.placement_group([bundle], bundle_label_selector=[_selector(spec)])
             placement.undo.callback(ray.util.remove_placement_group, made)
             return made
 
@@ -80,8 +82,10 @@ class RayApi:
             await self._get(group.ready)
             table = await self._call(ray.util.placement_group_table, group)
             placement.node = table["bundles_to_node_id"][0]
-        node, gpus, answer = await self._get(open_actor)
-        return ActorPlace(node, gpus, msgspec.json.decode(_answer_line(answer), type=AgentEndpoint))
+        node, placement.gpus, answer = await self._get(open_actor)
+        agent = msgspec.json.decode(_answer_line(answer), type=AgentEndpoint)
+        placement.node = node
+        return agent
 
     def end(self, placement: "Placement") -> None:
         """End an actor and free its resources, whether they are pending or granted."""
@@ -106,7 +110,9 @@ class Placement:
     def __init__(self, api: RayApi, spec: ActorSpec) -> None:
         self.spec = spec
         self.node = ""
-        """Where Ray has reserved the resources, if it has. An actor may need none."""
+        """Where Ray has reserved the resources or started the actor, if it has."""
+        self.gpus: list[str] = []
+        """Ray's names for the actor's GPUs, once `place` is done."""
         self.slow_from = time.monotonic() + _SLOW
         self.undo = contextlib.ExitStack()
         """Only Ray's thread touches this, so an `end` comes after whatever it must undo."""
@@ -172,11 +178,6 @@ def _selector(spec: ActorSpec) -> dict[str, str]:
     if spec.not_on:
         selector[_NODE] = f"!in({','.join(sorted(spec.not_on))})"
     return selector
-
-
-def _make_group(spec: ActorSpec) -> Any:
-    bundle = {name: amount for name, amount in [("CPU", spec.cpus), ("GPU", spec.gpus)] if amount}
-    return ray.util.placement_group([bundle], bundle_label_selector=[_selector(spec)])
 
 
 def _options(spec: ActorSpec, group: Any) -> dict[str, Any]:

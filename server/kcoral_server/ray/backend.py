@@ -67,8 +67,8 @@ class RayBackend:
                 lines.append(f"Warning: {node.host} cannot be used: {node.problem}.")
             else:
                 lines += [f"{node.host}: {gpu} ({slots})" for gpu in self._gpus(node)]
-                lines += [f"{node.host}: Warning: {text}." for text in node.warnings]
-                lines.append(f"{node.host}: {node.sandbox or 'no answer yet'}")
+                lines += [f"{node.host}: Warning: {text}." for text in node.info.warnings]
+                lines.append(f"{node.host}: {node.info.sandbox}")
         lines += [f"On demand: nodes with {node.host}" for node in self._membership.planned]
         if self.warning:
             lines.append(f"{self.warning}, so cells will run on the CPU.")

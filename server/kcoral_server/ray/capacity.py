@@ -87,7 +87,7 @@ class RayCapacity:
         if not alive or alive & self._allowed(request):
             return ""
         node = min(alive, key=lambda each: each.host)
-        return f"on the node {node.host}, {node.sandbox_problem}"
+        return f"on the node {node.host}, {node.info.sandbox_problem}"
 
     def withheld_by(self, request: SlotRequest, among: set[Hashable]) -> set[Hashable]:
         """A request for whole cards keeps, of the nodes with no room, only the nearest to it.
@@ -178,7 +178,7 @@ class RayCapacity:
     def _allowed(self, request: SlotRequest) -> set[Node]:
         """The nodes that fit a request, and may run its owner's code."""
         is_trusted = request.owner == OPERATOR
-        return {node for node in self._fitting(request) if is_trusted or not node.sandbox_problem}
+        return {n for n in self._fitting(request) if is_trusted or not n.info.sandbox_problem}
 
     def _fitting(self, request: SlotRequest) -> set[Node]:
         """The nodes that could ever take a request. Ray chooses the card, so each must do."""
@@ -269,8 +269,7 @@ class RayCapacity:
         """
         if error := pending.place.exception():
             raise KCoralError(describe(error).partition("\n")[0].rstrip("."))
-        place = pending.place.result()
-        node = self._membership.nodes.get(place.node)
+        node = self._membership.nodes.get(pending.node)
         if node is None or node.id in spec.not_on or spec.on != pending.spec.on:
             self._api.end(self._pending.pop(request))
             return False
@@ -278,10 +277,11 @@ class RayCapacity:
             return False
         if lender := self._lender(request):
             lender.users += 1
-        gpus = lender.gpus[: request.gpus] if lender else list(map(node.gpu, place.gpus))
+        gpus = lender.gpus[: request.gpus] if lender else list(map(node.gpu, pending.gpus))
         slots = round(min(pending.spec.gpus, 1) * self._settings.workers_per_gpu)
+        agent = pending.place.result()
         end = functools.partial(self._api.end, pending)
-        self.reservations[request] = Reservation(node, gpus, place.agent, end, lender, slots)
+        self.reservations[request] = Reservation(node, gpus, agent, end, lender, slots)
         del self._pending[request]
         return True
 

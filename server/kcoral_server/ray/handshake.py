@@ -37,6 +37,8 @@ class NodeInfo(Struct, frozen=True):
     gpus: list[Gpu | None]
     sandbox: str
     warnings: list[str] = []
+    """Why some of the node's GPUs cannot be used."""
     aliases: dict[str, str] = {}
     """NVML's name for each device that Ray knows by another, such as `MIG-GPU-uuid/1/0`."""
     sandbox_problem: str = ""
+    """Why the node has no sandbox though it should, and so runs only the operator's sessions."""

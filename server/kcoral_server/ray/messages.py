@@ -2,8 +2,8 @@
 
 The server opens every stream, with a request as its first message:
 
-    PutFolder    ──▶ Entries… ──▶ Done ──▶ ◀── Done
-    GetFolder    ──▶ ◀── Entries… ◀── Done  Done ──▶
+    PutFolder    ──▶ Part… ──▶ Done ──▶ ◀── Done
+    GetFolder    ──▶ ◀── Part… ◀── Done  Done ──▶
     StartWorker  ──▶ then `Forward` both ways, and the rest as it happens ◀── WorkerExited
 
 Either end fails a request by aborting its stream, with the reason.
@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from kcoral_jupyter.devices import Gpu
+from kcoral_jupyter.link.admin import Count
 from kcoral_jupyter.link.packets import Body, Gauge
 from kcoral_jupyter.link.project import Project
 
@@ -62,17 +63,18 @@ class GetFolder(_Message, frozen=True):
 
 
 class FolderEntry(Struct, frozen=True, array_like=True):
-    """Part of a folder. `data` is a link's target, or content; "more" adds to the last file."""
+    """A folder, a link to `target`, or a file whose content of `size` bytes follows."""
 
-    kind: Literal["folder", "link", "file", "more"]
+    kind: Literal["folder", "link", "file"]
     path: bytes
-    data: bytes = b""
+    target: bytes = b""
+    size: Count = 0
     mode: int = 0
     modified_ns: int = 0
 
 
-class Entries(_Message, frozen=True):
-    entries: list[FolderEntry]
+class Part(_Message, frozen=True):
+    """Its payload is the next chunk of what `folders.pack` makes."""
 
 
 class Done(_Message, frozen=True):
@@ -83,23 +85,21 @@ class Done(_Message, frozen=True):
 
 
 class StartWorker(_Message, frozen=True):
-    """Start a worker. With a `project`, it uses the copy that was put as "project"."""
+    """Start a worker once "session" has been put, and with a `project`, that too.
+
+    To cancel the stream ends this wait, and `WorkerExited` follows.
+    """
 
     project: Project | None = None
 
 
 class Forward(_Message, frozen=True):
-    """A packet to or from the worker, with its payload."""
+    """A packet to or from the worker, with its payload.
+
+    The agent itself carries out `Interrupt`, and `Kill`, which `WorkerExited` follows.
+    """
 
     body: Body
-
-
-class InterruptWorker(_Message, frozen=True):
-    """Send the worker SIGINT."""
-
-
-class KillWorker(_Message, frozen=True):
-    """End the worker. `WorkerExited` follows."""
 
 
 class WorkerText(_Message, frozen=True):
@@ -119,6 +119,6 @@ class WorkerExited(_Message, frozen=True):
 
 Message: TypeAlias = (
     Heartbeat | Open | Readings
-    | PutFolder | GetFolder | Entries | Done
-    | StartWorker | Forward | InterruptWorker | KillWorker | WorkerText | WorkerExited
+    | PutFolder | GetFolder | Part | Done
+    | StartWorker | Forward | WorkerText | WorkerExited
 )  # fmt: skip

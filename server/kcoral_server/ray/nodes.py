@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 
 from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import KCoralError
-from kcoral_server.ray.handshake import AgentEndpoint, NodeInfo
+from kcoral_server.ray.handshake import NodeInfo
 from kcoral_server.scheduling.slots import matches_shape
+
+_NOT_PROBED = NodeInfo("", [], "no answer yet")
 
 
 @dataclass(eq=False)
@@ -22,14 +24,8 @@ class Node:
     accelerator: str
     is_planned: bool = False
     gpus: list[Gpu] = field(default_factory=list)
-    sandbox: str = ""
-    sandbox_problem: str = ""
-    """Why the node has no sandbox though it should, and so runs only the operator's sessions."""
-    warnings: list[str] = field(default_factory=list)
-    """Why some of the node's GPUs cannot be used."""
-    aliases: dict[str, str] = field(default_factory=dict)
-    """NVML's name for each device that Ray knows by another."""
-    is_probed: bool = False
+    info: NodeInfo = _NOT_PROBED
+    """The latest answer to a probe."""
     problem: str = ""
     """Why the node cannot run a worker."""
     answer_due: float = math.inf
@@ -44,14 +40,14 @@ class Node:
         name = f"{gpu_count} x {accelerator}" if gpu_count else "no GPU"
         return cls(name, name, 1, gpu_count, accelerator, is_planned=True)
 
+    @property
+    def is_probed(self) -> bool:
+        return self.info is not _NOT_PROBED
+
     def update(self, info: NodeInfo) -> None:
         """Take in a probe's answer."""
-        self.is_probed = True
+        self.info = info
         self.problem = ""
-        self.sandbox = info.sandbox
-        self.sandbox_problem = info.sandbox_problem
-        self.warnings = info.warnings
-        self.aliases = info.aliases
         # Ray may have been told of more cards than the driver lists. Those stay as declared, unless
         # the driver's list is irregular, so that Ray's numbers cannot be trusted.
         if len(info.gpus) >= self.gpu_count or any(not g or g.needs_uuid for g in info.gpus):
@@ -83,11 +79,11 @@ class Node:
 
     def gpu(self, name: str) -> Gpu:
         """Find a GPU by Ray's name for it, which is as in `CUDA_VISIBLE_DEVICES`."""
-        name = self.aliases.get(name, name)
+        name = self.info.aliases.get(name, name)
         for gpu in self.gpus:
             if gpu.is_named(name):
                 return gpu
-        if not name.isdecimal() or self.warnings or any(gpu.needs_uuid for gpu in self.gpus):
+        if not name.isdecimal() or self.info.warnings or any(g.needs_uuid for g in self.gpus):
             raise KCoralError(
                 f"the driver on {self.host} cannot use the device {name}. Start Ray there with "
                 "the UUIDs of the others in CUDA_VISIBLE_DEVICES"
@@ -108,12 +104,3 @@ class ActorSpec:
     accelerators: frozenset[str] = frozenset()
     not_on: frozenset[str] = frozenset()
     on: str = ""
-
-
-@dataclass(frozen=True)
-class ActorPlace:
-    """Where an actor came up, and how to reach its agent."""
-
-    node: str
-    gpus: list[str]
-    agent: AgentEndpoint

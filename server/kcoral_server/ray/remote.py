@@ -14,13 +14,12 @@ from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.errors import ProtocolError, describe
 from kcoral_jupyter.link import packets
 from kcoral_jupyter.link.packets import Body, Frames, Gauge
-from kcoral_jupyter.link.streams import Stream
 from kcoral_jupyter.saves import save_files
 from kcoral_server import logs, tasks
 from kcoral_server.backends.base import Worker
 from kcoral_server.ray import folders, messages
 from kcoral_server.ray.connection import AgentConnection
-from kcoral_server.ray.messages import GetFolder, Message, WorkerExited
+from kcoral_server.ray.messages import GetFolder, WorkerExited
 from kcoral_server.ray.project_checkout import ProjectCheckout
 from kcoral_server.runner.events import WorkerEvents
 from kcoral_server.runner.process import check_queue_size
@@ -40,8 +39,6 @@ class RemoteAllocation:
         self.gpus = gpus
         self.connection = AgentConnection(_TIMEOUT, self._on_packet, self._on_connection_lost)
         self.readings = messages.Readings([Gauge(g.label, 0, g.memory, None) for g in gpus], 0)
-        self.copies_under_way = 0
-        """How many folders are on their way to the node. No worker starts until none is."""
         self._session_dir = session_dir
         self._on_lost = on_lost
         self._copying = asyncio.Lock()
@@ -51,7 +48,8 @@ class RemoteAllocation:
 
     def open(self) -> None:
         self.connection.send(messages.Open(self._session_dir.owner, self.gpus))
-        self._put(lambda: folders.put(self.connection, "session", self._session_dir.worker_dir))
+        folder = self._session_dir.worker_dir
+        tasks.spawn(self._copy(lambda: folders.put(self.connection, "session", folder)))
 
     def gauges(self) -> list[Gauge]:
         return self.readings.gauges
@@ -61,7 +59,7 @@ class RemoteAllocation:
         if project_dir and not self._project:
             scratch = self._session_dir.path / "project"
             self._project = ProjectCheckout(project_dir, scratch, self.connection)
-            self._put(self._project.send)
+            tasks.spawn(self._copy(self._project.send))
         project = self._project.project_dir.project if self._project else None
         return _RemoteWorker(self, messages.StartWorker(project), events)
 
@@ -109,15 +107,6 @@ class RemoteAllocation:
             self.connection.close()
             self._report_loss(f"The session failed on the node {self.host}: {why.rstrip('.')}.")
 
-    def _put(self, send: Callable[[], Awaitable[None]]) -> None:
-        async def put() -> None:
-            await self._copy(send)
-            self.copies_under_way -= 1
-            self.connection.wake()
-
-        self.copies_under_way += 1
-        tasks.spawn(put())
-
     async def _bring_back(self) -> None:
         folder = self._session_dir.worker_dir
         await folders.get(self.connection, GetFolder("session"), folder)
@@ -158,27 +147,25 @@ class _RemoteWorker:
         self._allocation = allocation
         self._connection = allocation.connection
         self._events = events
-        self._stream: Stream | None = None
-        self._held: list[tuple[Message, Frames]] = []
-        """What was sent before there was a stream."""
+        self._stream = self._connection.request(request)
         self._sent_bytes = 0
         self._kill_reason: str | None = None
         self._is_paused = False
-        tasks.spawn(self._run(request))
+        tasks.spawn(self._run())
 
     def send(self, body: Body, payload: Frames) -> None:
         if not isinstance(body, packets.ShareMemory):
-            self._write(messages.Forward(body), payload)
-            check_queue_size(self._sent_bytes - (self._stream.credited if self._stream else 0))
+            self._write(body, payload)
+            check_queue_size(self._sent_bytes - self._stream.credited)
 
     def interrupt(self) -> None:
-        if self._stream:
-            self._write(messages.InterruptWorker())
+        self._write(packets.Interrupt())
 
     def kill(self, reason: str) -> None:
         if self._kill_reason is None:
             self._kill_reason = reason
-            self._write(messages.KillWorker())
+            self._stream.cancel()  # The agent may still be waiting for its folders.
+            self._write(packets.Kill(""))
             self._connection.wake()
 
     def pause_output(self, paused: bool) -> None:
@@ -192,48 +179,32 @@ class _RemoteWorker:
     def memory(self) -> int:
         return self._allocation.readings.worker_memory
 
-    def _write(self, message: Message, payload: Frames = ()) -> None:
-        if self._stream:
-            self._sent_bytes += self._connection.write(self._stream, message, payload)
-        else:
-            self._sent_bytes += packets.weight(payload)
-            self._held.append((message, payload))
+    def _write(self, body: Body, payload: Frames = ()) -> None:
+        self._sent_bytes += self._connection.write(self._stream, messages.Forward(body), payload)
 
-    async def _run(self, request: messages.StartWorker) -> None:
+    async def _run(self) -> None:
         try:
-            exited = await self._relay(request)
+            exited = await self._relay()
         except Exception as error:
             self._allocation.fail(f"a worker could not run ({describe(error)})")
             exited = WorkerExited(f"was lost with the node {self._allocation.host}")
         self._events.on_exit(self._kill_reason or exited.reason, exited.stack)
 
-    async def _relay(self, request: messages.StartWorker) -> WorkerExited:
-        """Start the worker, and deliver all that it says, until it has exited."""
+    async def _relay(self) -> WorkerExited:
+        """Deliver all that the worker says, until it has exited."""
         connection = self._connection
-        await self._wait_unless_killed(lambda: not self._allocation.copies_under_way)
-        if self._kill_reason is not None:
-            return WorkerExited("was stopped")
-        stream = connection.request(request)
-        self._stream = stream
-        self._sent_bytes = 0
-        for held in self._held:
-            self._write(*held)
-        self._held.clear()
         while True:
-            await self._wait_unless_killed(lambda: not self._is_paused)
-            message, payload = await connection.read(stream)
+            await connection.until(lambda: not self._is_paused or self._kill_reason is not None)
+            message, payload = await connection.read(self._stream)
             match message:
                 case WorkerExited():
-                    stream.close()
+                    self._stream.close()
                     return message
                 case messages.WorkerText(name, parent, text):
                     self._events.on_text(name, parent, text)
                 case messages.Forward(body):
                     self._allocation.note_use()
                     self._deliver(body, payload)
-
-    async def _wait_unless_killed(self, condition: Callable[[], bool]) -> None:
-        await self._connection.until(lambda: condition() or self._kill_reason is not None)
 
     def _deliver(self, body: Body, payload: Frames) -> None:
         try:

@@ -85,7 +85,7 @@ def test_a_mig_card_that_ray_counts_as_one_gpu(probed):
 
 def test_a_card_that_cannot_be_read(probed):
     node = probed("ok,lost,ok", 3)
-    assert node.warnings == ["GPU 1 is left out, as NVML cannot read it (GPU is lost)"]
+    assert node.info.warnings == ["GPU 1 is left out, as NVML cannot read it (GPU is lost)"]
     assert node.gpu("2").cuda_name == "GPU-2abc"
     assert node.fits(2, "") and not node.fits(3, "")
     with pytest.raises(KCoralError, match="on box cannot use the device 1"):
@@ -96,4 +96,4 @@ def test_a_card_that_cannot_be_read(probed):
 def test_numbers_stay_where_they_agree_or_nvml_knows_none(probed, cards):
     node = probed(cards, 2, CUDA_VISIBLE_DEVICES="1,0")
     assert [node.gpu(word).cuda_name for word in "01"] == ["0", "1"]
-    assert node.fits(2, "") and not node.warnings
+    assert node.fits(2, "") and not node.info.warnings

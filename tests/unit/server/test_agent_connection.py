@@ -124,8 +124,8 @@ def test_a_folder_stays_as_it_was_if_the_agent_is_lost_halfway(source, tmp_path)
 
 
 def test_a_sender_hears_why_the_agent_could_not_write(source, monkeypatch):
-    def full(entries, root):
-        next(entries)
+    def full(reader, root):
+        reader.has_more()
         raise OSError("the disk is full")
 
     monkeypatch.setattr(folders, "_write", full)

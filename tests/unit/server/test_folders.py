@@ -3,6 +3,7 @@ import os
 import pytest
 
 from kcoral_jupyter.errors import ProtocolError
+from kcoral_jupyter.link.chunks import Reader, cut, framed
 from kcoral_server.ray import folders
 from kcoral_server.ray.messages import FolderEntry
 
@@ -18,12 +19,12 @@ def test_a_folder_replaces_another_only_when_it_is_whole(tmp_path):
     os.mkfifo(source / "pipe")
     (target / "old").mkdir(parents=True)
 
-    def entries():
-        for batch in folders.pack(source):
-            assert os.listdir(target) == ["old"] and sum(len(i.data) for i in batch) <= 2 << 20
-            yield from batch
+    def chunks():
+        for chunk in cut(folders.pack(bytes(source), b"*")):
+            assert os.listdir(target) == ["old"]
+            yield chunk
 
-    folders.unpack(entries(), target)
+    folders.unpack(Reader(chunks()), target)
     assert sorted(os.listdir(os.fsencode(target))) == [b"a", b"link", b"\xff"]
     assert (target / "a/large").read_bytes() == content and (target / "a/empty").is_dir()
     status = (target / "a/large").stat()
@@ -40,7 +41,6 @@ def test_a_folder_replaces_another_only_when_it_is_whole(tmp_path):
         ("file", "folder/new"),
         ("folder", ".."),
         ("file", "file"),
-        ("more", "file"),
     ],
 )
 def test_nothing_is_written_outside(tmp_path, kind, path):
@@ -49,7 +49,16 @@ def test_nothing_is_written_outside(tmp_path, kind, path):
         FolderEntry("link", b"folder", bytes(outside)),
         FolderEntry("link", b"file", bytes(outside / "new")),
     ]
-    item = FolderEntry(kind, path.format(outside).encode(), b"x")
+    item = FolderEntry(kind, path.format(outside).encode())
     with pytest.raises((ProtocolError, FileExistsError)):
-        folders.unpack([*links, item], tmp_path / "target")
+        folders.unpack(Reader(map(framed, [*links, item])), tmp_path / "target")
     assert not os.listdir(outside) and not (tmp_path / "target").exists()
+
+
+def test_a_file_that_shrinks_as_it_is_read_fails_the_copy(tmp_path):
+    (tmp_path / "file").write_text("content")
+    pieces = folders.pack(bytes(tmp_path), b"*")
+    next(pieces)
+    os.truncate(tmp_path / "file", 3)
+    with pytest.raises(ProtocolError):
+        list(pieces)
