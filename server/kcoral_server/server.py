@@ -20,12 +20,12 @@ from kcoral_server.gateway.admission import Admission, DetachedJobs
 from kcoral_server.gateway.listener import Listener
 from kcoral_server.kept_sessions import KeptSessions
 from kcoral_server.message_socket import MessageSocket
+from kcoral_server.scheduling.leases import Leases
 from kcoral_server.scheduling.scheduler import Scheduler, SlotRequest
 from kcoral_server.session_store import SessionDir
-from kcoral_server.sessions import job_files
+from kcoral_server.sessions import job_files, time_limits
 from kcoral_server.sessions.connections import Connections
 from kcoral_server.sessions.detached_job import QUEUED, DetachedJob
-from kcoral_server.sessions.gpu_lease import LeaseManager
 from kcoral_server.sessions.session import Services, Session
 from kcoral_server.sessions.usage import UsageLedger
 from kcoral_server.settings import Settings
@@ -36,6 +36,7 @@ _TICK = 0.25
 _CLOSE_DELAY = 0.1  # A socket that closes with unread input resets, and takes its output with it.
 _LAST_READS = 3
 _STOPPED = "The server was stopped."
+_GAVE_WAY = "The session was idle, and gave its slot to a request that was waiting."
 
 
 class Server:
@@ -57,7 +58,7 @@ class Server:
         self._settings = settings
         self._should_stop = should_stop
         self._on_activation = on_activation
-        self._lease_manager = LeaseManager()
+        self._leases = Leases()
         self._kept = KeptSessions()
         self._usage = UsageLedger(time.monotonic())
         self._starts: tuple[object, dict[SlotRequest, float]] = None, {}
@@ -74,7 +75,7 @@ class Server:
         self.connections = Connections(socket)
         self.last_tick = time.monotonic()
         services = Services(
-            settings, self.backend, self.scheduler, self._lease_manager, self.connections,
+            settings, self.backend, self.scheduler, self._leases, self.connections,
             self._kept, self._usage, on_end=self._forget,
         )  # fmt: skip
         jobs = DetachedJobs(DetachedJob, QUEUED, job_files.read_log, job_files.read_result)
@@ -158,7 +159,7 @@ class Server:
         candidates.sort(key=idle.__getitem__, reverse=True)
         if candidates:  # Otherwise spare the scheduler its trial runs.
             for request in self.scheduler.to_evict(candidates):
-                self.sessions[request].give_way()
+                time_limits.end_unused(self.sessions[request], _GAVE_WAY)
 
     def _forget(self, session: Session) -> None:
         """Drop a session that has ended, and let any request that waits for its folder start."""
@@ -182,9 +183,12 @@ class Server:
         """Do all that depends on the time, a few times a second."""
         self.last_tick = time.monotonic()
         logs.flush()
-        self._lease_manager.step()
+        self._leases.step(self.last_tick)
         for session in list(self.sessions.values()):
-            session.tick()
+            time_limits.enforce(session)
+            session.outbox.tick()
+            if self._settings.is_private and not self._settings.folder:
+                session.session_dir.show_presence()  # To other machines that share this home.
             if not self.admission.is_open and session.is_drained:
                 session.shut_down(_STOPPED)
         self._count_usage()

@@ -88,17 +88,10 @@ async def detached() -> None:
         settings = Settings(workers_per_gpu=_MANY_SLOTS, num_workers=_MANY_SLOTS, is_private=True)
 
         def should_stop(server: Server) -> bool:
-            show_presence(server)
             return not server.sessions and _try_lock(users)
 
         await Server(f"ipc://{runtime_dir / 'socket'}", settings, should_stop=should_stop).run()
         lock.close()  # Before `users`, so that whoever waits for that can start the next server.
-
-
-def show_presence(server: Server) -> None:
-    """Keep the servers on other machines that share this home away from our sessions."""
-    for session in server.sessions.values():
-        session.session_dir.show_presence()
 
 
 def _runtime_dir() -> Path:

@@ -11,7 +11,8 @@ from kcoral_jupyter.link.admin import DEFAULT_PRIORITY, Resources
 from kcoral_jupyter.link.packets import Ended, Hello
 from kcoral_server.scheduling.scheduler import SlotRequest
 from kcoral_server.session_store import SessionDir, other_home_hint
-from kcoral_server.sessions.session import WAS_AWAY, Services, Session, State
+from kcoral_server.sessions.session import Services, Session, State
+from kcoral_server.sessions.time_limits import WAS_AWAY
 from kcoral_server.tokens import User
 
 _TAKEN = Ended("Another notebook has attached to this session.")
@@ -51,8 +52,7 @@ class Admission:
         if hello.attach:
             session = self._find_or_restore(hello.attach, hello.terms, user)
         else:
-            kind = self.jobs.session_type if hello.detached else Session
-            session = self._open(hello.terms, user, name=hello.name, job=hello.job, kind=kind)
+            session = self._open(hello, user)
         if user.owner == session.request.owner:  # The operator may have restored it.
             session.user = user
         self._services.connections.disconnect(session.request, _TAKEN)
@@ -66,41 +66,34 @@ class Admission:
 
     def reserve(self, resources: Resources, user: User, name: str) -> Session:
         """Queue a session that holds its slots with no client."""
-        session = self._open(resources, user, name=name)
+        session = self._open(Hello(name=name, terms=resources), user)
         session.session_dir.is_reserved = True
         self._advance()
         return session
 
-    def _open(
-        self,
-        resources: Resources,
-        user: User,
-        session_dir: SessionDir | None = None,
-        name: str = "",
-        job: str = "",
-        kind: type[Session] = Session,
-    ) -> Session:
-        """Queue a session: a new one, or the one that is saved in `session_dir`."""
+    def _open(self, hello: Hello, user: User, session_dir: SessionDir | None = None) -> Session:
+        """Queue what `hello` asks for: a new session, or the one that is saved in `session_dir`."""
         if not self.is_open:
             raise ConnectError("The server is stopping, and takes no new sessions.")
-        is_taken = name and any(each.matches(user.owner, name) for each in self._live())
-        if is_taken and kind is Session:  # Jobs may share a name.
+        is_taken = hello.name and any(each.matches(user.owner, hello.name) for each in self._live())
+        if is_taken and not hello.detached:  # Jobs may share a name.
             raise ConnectError(
-                f"You already have a session named {name!r}. Rejoin it with --attach, or choose "
-                "another --name."
+                f"You already have a session named {hello.name!r}. Rejoin it with --attach, or "
+                "choose another --name."
             )
-        request = self.make_request(resources, user, session_dir, job)
+        request = self.make_request(hello.terms, user, session_dir, hello.job)
         if session_dir is None:
-            session_dir = self._services.backend.new_session_dir(user.owner, bool(job))
-            session_dir.name = name
+            session_dir = self._services.backend.new_session_dir(user.owner, bool(hello.job))
+            session_dir.name = hello.name
         request.id = session_dir.id
-        request.name = session_dir.name or job
-        session_dir.resources = resources
+        request.name = session_dir.name or hello.job
+        session_dir.resources = hello.terms
         session_dir.workspace = request.workspace
         session_dir.gpus = request.gpus
         # The last session in this folder may still be saving. `Server._forget` ends the wait.
         request.is_ready = all(each.id != session_dir.id for each in self.sessions)
         self._services.scheduler.submit(request)
+        kind = self.jobs.session_type if hello.detached else Session
         self.sessions[request] = kind(self._services, user, session_dir, request)
         return self.sessions[request]
 
@@ -164,7 +157,7 @@ class Admission:
                 raise ConnectError(f"That is a job. See `kcoral-jupyter logs {session_dir.id}`.")
             priority = min(session_dir.resources.priority or 0, user.max_priority) or None
             before = replace(session_dir.resources, priority=priority)
-            return self._open(before.overridden_by(resources), user, session_dir)
+            return self._open(Hello(terms=before.overridden_by(resources)), user, session_dir)
         own = {each.id: each.name for each in session_dirs if each.owner == user.owner}
         listed = ", ".join([f"{id} ({name})" if name else id for id, name in own.items()][:10])
         advice = f"You have: {listed}." if own else "Connect without --attach to open one."

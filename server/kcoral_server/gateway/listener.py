@@ -13,6 +13,7 @@ from kcoral_jupyter.link.packets import Frames, Hello, Packet
 from kcoral_server import logs
 from kcoral_server.gateway.admin_requests import AdminRequests
 from kcoral_server.gateway.admission import Admission
+from kcoral_server.sessions import time_limits
 from kcoral_server.sessions.session import Services, Session
 from kcoral_server.settings import MAX_PACKETS_A_SECOND
 from kcoral_server.tokens import OPERATOR, Keyring, User, authenticate
@@ -83,7 +84,7 @@ class Listener:
             raise ProtocolError(f"The client sent over {MAX_PACKETS_A_SECOND:,} packets a second.")
         session = self._admission.sessions[request]
         if session.user.is_revoked:
-            session.tick()
+            time_limits.enforce(session)
         session.on_packet(packet, payload)
 
     def _greet(self, route: bytes, packet: Packet, frame: Any) -> None:
@@ -97,8 +98,7 @@ class Listener:
             report, data = self.admin_requests.answer(asked, user)
             for piece in sliced(data):
                 self._connections.send_to(route, Packet(packets.Chunk(0, "more")), [piece])
-            answer = packets.Welcome(report=report)
-            self._connections.send_to(route, Packet(answer))
+            self._connections.send_to(route, Packet(packets.Welcome(report=report)))
             return
         session = self._admission.admit(packet.body, user)
         if not isinstance(session, Session):
@@ -106,14 +106,10 @@ class Listener:
             return
         self._connections.add(route, session.request)
         session.outbox.resume(packet)
-        session.outbox.send_now(self._welcome(session))
-        session.outbox.flush()
-
-    def _welcome(self, session: Session) -> packets.Welcome:
-        """The packet that tells a client which session it has joined."""
         joined = session.session_dir
-        warning = self._backend.warning
-        return packets.Welcome(joined.id, joined.name, warning, session.is_busy)
+        welcome = packets.Welcome(joined.id, joined.name, self._backend.warning, session.is_busy)
+        session.outbox.send_now(welcome)
+        session.outbox.flush()
 
     def _refuse(self, route: bytes, error: Exception) -> None:
         """Tell a client why it is refused, and drop it."""

@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import psutil
 import zmq
+from msgspec.structs import replace
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import ProtocolError
@@ -37,10 +37,7 @@ class WorkerProcess:
     """Starts one worker under its keeper, sends it packets, and reports to `events`."""
 
     def __init__(
-        self,
-        spec: WorkerSpec,
-        events: WorkerEvents,
-        start_keeper: StartKeeper = spawn_keeper,
+        self, spec: WorkerSpec, events: WorkerEvents, start_keeper: StartKeeper = spawn_keeper
     ) -> None:
         self.pid = 0
         self.events = events
@@ -145,12 +142,9 @@ class WorkerProcess:
             private=str(self._private),
         )  # fmt: skip
         if project_dir := spec.project_dir:
-            args = msgspec.structs.replace(
-                args,
-                project=project_dir.project,
-                copies=list(spec.copies().values()),
-                record=str(project_dir.record),
-            )
+            copies = list(spec.copies().values())
+            record = str(project_dir.record)
+            args = replace(args, project=project_dir.project, copies=copies, record=record)
         return args, passed
 
     def _connect(self, channel: str) -> MessageSocket:
@@ -181,7 +175,7 @@ class WorkerProcess:
 
     def _on_packet(self, body: Body, payload: Frames) -> None:
         if isinstance(body, packets.Ready):
-            body = msgspec.structs.replace(body, rings=f"/proc/{os.getpid()}/fd/{self._shared}")
+            body = replace(body, rings=f"/proc/{os.getpid()}/fd/{self._shared}")
         if self._rings:
             body, payload = self._rings.get(body, payload)
         self.events.on_message(body, payload)

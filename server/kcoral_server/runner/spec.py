@@ -23,14 +23,6 @@ _NOT_INHERITED = ("KCORAL_TOKEN", "KCORAL_URL", "JPY_PARENT_PID", "JPY_INTERRUPT
 _KEEPER = (sys.executable, "-I", keeper.__file__, os.path.dirname(psutil.__path__[0]))
 
 
-class Command(NamedTuple):
-    """What goes before a worker's command, its Python and its environment."""
-
-    prefix: list[str]
-    python: str
-    env: dict[str, str]
-
-
 @dataclass(frozen=True)
 class WorkerSpec:
     """How to start a worker: its folders, and what it may see."""
@@ -72,23 +64,22 @@ class WorkerSpec:
                 return {f"{top}/.git": skeleton_place(self.project_dir.record, "")}
         return {}
 
-    def command(self) -> Command:
-        """How to run Python for this worker, sandboxed or not."""
+    def command(self) -> tuple[list[str], str, dict[str, str]]:
+        """What goes before the worker's command if it is sandboxed, its Python, its environment."""
         if self.sandbox and self.user:
             record = self.project_dir.record if self.project_dir else None
             own = filter(None, (self.state_dir, self.cache, record))
-            writable = {home.make_private(path): str(path) for path in own}
-            command = Command(
-                *self.sandbox.wrap(self.user, writable | self.copies(), self._links())
-            )
+            writable = {home.make_private(path): str(path) for path in own} | self.copies()
+            prefix, python, env = self.sandbox.wrap(self.user, writable, self._links())
         else:
+            prefix = []
+            python = sys.executable
             env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-            search = [os.path.dirname(sys.executable), env.get("PATH", os.defpath)]
-            command = Command([], sys.executable, env | {"PATH": os.pathsep.join(search)})
+            env["PATH"] = os.pathsep.join([os.path.dirname(python), env.get("PATH", os.defpath)])
         if self.hides_devices:  # Until an `Assign` or a `Lease` names the worker's own.
-            command.env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts them.
-            command.env["CUDA_VISIBLE_DEVICES"] = ""
-        return command
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # As NVML counts them.
+            env["CUDA_VISIBLE_DEVICES"] = ""
+        return prefix, python, env
 
 
 class Keeper(NamedTuple):

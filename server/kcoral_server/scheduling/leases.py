@@ -5,7 +5,7 @@ that waits for running cells holds newer claims back, or it might never find the
 for `HOLD_BACK`, as one of those cells may run for hours. When they have all ended, it tries again.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 HOLD_BACK = 30.0
@@ -16,6 +16,7 @@ class Claim:
     """A request to use `count` of the devices in `choices`, which are in order of preference.
 
     While the claim waits, `blocker` is a claim in its way. `what` describes the claim to others.
+    `on_change` is told when the claim is granted, or waits for something else.
     """
 
     what: str
@@ -23,6 +24,7 @@ class Claim:
     count: int
     exclusive: bool
     since: float
+    on_change: Callable[["Claim"], None] = lambda claim: None
     granted: list[Hashable] = field(default_factory=list)
     blocker: "Claim | None" = None
     _awaited: list["Claim"] = field(default_factory=list)
@@ -42,8 +44,8 @@ class Leases:
     def remove(self, claim: Claim) -> None:
         (self._granted if claim.granted else self._waiting).remove(claim)
 
-    def step(self, now: float) -> list[Claim]:
-        """Grant what can be. Returns the claims that are granted, or wait for something else."""
+    def step(self, now: float) -> None:
+        """Grant what can be, and then tell of each change."""
         changed = []
         held_back = dict[Hashable, Claim]()
         for claim in list(self._waiting):
@@ -64,7 +66,8 @@ class Leases:
             claim.blocker = conflicts[0] if conflicts else None
             if claim.granted or blocker is not claim.blocker:
                 changed.append(claim)
-        return changed
+        for claim in changed:
+            claim.on_change(claim)
 
     def _conflicts(self, claim: Claim, device: Hashable) -> list[Claim]:
         """The granted claims that keep `claim` off `device`."""

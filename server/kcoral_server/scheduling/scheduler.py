@@ -12,7 +12,7 @@ import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kcoral_jupyter import formatting
@@ -93,29 +93,22 @@ class Capacity(Protocol):
         """A like capacity that starts nothing, where each request's copy holds the same slots."""
 
 
+@dataclass
 class Scheduler:
     """Decides which queued requests start, by priority, arrival and their workspaces' quotas.
 
     Each owner may have up to `max_queued` requests waiting, and hold up to `max_slots` slots.
     """
 
-    def __init__(
-        self,
-        capacity: Capacity,
-        clock: Callable[[], float],
-        quotas: Mapping[str, int],
-        max_queued: float = math.inf,
-        max_slots: float = math.inf,
-    ) -> None:
-        self.queued: list[SlotRequest] = []
-        self.active: list[SlotRequest] = []
-        """A request that has just ended stays here until its session is saved."""
-        self.ended: deque[SlotRequest] = deque(maxlen=_REMEMBERED)
-        self._capacity = capacity
-        self._clock = clock
-        self._quotas = quotas
-        self._max_queued = max_queued
-        self._max_slots = max_slots
+    capacity: Capacity
+    clock: Callable[[], float]
+    quotas: Mapping[str, int]
+    max_queued: float = math.inf
+    max_slots: float = math.inf
+    queued: list[SlotRequest] = field(default_factory=list)
+    active: list[SlotRequest] = field(default_factory=list)
+    """A request that has just ended stays here until its session is saved."""
+    ended: deque[SlotRequest] = field(default_factory=lambda: deque(maxlen=_REMEMBERED), init=False)
 
     def check(self, request: SlotRequest) -> None:
         """Refuse what no wait could bring."""
@@ -127,25 +120,25 @@ class Scheduler:
             needs.append(f"compute capability {request.capability / 10}")
         if needs:
             wanted += f" with {formatting.listed(needs)}"
-        if not self._capacity.choices(request):
+        if not self.capacity.choices(request):
             raise ConnectError(
-                f"{wanted} asked for, but the server has {self._capacity.describe(bool(needs))}."
+                f"{wanted} asked for, but the server has {self.capacity.describe(bool(needs))}."
             )
         if request.charged > (quota := self._quota(request)):
             raise ConnectError(
                 f"{wanted} asked for, but the workspace {request.workspace} has a quota of {quota}."
             )
-        if request.slots > self._max_slots:
-            raise ConnectError(f"{wanted} asked for, but one owner may hold {self._max_slots}.")
+        if request.slots > self.max_slots:
+            raise ConnectError(f"{wanted} asked for, but one owner may hold {self.max_slots}.")
 
     def submit(self, request: SlotRequest) -> None:
         """Queue a request, unless its owner has too many waiting."""
-        if sum(each.owner == request.owner for each in self.queued) >= self._max_queued:
+        if sum(each.owner == request.owner for each in self.queued) >= self.max_queued:
             raise ConnectError(
-                f"You have {self._max_queued} in the queue already, which is this server's limit. "
+                f"You have {self.max_queued} in the queue already, which is this server's limit. "
                 "Wait for one to start, or cancel one with `kcoral-jupyter release ID`."
             )
-        request.submitted = self._clock()
+        request.submitted = self.clock()
         self.queued.append(request)
         self.queued.sort(key=lambda each: -each.priority)
 
@@ -165,20 +158,20 @@ class Scheduler:
         for request in list(self.queued):
             # A request counts whether it starts or waits, so no later one can use up its limits.
             held[request.account] += request.slots
-            request.is_over_cap = held[request.account] > self._max_slots
+            request.is_over_cap = held[request.account] > self.max_slots
             if not request.is_over_cap:
                 used[request.workspace] += request.charged
             is_over = used[request.workspace] > self._quota(request)
             request.is_over_quota = is_over and request.charged > 0
             may_start = request.is_ready and not (request.is_over_quota or request.is_over_cap)
-            among = self._capacity.choices(request) - blocked if may_start else set()
-            if not self._capacity.take(request, among):
-                blocked |= self._capacity.withheld_by(request, among)
+            among = self.capacity.choices(request) - blocked if may_start else set()
+            if not self.capacity.take(request, among):
+                blocked |= self.capacity.withheld_by(request, among)
                 continue
             self.queued.remove(request)
             self.active.append(request)
             request.status = "active"
-            request.started = self._clock()
+            request.started = self.clock()
             started.append(request)
         return started
 
@@ -187,7 +180,7 @@ class Scheduler:
         ahead = Counter[frozenset[Hashable]]()
         found = {}
         for request in self.queued:
-            ahead[choices := frozenset(self._capacity.choices(request))] += 1
+            ahead[choices := frozenset(self.capacity.choices(request))] += 1
             found[request] = sum(n for other, n in ahead.items() if other & choices) or 1
         return found
 
@@ -198,7 +191,7 @@ class Scheduler:
         """
         if not any(request.duration for request in self.active):
             return {}
-        now = self._clock()
+        now = self.clock()
         model, originals = self._model(lambda: now)
         found = {}
         while model.queued:
@@ -218,7 +211,7 @@ class Scheduler:
         """
 
         def starting_without(leaving: Sequence[SlotRequest]) -> int:
-            model, originals = self._model(self._clock)
+            model, originals = self._model(self.clock)
             for each in [each for each in model.active if originals[each] in leaving]:
                 model.finish(each)
             return len(model.step())
@@ -245,26 +238,25 @@ class Scheduler:
         allowed = [each for each in self.queued if not (each.is_over_quota or each.is_over_cap)]
         foreseen = {*self.queued[:_FORESEEN], *allowed[:_FORESEEN]}
         queued = {each: copy.copy(each) for each in self.queued if each in foreseen}
-        capacity = self._capacity.model(active)
-        model = Scheduler(capacity, clock, self._quotas, self._max_queued, self._max_slots)
+        model = replace(self, capacity=self.capacity.model(active), clock=clock)
         model.active = list(active.values())
         model.queued = list(queued.values())
         return model, {twin: original for original, twin in (active | queued).items()}
 
     def time_left(self, request: SlotRequest) -> float | None:
         deadline = request.deadline
-        return None if deadline is None else max(deadline - self._clock(), 0)
+        return None if deadline is None else max(deadline - self.clock(), 0)
 
     def extend(self, request: SlotRequest, seconds: float) -> None:
         """Have a request end this long from now, or from its start if that is still to come."""
-        elapsed = 0 if request.started is None else self._clock() - request.started
+        elapsed = 0 if request.started is None else self.clock() - request.started
         if request.can_extend:
             request.duration = elapsed + seconds
 
     def finish(self, request: SlotRequest) -> None:
         """Remove a request and free its slots. Its status must already say how it ended."""
         (self.queued if request.started is None else self.active).remove(request)
-        self._capacity.release(request)
+        self.capacity.release(request)
         if not request.job:
             self.ended.appendleft(request)
 
@@ -280,4 +272,4 @@ class Scheduler:
         return list(found.values())
 
     def _quota(self, request: SlotRequest) -> float:
-        return self._quotas.get(request.workspace, math.inf)
+        return self.quotas.get(request.workspace, math.inf)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from kcoral_jupyter import formatting
 from kcoral_jupyter.devices import Gpu
@@ -41,6 +42,7 @@ def describe_gpus(gpus: Iterable[Gpu], in_detail: bool) -> str:
     return formatting.listed(f"{count} x {name}" for name, count in counts) or "none"
 
 
+@dataclass
 class Slots:
     """The `Capacity` of one machine.
 
@@ -49,21 +51,14 @@ class Slots:
     much of a GPU's memory is in use now, by anyone.
     """
 
-    def __init__(
-        self,
-        gpus: list[Gpu],
-        per_gpu: int,
-        on_cpu: int,
-        memory_used: Callable[[Gpu], int] = lambda gpu: 0,
-    ) -> None:
-        self._memory_used = memory_used
-        self.gpus = gpus
-        self.per_gpu = per_gpu
-        self.on_cpu = on_cpu
-        self.taken: Counter[Hashable] = Counter()
-        self._declared: Counter[Hashable] = Counter()
-        """The memory that the requests in each place have asked for."""
-        self._held: dict[SlotRequest, list[Hashable]] = {}
+    gpus: list[Gpu]
+    per_gpu: int
+    on_cpu: int
+    memory_used: Callable[[Gpu], int] = lambda gpu: 0
+    taken: Counter[Hashable] = field(default_factory=Counter)
+    _declared: Counter[Hashable] = field(default_factory=Counter)
+    """The memory that the requests in each place have asked for."""
+    _held: dict[SlotRequest, list[Hashable]] = field(default_factory=dict)
 
     def choices(self, request: SlotRequest) -> set[Hashable]:
         fitting = self._fitting(request)
@@ -131,7 +126,7 @@ class Slots:
         """
 
         def rank(gpu: Gpu) -> tuple[float, int]:
-            free = gpu.memory - self._memory_used(gpu)
+            free = gpu.memory - self.memory_used(gpu)
             return -free / (self.taken[gpu] + 1), self.taken[gpu]
 
         return sorted(gpus, key=rank)

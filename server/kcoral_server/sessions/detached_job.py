@@ -66,14 +66,14 @@ class DetachedJob(Session):
         if not self._uploaded:
             self.session_dir.open()
         self._uploaded += sum(map(len, payload))
-        if self._uploaded > (most := self._services.settings.keep_bytes):
+        if self._uploaded > (most := self.services.settings.keep_bytes):
             raise KCoralError(f"A job's inputs may not exceed {formatting.size(most)} here.")
         with open(self.session_dir.worker_dir / JOB_REQUEST, "ab") as file:
             file.writelines(payload)
         if chunk.then == "more":
             self.outbox.send(packets.Credit(chunk.stream, chunk.size))
             return
-        self._services.connections.disconnect(self.request, QUEUED)
+        self.services.connections.disconnect(self.request, QUEUED)
         self.outbox.restart()
         self.hello = None
         self.request.is_ready = self.session_dir.is_reserved = True
@@ -149,7 +149,7 @@ class DetachedJob(Session):
 
     # Ending
 
-    def _save(self, reason: str, status: Status = "released") -> None:
+    def save_and_end(self, reason: str, status: Status = "released") -> None:
         """It has no values."""
         self.end(reason, status)
 

@@ -1,59 +1,32 @@
-"""Connects sessions to the GPU leases. Each session has at most one claim."""
+"""Connects a session to the GPU leases, where it has at most one claim."""
 
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
+from kcoral_jupyter.devices import Gpu
 from kcoral_jupyter.link import packets
 from kcoral_jupyter.link.packets import Body, GpuUse
-from kcoral_server.backends.base import Allocation
 from kcoral_server.scheduling.leases import Claim, Leases
 from kcoral_server.scheduling.scheduler import SlotRequest
 
 
-class LeaseManager:
-    """Keeps a server's `Leases`, and tells each session what becomes of its claim."""
-
-    def __init__(self) -> None:
-        self._leases = Leases()
-        self._claimants: dict[Claim, SessionLease] = {}
-
-    def add(self, claim: Claim, claimant: "SessionLease") -> None:
-        self._leases.add(claim)
-        self._claimants[claim] = claimant
-
-    def remove(self, claim: Claim) -> None:
-        self._leases.remove(claim)
-        del self._claimants[claim]
-
-    def step(self) -> None:
-        """Grant what can be granted now."""
-        for claim in self._leases.step(time.monotonic()):
-            self._claimants[claim].on_change(claim)
-
-
+@dataclass
 class SessionLease:
     """One session's claim on its GPUs. The worker and the client are told what becomes of it.
 
     A job may have more `gpus` than it asked for, until its first lease chooses among them.
     """
 
-    def __init__(
-        self,
-        lease_manager: LeaseManager,
-        allocation: Allocation,
-        request: SlotRequest,
-        send_to_worker: Callable[[Body], None],
-        send_to_client: Callable[[Body], None],
-    ) -> None:
-        self.gpus = allocation.gpus
-        self._host = allocation.host
-        self._request = request
-        self._lease_manager = lease_manager
-        self._send_to_worker = send_to_worker
-        self._send_to_client = send_to_client
-        self._claim: Claim | None = None
-        self._worker_waits = False
-        self._client_waits = False
+    gpus: list[Gpu]
+    _host: str
+    _request: SlotRequest
+    _leases: Leases
+    _send_to_worker: Callable[[Body], None]
+    _send_to_client: Callable[[Body], None]
+    _claim: Claim | None = None
+    _worker_waits: bool = False
+    _client_waits: bool = False
 
     @property
     def visible_devices(self) -> str:
@@ -67,7 +40,7 @@ class SessionLease:
         A cell that finds its GPU free costs no message at all.
         """
         if self._claim:
-            self._lease_manager.remove(self._claim)
+            self._leases.remove(self._claim)
         self._claim = None
         self._worker_waits |= worker_waits
         self._report_wait("")
@@ -78,11 +51,12 @@ class SessionLease:
             alone = use == "exclusive" and bool(self.gpus or not self._request.job)
             what = self._request.job or ("an --exclusive cell" if alone else "a cell")
             choices: list[Hashable] = [*self.gpus] or [self._host]
-            self._claim = Claim(what, choices, max(self._request.gpus, 1), alone, time.monotonic())
-            self._lease_manager.add(self._claim, self)
-        self._lease_manager.step()
+            count = max(self._request.gpus, 1)
+            self._claim = Claim(what, choices, count, alone, time.monotonic(), self._on_change)
+            self._leases.add(self._claim)
+        self._leases.step(time.monotonic())
 
-    def on_change(self, claim: Claim) -> None:
+    def _on_change(self, claim: Claim) -> None:
         """Resume the worker if the claim is granted. Otherwise hold it, and tell the client why."""
         if claim.granted:
             self.gpus = [gpu for gpu in self.gpus if gpu in claim.granted]

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from kcoral_jupyter.link import jupyter, packets
 from kcoral_jupyter.link.packets import Body, Frames, Packet
 from kcoral_jupyter.link.replay import ReplayBuffer
 from kcoral_server import tasks
 from kcoral_server.sessions.output_buffer import OutputBuffer
-from kcoral_server.settings import MAX_BUFFERED_OUTPUT
 
 AWAY = 5.0
 """A client that has been silent for this many seconds is taken to be absent."""
@@ -17,28 +17,23 @@ _ACK_EVERY = 4 << 20
 _FLUSH_DELAY = 0.015
 
 
+@dataclass
 class Outbox:
     """Numbers a session's packets, and keeps each until the client has acknowledged it.
 
-    Only a window of packets is sent at a time. The rest wait in `buffer`, and `pause_output` slows
+    Only a window of packets is sent at a time. The rest wait in `buffer`, and `_pause_output` slows
     the worker while that is large.
     """
 
-    def __init__(
-        self,
-        transmit: Callable[[Packet, Frames], None],
-        pause_output: Callable[[bool], None],
-        is_job: bool,
-    ) -> None:
-        self.buffer = OutputBuffer(MAX_BUFFERED_OUTPUT)
-        self._transmit = transmit
-        self._pause_output = pause_output
-        self._is_job = is_job
-        self._replay = ReplayBuffer()
-        self._last_received = time.monotonic()
-        self._last_sent = self._last_received
-        self._unacked = 0
-        self._flush_due = False
+    _transmit: Callable[[Packet, Frames], None]
+    _pause_output: Callable[[bool], None]
+    _is_job: bool
+    buffer: OutputBuffer = field(default_factory=OutputBuffer)
+    _replay: ReplayBuffer = field(default_factory=ReplayBuffer)
+    _last_received: float = field(default_factory=time.monotonic)
+    _last_sent: float = field(default_factory=time.monotonic)
+    _unacked: int = 0
+    _flush_due: bool = False
 
     @property
     def silence(self) -> float:

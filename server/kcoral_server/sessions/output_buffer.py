@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from kcoral_jupyter import formatting
 from kcoral_jupyter.link import jupyter
 from kcoral_jupyter.link.packets import Body, Frames, Jupyter, MissedOutput, weight
+from kcoral_server.settings import MAX_BUFFERED_OUTPUT
 
 _LONGEST_TEXT = 1 << 16
 
@@ -40,12 +41,11 @@ class _Packet:
 class OutputBuffer:
     """A bounded queue of packets for the client.
 
-    Text is merged as it comes. Past `limit` the oldest output is cut, and a mark says so.
+    Text is merged as it comes. Past the limit the oldest output is cut, and a mark says so.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self) -> None:
         self.size = 0
-        self._limit = limit
         self._items: deque[_Text | _Packet] = deque()
         self._uncut: deque[_Packet] = deque()  # Older than the cut, but not output.
         self._cut = 0
@@ -87,7 +87,7 @@ class OutputBuffer:
     def _grow(self, count: int) -> None:
         """Count `count` more bytes, and cut the oldest output until the rest fits."""
         self.size += count
-        while self.size > self._limit and len(self._items) > 1:
+        while self.size > MAX_BUFFERED_OUTPUT and len(self._items) > 1:
             oldest = self._items.popleft()
             if isinstance(oldest, _Packet) and not oldest.is_output:
                 self._uncut.append(oldest)

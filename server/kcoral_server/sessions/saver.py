@@ -5,7 +5,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -37,32 +37,26 @@ class _Request:
     then: Callable[[Saved], None]
 
 
+@dataclass
 class Saver:
     """Asks for backups and for the final save, and knows whether the last backup is current.
 
-    `last_used` gives the time when the worker last had something to do.
+    `_last_used` gives the time when the worker last had something to do.
     """
 
-    def __init__(
-        self,
-        session: str,
-        send: Callable[[Body, Frames], None],
-        allocation: Allocation,
-        last_used: Callable[[], float],
-    ) -> None:
-        self.failures = 0
-        """How many backups in a row have failed."""
-        self._session = session
-        self._send = send
-        self._allocation = allocation
-        self._last_used = last_used
-        self._requests: deque[_Request] = deque()
-        self._began = -math.inf
-        """When the latest save began."""
-        self._saved_as_of = -math.inf
-        """When the last good backup began."""
-        self._saved_at = -math.inf
-        self._retry_at = -math.inf
+    _session: str
+    _send: Callable[[Body, Frames], None]
+    _allocation: Allocation
+    _last_used: Callable[[], float]
+    failures: int = 0
+    """How many backups in a row have failed."""
+    _requests: deque[_Request] = field(default_factory=deque)
+    _began: float = -math.inf
+    """When the latest save began."""
+    _saved_as_of: float = -math.inf
+    """When the last good backup began."""
+    _saved_at: float = -math.inf
+    _retry_at: float = -math.inf
 
     @property
     def is_current(self) -> bool:

@@ -3,8 +3,8 @@
     QUEUED ──▶ OPEN ──▶ STOPPING ──▶ SAVING ──▶ ENDING
                         (its cell is being stopped)
 
-Any of them can also go straight to ENDING, and OPEN to SAVING. A session that is merely unused
-stays OPEN until a backup has succeeded, so a full disk does not cost it its worker.
+Any of them can also go straight to ENDING, and OPEN to SAVING. `time_limits` decides when a session
+that nobody has closed must end.
 """
 
 import enum
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kcoral_jupyter import atomic, formatting
+from kcoral_jupyter import atomic
 from kcoral_jupyter.errors import KCoralError, ProtocolError, describe
 from kcoral_jupyter.link import jupyter, packets, rpc
 from kcoral_jupyter.link.admin import Status
@@ -23,10 +23,10 @@ from kcoral_jupyter.link.packets import Body, Ended, Frames, Jupyter, Packet
 from kcoral_server import logs
 from kcoral_server.backends.base import Backend
 from kcoral_server.kept_sessions import KeptSessions
+from kcoral_server.scheduling.leases import Leases
 from kcoral_server.scheduling.scheduler import Scheduler, SlotRequest
 from kcoral_server.session_store import SessionDir
 from kcoral_server.sessions.connections import Connections
-from kcoral_server.sessions.gpu_lease import LeaseManager
 from kcoral_server.sessions.outbox import AWAY, Outbox
 from kcoral_server.sessions.saver import Kind
 from kcoral_server.sessions.usage import UsageLedger
@@ -34,16 +34,11 @@ from kcoral_server.sessions.worker_relay import WorkerRelay
 from kcoral_server.settings import Settings
 from kcoral_server.tokens import User, owner_name
 
-WAS_AWAY = "The session ended while this notebook was away."
 _COPY_WAS_DELETED = (
     "The server's copy of the project has been deleted, so the session needs a new worker. Nothing "
     "was changed here."
 )
-_HOW_TO_EXTEND = "For more time, run `%kcoral_connect --duration 1h`, which counts from now."
-_SHORT_GRACE = 60
 _STOP_TIMEOUT = 30
-_SAVE_TIMEOUT = 1800
-_WARN_BEFORE_END = 300
 
 
 class State(enum.IntEnum):
@@ -63,7 +58,7 @@ class Services:
     settings: Settings
     backend: Backend
     scheduler: Scheduler
-    lease_manager: LeaseManager
+    leases: Leases
     connections: Connections
     kept: KeptSessions
     usage: UsageLedger
@@ -85,7 +80,7 @@ class Session:
         self.hello: packets.Hello | None = None
         """Of the client that has the session, if any."""
         self.relay: WorkerRelay | None = None
-        self._services = services
+        self.services = services
         self._was_saving = self._is_shutting_down = self._has_new_files = False
         self._save_failure = ""
         """What cut the session short, which is told if its values turn out not to be saved."""
@@ -95,7 +90,8 @@ class Session:
         self._held_back: list[tuple[Body, Frames]] = []
         """Requests that wait until it is known whether the worker can be replaced."""
         self._waiting_for = ""
-        self._warned_of = request.deadline
+        self.warned_of = request.deadline
+        """The deadline that the client has been warned of."""
 
     @property
     def is_busy(self) -> bool:
@@ -103,17 +99,20 @@ class Session:
         return bool(self.relay and self.relay.is_busy)
 
     @property
+    def unused_for(self) -> float:
+        return time.monotonic() - self.relay.last_used if self.relay else math.inf
+
+    @property
     def is_drained(self) -> bool:
         """Whether no cell runs, and the client has had its output or a fair chance at it."""
-        return not self.is_busy and (self.outbox.is_delivered or self._unused_for() > AWAY)
+        return not self.is_busy and (self.outbox.is_delivered or self.unused_for > AWAY)
 
     @property
     def idle_for(self) -> float:
         """The seconds for which it has held its slots with nothing to do, if it could be saved."""
-        may_end = self.state is State.OPEN and not self.request.job
-        return (
-            self.relay.idle_for if self.relay and may_end and not self.relay.saver.failures else 0
-        )
+        if self.state is not State.OPEN or self.request.job or not self.relay:
+            return 0
+        return 0 if self.relay.saver.failures else self.relay.idle_for
 
     def log(self, name: str, /, *, quiet: bool = False, **fields: object) -> None:
         logs.event(name, quiet=quiet, session=self.session_dir.id, **fields)
@@ -124,9 +123,9 @@ class Session:
         """Give the session to a new client."""
         self.hello = hello
         self._waiting_for = ""
-        self._warned_of = None
+        self.warned_of = None
         missed = self.outbox.restart()
-        if not (self.relay and self.relay.worker) and not self._services.settings.folder:
+        if not (self.relay and self.relay.worker) and not self.services.settings.folder:
             self.session_dir.adopt(hello.project)
             if self.relay:
                 self.session_dir.open()
@@ -142,7 +141,7 @@ class Session:
 
     def activate(self) -> None:
         """Take up the slot that the scheduler has granted, and start a worker for any client."""
-        services = self._services
+        services = self.services
         request = self.request
         self.state = State.OPEN
         self.report_wait("")
@@ -151,7 +150,7 @@ class Session:
                 self.outbox.add_missed(services.kept.open(self.session_dir))
             allocation = services.backend.allocate(request, self.session_dir, self._fail)
             self.relay = WorkerRelay(
-                request, allocation, self.outbox, services.lease_manager, self._on_exit
+                request, allocation, self.outbox, services.leases, self._on_exit
             )
             if self.hello:
                 self.relay.start_worker(self.hello.is_proxy_kernel)
@@ -176,11 +175,11 @@ class Session:
         self.outbox.flush()
 
     def _transmit(self, packet: Packet, payload: Frames) -> None:
-        self._services.connections.send(self.request, packet, payload)
+        self.services.connections.send(self.request, packet, payload)
 
     def _handle(self, body: Body, payload: Frames) -> None:
         relay = self.relay
-        scheduler = self._services.scheduler
+        scheduler = self.services.scheduler
         match body:
             case packets.Ping(stamp):
                 if stamp:
@@ -189,7 +188,7 @@ class Session:
                 if (how == "keep" and relay) or (how != "release" and self.session_dir.is_reserved):
                     self.hello = None
                     detached = Ended("The session goes on without this notebook.")
-                    self._services.connections.disconnect(self.request, detached)
+                    self.services.connections.disconnect(self.request, detached)
                 else:
                     self.end("The session was closed.")
             case packets.Extend(seconds):
@@ -212,7 +211,7 @@ class Session:
                 self.outbox.send_now(packets.Ping())
                 relay.interrupt()
             case packets.Kill(reason):
-                self._kill(reason)
+                self.kill_worker(reason)
             case Jupyter("iopub"):
                 raise ProtocolError("A client may not publish.")
             case _ if self._must_hold_back(body):
@@ -226,7 +225,7 @@ class Session:
         """Change its priority, both now and for when it is restored."""
         priority = min(priority, self.user.max_priority)
         self.session_dir.resources = replace(self.session_dir.resources, priority=priority)
-        self._services.scheduler.set_priority(self.request, priority)
+        self.services.scheduler.set_priority(self.request, priority)
 
     # The worker
 
@@ -257,7 +256,7 @@ class Session:
                 for request in requests:
                     relay.forward(*request)
             elif self.state is State.OPEN:
-                self._save(_COPY_WAS_DELETED)
+                self.save_and_end(_COPY_WAS_DELETED)
 
         self._held_back.append((body, payload))
         if len(self._held_back) == 1:
@@ -267,7 +266,7 @@ class Session:
         if self.relay and self.relay.worker:
             self.relay.worker.pause_output(paused)
 
-    def _kill(self, reason: str) -> bool:
+    def kill_worker(self, reason: str) -> bool:
         """Kill the worker. Returns whether there was one, in which case `_on_exit` follows."""
         if worker := self.relay and self.relay.worker:
             worker.kill(reason)
@@ -286,89 +285,16 @@ class Session:
             self._save_failure = self._save_failure or f"The worker {reason}."
             self._release()
 
-    # Time
+    # Ending
 
-    def tick(self) -> None:
-        """Act on a revoked token or an expired timeout, and keep the connection alive."""
-        now = time.monotonic()
-        grace = max(self._services.settings.grace, 2)
-        is_transient = self.request.job or self.state is State.QUEUED
-        needs_client = is_transient and not self.session_dir.is_reserved
-        if self.user.is_revoked:
-            self.end("The token for this session was revoked.")
-        elif self.user.is_expired and self.state <= State.OPEN:
-            self.stop_and_save("The token for this session has expired.", "expired")
-        elif self.relay and self.relay.saver.saving_for > _SAVE_TIMEOUT:
-            self._kill("took too long to save")
-        elif self.state is State.STOPPING:
-            self._stop_cell(now)
-        elif needs_client and self.outbox.silence > min(grace, _SHORT_GRACE):
-            self.end("The client went away.")
-        elif self.state is State.OPEN:
-            self._enforce_time_limits(grace)
-        self.outbox.tick()
-
-    def _unused_for(self) -> float:
-        return time.monotonic() - self.relay.last_used if self.relay else math.inf
-
-    def _enforce_time_limits(self, grace: float) -> None:
-        """Save an open session that is out of time, idle or abandoned. Warn as its end nears."""
-        assert self.relay
-        request = self.request
-        idle_timeout = self._services.settings.idle_timeout
-        left = self._services.scheduler.time_left(request)
-        should_warn = bool(self.hello) and self._warned_of != request.deadline
-        is_abandoned = min(self.outbox.silence, self._unused_for()) > grace
-        if left == 0:
-            self.stop_and_save("The session's time is up.", "expired")
-        elif idle_timeout and self.relay.idle_for > idle_timeout:
-            self._end_unused(f"The session was idle for {formatting.duration(idle_timeout)}.")
-        elif is_abandoned and self.is_busy:
-            self._give_up_on_client()
-        elif is_abandoned and not self.session_dir.is_reserved:
-            self._end_unused(WAS_AWAY, is_abandoned=True)
-        elif left and should_warn and left < min(_WARN_BEFORE_END, (request.duration or 0) / 2):
-            self._warned_of = request.deadline
-            then = _HOW_TO_EXTEND if request.can_extend else "The next cell then submits a new job."
-            self.relay.warn(
-                f"This session ends in {formatting.duration(left)}, and is then saved. {then}"
-            )
-
-    def give_way(self) -> None:
-        """Take the next step in saving and ending an idle session, for a request that waits."""
-        self._end_unused("The session was idle, and gave its slot to a request that was waiting.")
-
-    def _give_up_on_client(self) -> None:
-        """Have a running cell wait no longer for a client that is long gone."""
-        assert self.relay
-        self.relay.last_used = time.monotonic()
-        self.relay.send(packets.ClientAway())
-        if self.relay.awaits_input:  # Any other cell runs on.
-            self.relay.interrupt()
-
-    def _end_unused(self, reason: str, is_abandoned: bool = False) -> None:
-        """Take the next step in ending an unused session, which is only done once it is saved."""
-        assert self.relay
-        relay = self.relay
-
-        def on_report(report: packets.Saved) -> None:
-            if report.failure and relay.saver.failures == 1:
-                relay.warn(f"The session could not be saved, so it stays open: {report.failure}")
-
-        if relay.saver.is_current or not relay.worker:
-            self._save(reason, "expired")
-        elif relay.saver.is_ready:
-            if is_abandoned or self.outbox.silence > AWAY:
-                relay.send(packets.ClientAway())
-            relay.saver.save(Kind.BACKUP, on_report)
-
-    def _stop_cell(self, now: float) -> None:
+    def stop_cell(self) -> None:
         """Take the next step of STOPPING: interrupt the cell, in time kill it, and then save."""
         assert self.relay
+        now = time.monotonic()
         if self.is_drained:
-            self._save(self.end_message.reason)
+            self.save_and_end(self.end_message.reason)
         elif now - self._ending_since > _STOP_TIMEOUT:
-            self._kill("was killed, as its cell ignored the end of the session")
+            self.kill_worker("was killed, as its cell ignored the end of the session")
         elif self.is_busy and now - self._interrupted_at > 10:
             self._interrupted_at = now
             self.relay.warn(f"{self.end_message.reason} The running cell is being interrupted.")
@@ -376,23 +302,21 @@ class Session:
                 self.relay.send(packets.ClientAway())
             self.relay.interrupt()
 
-    # Ending
-
     def stop_and_save(self, reason: str, status: Status) -> None:
         """Stop any cell, save, and end."""
         if self.state is State.QUEUED or self.request.job:
             self.end(reason)
         elif self.state is State.OPEN:
             self._begin_ending(State.STOPPING, reason, status)
-            self._stop_cell(self._ending_since)
+            self.stop_cell()
 
     def shut_down(self, reason: str) -> None:
         """Save and end for a stopping server. No cell may be running."""
         if self.state > State.OPEN:
             return
-        if self.relay and not (self.request.job or self._services.settings.folder):
+        if self.relay and not (self.request.job or self.services.settings.folder):
             self._is_shutting_down = True
-            self._save(reason)
+            self.save_and_end(reason)
         else:
             self.end(reason)
 
@@ -402,7 +326,7 @@ class Session:
         if self.state is not State.ENDING:
             was_served = self.relay or status == "failed"
             self._begin_ending(State.ENDING, reason, status if was_served else "cancelled")
-            if not self._kill("was stopped"):
+            if not self.kill_worker("was stopped"):
                 self._release()
 
     def _fail(self, reason: str) -> None:
@@ -416,14 +340,14 @@ class Session:
         if self.request.status in ("queued", "active"):
             self.request.status = status
 
-    def _save(self, reason: str, status: Status = "released") -> None:
+    def save_and_end(self, reason: str, status: Status = "released") -> None:
         """Have the worker save what it can, and end it. The client hears when that is over."""
         assert self.relay
 
         def on_report(report: packets.Saved) -> None:
             self._left_out = self._save_failure = report.failure
             self._has_new_files = report.has_new_files
-            self._kill("has saved")
+            self.kill_worker("has saved")
 
         self.log("saving")
         self._was_saving = True
@@ -445,7 +369,7 @@ class Session:
 
     def _finish(self) -> None:
         """Now that the folder is complete, say what was saved, and keep or delete it."""
-        services = self._services
+        services = self.services
         session_dir = self.session_dir
         is_saved = self._was_saving and session_dir.has_values
         missed = []

@@ -8,8 +8,9 @@ from kcoral_jupyter.link import jupyter, packets, rpc
 from kcoral_jupyter.link.packets import Body, Frames, Jupyter
 from kcoral_server import logs
 from kcoral_server.backends.base import Allocation, Worker
+from kcoral_server.scheduling.leases import Leases
 from kcoral_server.scheduling.scheduler import SlotRequest
-from kcoral_server.sessions.gpu_lease import LeaseManager, SessionLease
+from kcoral_server.sessions.gpu_lease import SessionLease
 from kcoral_server.sessions.outbox import Outbox, message_type
 from kcoral_server.sessions.saver import Saver
 from kcoral_server.sessions.widget_record import WidgetRecord
@@ -26,7 +27,7 @@ class WorkerRelay:
         request: SlotRequest,
         allocation: Allocation,
         outbox: Outbox,
-        lease_manager: LeaseManager,
+        leases: Leases,
         on_exit: Callable[[str, str], None],
     ) -> None:
         self.allocation = allocation
@@ -39,7 +40,9 @@ class WorkerRelay:
         self._id = request.id
         self._outbox = outbox
         self._on_exit = on_exit
-        self._lease = SessionLease(lease_manager, allocation, request, self.send, outbox.send)
+        self._lease = SessionLease(
+            allocation.gpus, allocation.host, request, leases, self.send, outbox.send
+        )
         self._cells: dict[str, float] = {}
         self._parent = b"{}"
         self._leasing_cell = ""

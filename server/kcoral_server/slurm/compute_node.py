@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from kcoral_jupyter.hosts import private_installs
-from kcoral_server import logs, single_user, tasks
+from kcoral_server import logs, tasks
 from kcoral_server.server import Server
 from kcoral_server.settings import Settings
 from kcoral_server.slurm import commands
@@ -46,7 +46,6 @@ async def serve(path: str, idle_timeout: str) -> None:
 
     def should_stop(server: Server) -> bool:
         nonlocal recorded
-        single_user.show_presence(server)
         for request, session in list(server.sessions.items()):
             if not recorded.session:
                 recorded = recorded._replace(session=request.id)

@@ -72,11 +72,8 @@ class Sandbox:
         own += [word for path, place in writable.items() for word in ("--bind", str(path), place)]
         own += [word for link, to in links.items() for word in ("--symlink", str(to), link)]
         env = self._environment | {"HOME": str(home), "PATH": search, "VIRTUAL_ENV": str(python)}
-        return (
-            [*self._command, *own, "--remount-ro", "/", "--"],
-            str(python / "bin" / "python"),
-            env,
-        )
+        prefix = [*self._command, *own, "--remount-ro", "/", "--"]
+        return prefix, str(python / "bin" / "python"), env
 
     def _check(self) -> None:
         """Import the server in the sandbox, to see that a worker could start."""
