@@ -31,10 +31,14 @@ test-system: $(FOR_SYSTEM_TIER)
 test-long: .venv/has-dev
 	"$(BIN)/pytest" -n 3 --tier long
 
+# Measuring slows every process, which can fail a test. The report is made all the same.
+coverage: SITE = $(shell "$(BIN)/python" -c "import site; print(site.getsitepackages()[0])")
 coverage: $(FOR_SYSTEM_TIER)
+	cp tests/support/flush_coverage.py "$(SITE)"
+	echo "import flush_coverage" > "$(SITE)/flush_coverage.pth"
 	"$(BIN)/coverage" erase
-	"$(BIN)/coverage" run -m pytest -n 3 --tier python
-	"$(BIN)/coverage" run -m pytest -n 3 --tier system
+	-"$(BIN)/coverage" run -m pytest -n 3 --tier python
+	-"$(BIN)/coverage" run -m pytest -n 3 --tier system
 	"$(BIN)/coverage" combine --quiet
 	"$(BIN)/coverage" report
 
