@@ -14,6 +14,9 @@ from kcoral_jupyter.link.transfer import Payload
 STEP = "kcoral_step"
 """The iopub message by which a job says where it is. Unlike an RPC, it survives a crash."""
 
+OUTCOME = "kcoral_outcome"
+"""The iopub message by which a detached job gives the server its `JobOutcome`."""
+
 TOOL_TEXT = "latin-1"
 """Streams carry text, and a tool writes bytes. This encoding has a character for every byte."""
 

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict
 
 from kcoral_jupyter.errors import ProtocolError
 from kcoral_jupyter.jobs import instructions
@@ -15,7 +18,7 @@ _NOTEBOOKS_OWN = ("CLICOLOR", "CLICOLOR_FORCE", "FORCE_COLOR", "MPLBACKEND", "TE
 
 
 def serve(
-    channel: Channel, publish: Callable[[str, dict[str, int]], None], stored_in: Path | None
+    channel: Channel, publish: Callable[[str, dict[str, Any]], None], stored_in: Path | None
 ) -> None:
     """`publish` sends a message on iopub.
 
@@ -28,10 +31,10 @@ def serve(
 
     for name in _NOTEBOOKS_OWN:
         os.environ.pop(name, None)
+    if stored_in:
+        publish(instructions.OUTCOME, asdict(stored.invoke(channel, stored_in)))
+        return
     with channel.replying_on_failure():
-        if stored_in:
-            stored.invoke(channel, stored_in)
-            return
         message, payload, _ = channel.receive_cell()
         match message:
             case rpc.RunProgram():

@@ -11,15 +11,15 @@ from stat import S_ISREG
 
 import msgspec
 
-from kcoral_jupyter import formatting
+from kcoral_jupyter import errors, formatting
 from kcoral_jupyter.files import paths
 from kcoral_jupyter.files.folder import Folder
 from kcoral_jupyter.files.payload import FilePayload
 from kcoral_jupyter.jobs import job_folder
 from kcoral_jupyter.jobs.instructions import TOOL_TEXT
 from kcoral_jupyter.jobs.worker import tools
+from kcoral_jupyter.link.admin import JobOutcome
 from kcoral_jupyter.link.chunks import Reader, of_file
-from kcoral_jupyter.link.rpc import ToolEnded
 from kcoral_jupyter.worker.channel import Channel
 from kcoral_jupyter.worker.ipc import JOB_REQUEST
 
@@ -27,8 +27,15 @@ _MOST_PROBLEMS = 100
 _NOT_COPIED_FROM = 64 << 20
 
 
-def invoke(channel: Channel, folder: Path) -> None:
+def invoke(channel: Channel, folder: Path) -> JobOutcome:
     """Run the job in `folder`. It may take hours, so only a profiler has the GPU to itself."""
+    try:
+        return _run(channel, folder)
+    except (Exception, KeyboardInterrupt) as error:
+        return JobOutcome(problems=[errors.describe(error).encode(errors="replace").decode()])
+
+
+def _run(channel: Channel, folder: Path) -> JobOutcome:
     with open(folder / JOB_REQUEST, "rb") as file:
         os.unlink(file.name)
         request = Reader(of_file(file))
@@ -54,7 +61,7 @@ def invoke(channel: Channel, folder: Path) -> None:
     stored = work.rename(work.with_name("stored"))
     for each in (stored, reports):
         shutil.rmtree(each, ignore_errors=True)
-    channel.reply(ToolEnded(status, len(outputs), problems[:_MOST_PROBLEMS]))
+    return JobOutcome(status, len(outputs), problems[:_MOST_PROBLEMS])
 
 
 def _versions(folder: Path, left_out: list[str]) -> job_folder.Versions:

@@ -9,10 +9,9 @@ from msgspec.structs import replace
 from kcoral_jupyter import formatting
 from kcoral_jupyter.errors import KCoralError
 from kcoral_jupyter.jobs import job_folder
-from kcoral_jupyter.jobs.instructions import TOOL_TEXT
-from kcoral_jupyter.link import compression, packets, rpc, transfer
+from kcoral_jupyter.jobs.instructions import OUTCOME, TOOL_TEXT
+from kcoral_jupyter.link import compression, packets, rpc
 from kcoral_jupyter.link.admin import JobOutcome, Status
-from kcoral_jupyter.link.blocking import Link, Waiter
 from kcoral_jupyter.link.jupyter import Message
 from kcoral_jupyter.link.packets import Body, Ended, Frames, Packet
 from kcoral_jupyter.worker.ipc import JOB_REQUEST
@@ -34,13 +33,11 @@ class DetachedJob(Session):
     ) -> None:
         super().__init__(services, user, session_dir, request)
         request.is_ready = False
-        self._outcome = session_dir.job = JobOutcome()
+        session_dir.job = JobOutcome()
+        self._outcome: JobOutcome | None = None
         self._unread: list[tuple[Packet, Frames]] = []
-        # The worker's one message is short, so the link needs to send it no credit.
-        self._link = Link(lambda *_: None, lambda _: None, is_client=True)
-        self._cell = self._link.open(rpc.CELL)
         self._uploaded = self._logged = 0
-        self._has_answer = self._is_cell_over = self._has_finished = False
+        self._has_finished = False
 
     @property
     def is_busy(self) -> bool:
@@ -101,39 +98,28 @@ class DetachedJob(Session):
         for packet, payload in unread:
             self.outbox.accept(Packet(packets.Ping(), 0, packet.number), ())
             self._on_worker_packet(packet.body, payload)
-        if self._has_answer and self._is_cell_over and self.state is State.OPEN:
-            self._has_finished = True
-            self.end(
-                "The job has finished.",
-                "released" if self._outcome.exit_code is not None else "failed",
-            )
         self.outbox.flush()
 
     def _on_worker_packet(self, body: Body, payload: Frames) -> None:
         match body:
             case packets.Ready() if self.relay:
                 cell = Message.new("execute_request", {"code": "", "silent": True})
-                metadata = rpc.CellMetadata(
-                    self._cell.number, 0, use="none", job=True, is_stored=True
-                )
+                metadata = rpc.CellMetadata(1, 0, use="none", job=True, is_stored=True)
                 cell.metadata["kcoral"] = msgspec.to_builtins(metadata)
                 self.relay.forward(packets.Jupyter("shell"), cell.frames())
             case packets.Jupyter():
-                self._log_output(message := Message.parse(payload))
-                self._is_cell_over |= message.is_idle
-            case packets.Chunk():
-                self._link.receive(body, payload)
-                if body.then == "end":
-                    self._on_answer(transfer.receive(self._cell, Waiter()).message)
+                self._on_message(Message.parse(payload))
             case packets.Died(reason):
                 self.end(f"The worker {reason}.", "failed")
 
-    def _on_answer(self, answer: rpc.Rpc) -> None:
-        self._has_answer = True
-        if isinstance(answer, rpc.ToolEnded):
-            self._outcome = JobOutcome(answer.status, answer.bundles, answer.problems)
-        elif isinstance(answer, rpc.Failed):
-            self._outcome = JobOutcome(problems=[answer.reason])
+    def _on_message(self, message: Message) -> None:
+        self._log_output(message)
+        if message.kind == OUTCOME:
+            self._outcome = msgspec.convert(message.content, JobOutcome)
+        elif message.is_idle and self._outcome and self.state is State.OPEN:
+            self._has_finished = True
+            status: Status = "failed" if self._outcome.exit_code is None else "released"
+            self.end("The job has finished.", status)
 
     def _log_output(self, message: Message) -> None:
         if message.kind != "stream" or self._logged > MAX_JOB_LOG:
@@ -156,14 +142,15 @@ class DetachedJob(Session):
     def _finish(self) -> None:
         for frames in self.outbox.take_missed():
             self._log_output(Message.parse(frames))
-        problems = list(self._outcome.problems)
+        outcome = self._outcome or JobOutcome()
+        problems = list(outcome.problems)
         if self._logged > MAX_JOB_LOG:
             problems.append(
                 f"Its log was cut at {formatting.size(MAX_JOB_LOG)}, or by a full disk."
             )
         if not self._has_finished:
             problems.append(self.end_message.reason)
-        self.session_dir.job = replace(self._outcome, problems=problems)
+        self.session_dir.job = replace(outcome, problems=problems)
         if not self.request.is_ready:
             self.session_dir.discard()
         super()._finish()
