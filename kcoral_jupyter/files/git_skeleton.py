@@ -12,6 +12,7 @@ commit. So git is asked for just these parts:
 
 `worktree.json` and `worktree/` describe the working tree, for the worker's `git_shim`.
 All of git's writing goes to a scratch folder, and none to the user's repository.
+`Repositories` answers a worker's request, with a `Skeleton` for each repository in use.
 """
 
 import contextlib

@@ -113,12 +113,21 @@ class FileWriter:
             data = b"".join(content)
             return Arrival(_with_digest(entry, xxhash.xxh3_128_hexdigest(data)), data)
         hasher = xxhash.xxh3_128()
-        draft = atomic.draft_in(self._draft_folder(entry.path))
-        with _creating(draft, entry) as file:
+        with self._drafting(entry) as (draft, file):
             for piece in content:
                 hasher.update(piece)
                 file.write(piece)
         return Arrival(_with_digest(entry, hasher.hexdigest()), draft=draft)
+
+    @contextlib.contextmanager
+    def _drafting(self, entry: FileEntry) -> Iterator[tuple[Path, BinaryIO]]:
+        draft = atomic.draft_in(self._draft_folder(entry.path))
+        try:
+            with open(os.open(draft, _CREATE, _new_mode(entry)), "wb") as file:
+                yield draft, file
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
 
     @contextlib.contextmanager
     def _noting_failure(self, path: str) -> Iterator[None]:
@@ -206,19 +215,26 @@ class FileWriter:
     def _create(self, target: str, entry: FileEntry, data: bytes) -> bool:
         """Write a small file with no draft, which takes half the time. False if it is not new."""
         try:
-            with _creating(target, entry) as file:
-                file.write(data)
-                self._folder.inodes[entry.path] = os.fstat(file.fileno()).st_ino
+            handle = os.open(target, _CREATE, _new_mode(entry))
         except (FileExistsError, IsADirectoryError, PermissionError):  # As for Windows' folders.
             return False
+        try:
+            while data:  # A file object would add a third to the time.
+                data = data[os.write(handle, data) :]
+            self._folder.inodes[entry.path] = os.fstat(handle).st_ino
+        except OSError:
+            os.unlink(target)
+            raise
+        finally:
+            os.close(handle)
         _set_time(target, entry)
         return True
 
     def _place_file(self, arrival: Arrival, target: Path) -> None:
         entry = arrival.entry
-        draft = arrival.draft or atomic.draft_in(self._draft_folder(entry.path))
-        if not arrival.draft:
-            with _creating(draft, entry) as file:
+        draft = arrival.draft
+        if not draft:
+            with self._drafting(entry) as (draft, file):
                 file.write(arrival.data)
         try:
             old = target.lstat() if os.path.lexists(target) else None
@@ -274,16 +290,8 @@ def _with_digest(entry: FileEntry, digest: str) -> FileEntry:
     return entry if entry.digest else replace(entry, digest=digest)
 
 
-@contextlib.contextmanager
-def _creating(place: Path | str, entry: FileEntry) -> Iterator[BinaryIO]:
-    """Open a new file for an entry's content. It is deleted again if that cannot be written."""
-    handle = os.open(place, _CREATE, 0o777 if entry.executable else 0o666)
-    try:
-        with open(handle, "wb") as file:
-            yield file
-    except BaseException:
-        Path(place).unlink(missing_ok=True)
-        raise
+def _new_mode(entry: FileEntry) -> int:
+    return 0o777 if entry.executable else 0o666
 
 
 def _is_litter(place: Path) -> bool:
