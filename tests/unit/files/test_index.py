@@ -54,3 +54,26 @@ def test_linux_finds_a_change_without_looking_at_other_files(tmp_path, cleanup, 
     (tmp_path / "a").write_text("newer")
     index.refresh()
     assert (index.take_changes(), looked_at) == ({"a"}, ["a"])
+
+
+@pytest.mark.parametrize("is_linked", [False, True])
+@pytest.mark.parametrize("remove", [shutil.rmtree, lambda top: top.rename(top.with_name("old"))])
+def test_a_folder_that_is_made_anew_is_listed_again(remove, is_linked, tmp_path, cleanup):
+    """Nothing above a root, or above where a link leads, is watched."""
+    root = top = tmp_path / "project"
+    root.mkdir()
+    prefix = ""
+    if is_linked:
+        top = tmp_path / "disk"
+        top.mkdir()
+        (root / "out").symlink_to(top)
+        prefix = "out/"
+    (top / "first").touch()
+    index = cleanup(Index(Folder(root, follows_links=True)))
+    index.open("out")
+    remove(top)
+    top.mkdir()
+    for name in ("second", "third"):
+        (top / name).touch()
+        index.refresh()
+        assert prefix + name in index.stamps and prefix + "first" not in index.stamps
