@@ -44,9 +44,8 @@ class ChangeFinder:
         items = self._shared_items()
         affordable = self._affordable(items, budget)
         done: set[object] = {*covered.known, *covered.names} if covered else set()
-        snapshotter.scan(
-            item for item in items if item in affordable and not (item in done or item.key in done)
-        )
+        unscanned = (item for item in items if not (item in done or item.key in done))
+        snapshotter.scan(filter(affordable.__contains__, unscanned))
         unchanged = []
         for item in items:
             if item not in affordable or snapshotter.is_changed(item):
@@ -74,9 +73,8 @@ class ChangeFinder:
         for owner in delta.snapshotter.changed_among(owners):
             table.mark_changed_in_place(owner)
             dropped = table.closure(ref for ref in owner.refs if ref in orphans)
-            delta.confirm(
-                [each for each in dropped if each.possibly_changed and each.key not in delta.keys]
-            )
+            undecided = (each for each in dropped if each.key not in delta.keys)
+            delta.confirm([each for each in undecided if each.possibly_changed])
 
     def reached_classes(self) -> dict[TrackedObject, type]:
         return {entry: obj for entry, obj in self.reached.items() if issubclass(type(obj), type)}

@@ -359,13 +359,8 @@ class Replica:
         self._settings = None
 
     def _names_ahead(self) -> set[str]:
-        table = self.table
-        return {
-            name
-            for name, binding in table.bindings.items()
-            if name in table.unannounced
-            or any(tracked.status is SyncStatus.AHEAD for tracked in table.closure(binding.refs))
-        }
+        holders = self.table.names_holding(lambda tracked: tracked.status is SyncStatus.AHEAD)
+        return {*holders, *self.table.bindings.keys() & self.table.unannounced.keys()}
 
     # The rest
 

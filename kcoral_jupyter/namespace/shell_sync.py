@@ -279,16 +279,11 @@ class ShellSync:
 
     def holding_stand_ins(self) -> list[str]:
         """The names that hold a NumPy array here, in place of the peer's tensor or device array."""
-        table = self.replica.table
         stand_ins = self.context.stand_ins
         if not stand_ins:
             return []
-        return [
-            name
-            for name, binding in table.bindings.items()
-            if results.is_users(name)
-            and any(tracked.address in stand_ins for tracked in table.closure(binding.refs))
-        ]
+        holders = self.replica.table.names_holding(lambda tracked: tracked.address in stand_ins)
+        return list(filter(results.is_users, holders))
 
     def variables(self) -> list[VariableInfo]:
         """List the user's variables on this side, with their types, sizes and devices."""

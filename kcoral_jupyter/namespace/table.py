@@ -37,7 +37,7 @@ import functools
 import gc
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -362,6 +362,11 @@ class Table:
                 seen.add(tracked)
                 pending += tracked.refs[:most]
         return list(seen)
+
+    def names_holding(self, is_wanted: Callable[[TrackedObject], bool]) -> list[str]:
+        """Return the names whose baselines lead to such an entry."""
+        bindings = self.bindings.values()
+        return [each.key for each in bindings if any(map(is_wanted, self.closure(each.refs)))]
 
     def sweep(self, unbound: Iterable[TrackedObject] = ()) -> None:
         """Let go of pinned objects that nothing else wants. `unbound` may be in dead cycles."""

@@ -131,9 +131,8 @@ class ClassRecorder(ast.NodeTransformer):
         self._is_decorated = False
         resolved = types.resolve_bases(bases)
         meta = keywords.get("metaclass", type)
-        if isinstance(meta, type) and (
-            is_decorated or _hook_modules(resolved, meta, self._context)
-        ):
+        is_class = isinstance(meta, type)  # Any callable may be given as the metaclass.
+        if is_class and (is_decorated or _hook_modules(resolved, meta, self._context)):
             maker = _RecordingMetaclass(sys._getframe(1), keywords)
             cls = self._build_class(body, name, *bases, metaclass=maker)
             if isinstance(cls, type):
@@ -272,9 +271,6 @@ def _keywords_taken(code: types.CodeType) -> set[Any]:
 
 def _words(codes: Iterable[types.CodeType]) -> set[str]:
     """The attributes, parameters and strings that some functions mention."""
-    return {
-        word
-        for code in itertools.chain.from_iterable(map(bytecode.nested, codes))
-        for word in (*code.co_names, *code.co_varnames, *code.co_consts)
-        if isinstance(word, str)
-    }
+    inner = itertools.chain.from_iterable(map(bytecode.nested, codes))
+    words = (word for each in inner for word in each.co_names + each.co_varnames + each.co_consts)
+    return {word for word in words if isinstance(word, str)}

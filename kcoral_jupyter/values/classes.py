@@ -185,11 +185,8 @@ def _is_generated(cls: Any, name: str, value: Any) -> bool:
 def _attributes(cls: type, statement: Statement | None) -> dict[str, Any]:
     """The attributes that making the class does not give it."""
     own = _set_since(cls, statement) if statement else vars(cls)
-    return {
-        name: value
-        for name, value in own.items()
-        if name not in _BOOKKEEPING and not _is_generated(cls, name, value)
-    }
+    names = (name for name in own if name not in _BOOKKEEPING)
+    return {name: own[name] for name in names if not _is_generated(cls, name, own[name])}
 
 
 def _set_since(cls: type, statement: Statement) -> dict[str, Any]:

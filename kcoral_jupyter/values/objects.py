@@ -71,9 +71,8 @@ def reduce(
     attributes = raw_state.read(obj, facts.fields)
     if shared_as or shares_dict(obj):
         slots = {name: attributes[name] for name in attributes.keys() & facts.fields.keys()}
-        state = State(
-            context, slots, {}, None, instances.attributes(obj), class_attribute=shared_as
-        )
+        shared = instances.attributes(obj)
+        state = State(context, slots, {}, shared_dict=shared, class_attribute=shared_as)
         return _copy(obj, state) if facts.is_readable else None
     own, carried, staying, caches = _split(obj, attributes, codec, context)
     if own is None:

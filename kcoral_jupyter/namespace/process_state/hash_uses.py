@@ -54,10 +54,8 @@ class _Use(NamedTuple):
 
 def note(trees: list[ast.AST], usage: CodeUsage, context: Context) -> None:
     """After a cell, record its uses. `usage` is all that it has reached."""
-    for use in (
-        *_orders(trees, context, has_run=True),
-        *_tables(usage.names | usage.writes, context),
-    ):
+    names = usage.names | usage.writes
+    for use in (*_orders(trees, context, has_run=True), *_tables(names, context)):
         if use.is_certain or not records.get(use.key):
             records[use.key] = _PROCESS, use.numbers, use.is_certain
 

@@ -34,12 +34,8 @@ class DataFrameCodec(BulkyCodec):
 
     def texts(self, obj: Any, most: int) -> list[Any]:
         columns = (each for each in _columns(obj) if str(each.dtype) in ("str", "string"))
-        return [
-            text
-            for each in columns
-            if len(each) and re.search("[./]", str(each[0]))
-            for text in each[:most]
-        ]
+        paths = (each for each in columns if len(each) and re.search("[./]", str(each[0])))
+        return [text for each in paths for text in each[:most]]
 
     def size(self, obj: Any) -> int:
         """The size without the NumPy blocks, which the walk counts when it comes to them."""

@@ -10,15 +10,9 @@ import torch
 from kcoral_jupyter.link.packets import Buffer
 from kcoral_jupyter.values.codec import BulkyCodec, Immovable, Reduction, check_gpu
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.values.libraries import placement, stand_ins
+from kcoral_jupyter.values.libraries import placement, stand_ins, tensor_memory
 from kcoral_jupyter.values.libraries.array_memory import raw_bytes
-from kcoral_jupyter.values.libraries.tensor_memory import (
-    OpaqueStorage,
-    exposes_storage,
-    flat,
-    opaque_storages,
-    view,
-)
+from kcoral_jupyter.values.libraries.tensor_memory import OpaqueStorage
 from kcoral_jupyter.values.memory import Memory
 
 _widened: weakref.WeakKeyDictionary[Any, torch.dtype | None] = weakref.WeakKeyDictionary()
@@ -37,7 +31,7 @@ class StorageCodec(BulkyCodec):
         if not isinstance(obj, OpaqueStorage) or OpaqueStorage in context.scratch:
             return []
         context.scratch[OpaqueStorage] = True
-        return list(opaque_storages.values())
+        return list(tensor_memory.opaque_storages.values())
 
     def reduce(self, obj: Any, context: Context) -> Reduction:
         nbytes = self.memory(obj, context).nbytes
@@ -50,7 +44,7 @@ class StorageCodec(BulkyCodec):
         return Reduction(stand_ins.make_memory, (context, nbytes, is_unviewable))
 
     def reduce_copy(self, obj: Any, context: Context) -> Reduction:
-        return Reduction(torch.Tensor.untyped_storage, (flat(obj),))
+        return Reduction(torch.Tensor.untyped_storage, (tensor_memory.flat(obj),))
 
     def memory(self, obj: Any, context: Context) -> Memory:
         narrow = None if context.peer_has_torch else _widened.get(obj)
@@ -89,7 +83,8 @@ class _ChunkwiseCopy(Memory):
 
     @functools.cached_property
     def _data(self) -> torch.Tensor:
-        return view(self._host(), self._held, 0, (self.nbytes // self._shown.itemsize,), (1,))
+        length = self.nbytes // self._shown.itemsize
+        return tensor_memory.view(self._host(), self._held, 0, (length,), (1,))
 
     def _host(self) -> Any:
         return self._storage
@@ -141,7 +136,7 @@ def widen(owner: Any, dtype: torch.dtype | None) -> None:
 def _make_storage(context: Context, nbytes: int, device: str) -> Any:
     def make(where: str) -> torch.Tensor:
         tensor = torch.empty(nbytes, dtype=torch.uint8, device=where)
-        if not (tensor.is_cpu or exposes_storage(tensor)):
+        if not (tensor.is_cpu or tensor_memory.exposes_storage(tensor)):
             raise RuntimeError(f"{where} has no storages")
         return tensor
 

@@ -1,4 +1,4 @@
-"""Pickle torch tensors, modules, optimisers and random number generators.
+"""Pickle torch tensors, optimisers and random number generators.
 
 A tensor is pickled in `TensorCodec.reduce`, as a view of a storage with its autograd state. The
 receiver rebuilds it with `_make_tensor` and `_fill`. Its bytes travel apart: see `storages`.
@@ -15,13 +15,7 @@ from kcoral_jupyter.errors import CannotMove
 from kcoral_jupyter.values import instances
 from kcoral_jupyter.values.codec import BulkyCodec, Codec, Immovable, Reduction, check_gpu
 from kcoral_jupyter.values.context import Context
-from kcoral_jupyter.values.libraries import (
-    module_steps,
-    placement,
-    stand_ins,
-    storages,
-    tensor_memory,
-)
+from kcoral_jupyter.values.libraries import placement, stand_ins, storages, tensor_memory
 from kcoral_jupyter.values.libraries.array_memory import Array, address, raw_bytes
 from kcoral_jupyter.values.steps import Found, Step
 
@@ -128,31 +122,11 @@ class TensorCodec(BulkyCodec):
         return True
 
 
-class TorchModuleCodec(Codec):
-    """Codec for `torch.nn.Module`.
-
-    A module with parametrizations refuses pickle, only because its class was made on the fly.
-    """
-
-    def is_ordinary(self, obj: Any) -> bool:
-        return "parametrizations" not in vars(obj).get("_modules", ())
-
-    def parts(self, obj: Any, context: Context) -> list[Any]:
-        if not context.keep_devices:
-            placement.inherit_homes(obj)
-        return super().parts(obj, context)
-
-    def step(self, obj: Any, step: Step, context: Context) -> Found | None:
-        return module_steps.find(obj, step, context)
-
-    def reduce(self, obj: Any, context: Context) -> Reduction:
-        if self.is_ordinary(obj):
-            return super().reduce(obj, context)
-        return Reduction(object.__new__, (type(obj),), _fill_attributes, dict(vars(obj)))
-
-
 def _fill_attributes(obj: Any, named: dict[str, Any]) -> None:
-    """Set a module's or an optimiser's attributes, through torch's own `__setstate__`."""
+    """Set a module's or an optimiser's attributes, through torch's own `__setstate__`.
+
+    `torch_modules` uses it too. It keeps the name under which saves hold it.
+    """
     vars(obj).clear()
     torchs: Any = next(each for each in type(obj).__mro__ if each.__module__.startswith("torch."))
     torchs.__setstate__(obj, named)
