@@ -239,3 +239,4 @@ class KernelFrontend:
             return typed
         finally:
             self.is_asking = False
+            self._sockets.withdraw_prompt()

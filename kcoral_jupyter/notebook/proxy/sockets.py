@@ -65,6 +65,10 @@ class Sockets:
     def publish(self, message: Message) -> None:
         self.send("iopub", [message.kind.encode()], message)
 
+    def withdraw_prompt(self) -> None:
+        """Give up any prompt that has not been delivered, since nobody waits for its answer."""
+        self._put(("stdin", ()))
+
     def close(self) -> None:
         """Send what is waiting, and stop."""
         self._put(None)
@@ -116,12 +120,12 @@ class Sockets:
                 self._transmit("stdin", self._undelivered_prompt)
 
     def _transmit(self, channel: str, frames: Frames) -> None:
-        """Send a message. A prompt is kept until the front end can get it, or its cell has ended.
+        """Send a message. A prompt is kept until the front end can get it, or it is withdrawn.
 
         Each of a front end's sockets connects by itself, so the first cell can ask for a token
         before `stdin` has connected. If that prompt were dropped, the cell would wait for ever.
         """
-        if channel in ("stdin", "shell"):
+        if channel == "stdin":
             self._undelivered_prompt = ()
         try:
             zmq_io.send(self._sockets[channel], frames)

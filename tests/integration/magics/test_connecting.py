@@ -94,6 +94,7 @@ def test_a_prompt_waits_for_a_front_end_whose_stdin_connects_late(server, open_n
         cell = notebook.track(client.execute(f"%kcoral_connect {server.url}", allow_stdin=True))
         notebook.wait_until(lambda: cell.of_kind("execute_input"))
         time.sleep(1)  # Nothing shows that the prompt has been sent.
+        notebook.client.kernel_info(reply=True, timeout=60)  # As an editor asks while it starts.
         assert "Token for" in client.get_stdin_msg(timeout=20)["content"]["prompt"]
         client.input(server.token)
         assert client.get_shell_msg(timeout=60)["content"]["status"] == "ok"
