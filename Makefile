@@ -31,16 +31,17 @@ test-system: $(FOR_SYSTEM_TIER)
 test-long: .venv/has-dev
 	"$(BIN)/pytest" -n 3 --tier long
 
-# Measuring slows every process, which can fail a test. The report is made all the same.
+# A failed test fails this target, but only after the report.
 coverage: SITE = $(shell "$(BIN)/python" -c "import site; print(site.getsitepackages()[0])")
 coverage: $(FOR_SYSTEM_TIER)
 	cp tests/support/flush_coverage.py "$(SITE)"
 	echo "import flush_coverage" > "$(SITE)/flush_coverage.pth"
 	"$(BIN)/coverage" erase
-	-"$(BIN)/coverage" run -m pytest -n 3 --tier python
-	-"$(BIN)/coverage" run -m pytest -n 3 --tier system
-	"$(BIN)/coverage" combine --quiet
-	"$(BIN)/coverage" report
+	failed=0; \
+	for tier in python system; do \
+		"$(BIN)/coverage" run -m pytest -n 3 --tier $$tier || failed=1; \
+	done; \
+	"$(BIN)/coverage" combine --quiet && "$(BIN)/coverage" report && exit $$failed
 
 bench: .venv/has-bench
 	"$(BIN)/python" -m benchmarks
