@@ -5,12 +5,6 @@ release. So whoever moves or renames one that `tests/compat/schema.py` lists add
 `Unpickler.find_class` is the only reader of the table.
 """
 
-_NOW_IN_LIBRARIES = (
-    "archives", "arrays", "derived_classes", "device_arrays", "event_writers", "figures",
-    "jax_arrays", "numba_functions", "stand_ins", "storages", "tensors", "triton_kernels",
-    "wandb_runs",
-)  # fmt: skip
-
 RENAMED = {
     "kcoral_jupyter.namespace.own_attributes:Deleted": "kcoral_jupyter.namespace.mirrors:Deleted",
     "kcoral_jupyter.programs.client": "kcoral_jupyter.jobs.client",
@@ -19,7 +13,19 @@ RENAMED = {
     "kcoral_jupyter.programs.result": "kcoral_jupyter.jobs.result",
     "kcoral_jupyter.programs.returned": "kcoral_jupyter.jobs.returned",
     "kcoral_jupyter.wire.jobs": "kcoral_jupyter.jobs.instructions",
-    **{f"{__package__}.{name}": f"{__package__}.libraries.{name}" for name in _NOW_IN_LIBRARIES},
+    "kcoral_jupyter.values.archives": "kcoral_jupyter.values.libraries.archives",
+    "kcoral_jupyter.values.arrays": "kcoral_jupyter.values.libraries.arrays",
+    "kcoral_jupyter.values.derived_classes": "kcoral_jupyter.values.libraries.derived_classes",
+    "kcoral_jupyter.values.device_arrays": "kcoral_jupyter.values.libraries.device_arrays",
+    "kcoral_jupyter.values.event_writers": "kcoral_jupyter.values.libraries.event_writers",
+    "kcoral_jupyter.values.figures": "kcoral_jupyter.values.libraries.figures",
+    "kcoral_jupyter.values.jax_arrays": "kcoral_jupyter.values.libraries.jax_arrays",
+    "kcoral_jupyter.values.numba_functions": "kcoral_jupyter.values.libraries.numba_functions",
+    "kcoral_jupyter.values.stand_ins": "kcoral_jupyter.values.libraries.stand_ins",
+    "kcoral_jupyter.values.storages": "kcoral_jupyter.values.libraries.storages",
+    "kcoral_jupyter.values.tensors": "kcoral_jupyter.values.libraries.tensors",
+    "kcoral_jupyter.values.triton_kernels": "kcoral_jupyter.values.libraries.triton_kernels",
+    "kcoral_jupyter.values.wandb_runs": "kcoral_jupyter.values.libraries.wandb_runs",
     "kcoral_jupyter.values.library:find_set_up_value": "kcoral_jupyter.values.library:find_fixture",
     "kcoral_jupyter.values.standard:_find_fixture": "kcoral_jupyter.values.library:find_fixture",
 }
