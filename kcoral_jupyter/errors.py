@@ -76,6 +76,11 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, KCoralError) else f"{type(error).__name__}: {error}"
 
 
+def describe_for_peer(error: BaseException) -> str:
+    """As `describe`, less the lone surrogates of odd file names, which no message can carry."""
+    return describe(error).encode(errors="replace").decode()
+
+
 def imitation(content: dict[str, Any], base: Any = None) -> BaseException:
     """Another process's error, from the content of Jupyter's `error` message.
 

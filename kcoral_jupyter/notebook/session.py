@@ -220,11 +220,11 @@ class Session:
 
     # The worker's turn
 
-    def _note(self, trigger: str) -> None:
+    def _advance_replication(self, trigger: str) -> None:
         self._replication = states.following(states.REPLICATIONS, self._replication, trigger)
 
     def note_handed_over(self) -> None:
-        self._note("handed over")
+        self._advance_replication("handed over")
 
     def finish_cell(self, is_late: bool) -> tuple[Message, WriteSet | None]:
         """Wait for the cell's reply, and apply its results.
@@ -299,7 +299,7 @@ class Session:
 
     def _apply_results(self, received: Received, is_late: bool) -> None:
         self._apply(received, is_late)
-        self._note("results applied")
+        self._advance_replication("results applied")
 
     def _apply(self, received: Received, is_late: bool) -> None:
         done = received.message
@@ -335,7 +335,7 @@ class Session:
                 self.client, self.target, self.files = earlier
                 self._earlier_files = self.files or self._earlier_files
             if not self.is_saved:
-                self._note("worker lost")
+                self._advance_replication("worker lost")
             raise
         finally:
             self._is_rejoining = False
@@ -347,12 +347,12 @@ class Session:
         self._retire_files()
         if not self.is_saved:
             self.files = None
-            self._note("worker lost")
+            self._advance_replication("worker lost")
 
     def lose_worker(self, offer: str = "") -> str:
         """Forget the worker. Returns what that means for the user."""
         was_joined = self._replication is not Replication.UNJOINED
-        self._note("worker lost")
+        self._advance_replication("worker lost")
         if not was_joined:
             return ""
         self.variables.lose_worker(offer)
@@ -412,7 +412,7 @@ class Session:
         if done.backup_age is not None and (self._is_rejoining or was_restored):
             self.warn(losses.offer(self.id, done.backup_age))
         self.failures.settle_cut_off(resume)
-        self._note("joined")
+        self._advance_replication("joined")
         self._is_rejoining = False
 
     def _start_file_sync(self, ready: Ready) -> None:

@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from kcoral_jupyter import interrupts
-from kcoral_jupyter.errors import CannotMove, describe
+from kcoral_jupyter.errors import CannotMove, describe_for_peer
 from kcoral_jupyter.link import packets, rpc, transfer
 from kcoral_jupyter.link.blocking import BlockingStream, Link, Waiter
 from kcoral_jupyter.link.dedup import Cache
@@ -157,7 +157,7 @@ class Channel:
             yield
         except (Exception, KeyboardInterrupt) as error:
             with contextlib.suppress(Aborted):  # A reply that had begun has told of it.
-                self.reply(rpc.Failed(describe(error).encode(errors="replace").decode()))
+                self.reply(rpc.Failed(describe_for_peer(error)))
 
     @contextlib.contextmanager
     def _serving(self, stream: BlockingStream) -> Iterator[None]:

@@ -15,7 +15,7 @@ from kcoral_jupyter.background import peek
 from kcoral_jupyter.background.messages import Peek
 from kcoral_jupyter.background.worker import Background
 from kcoral_jupyter.display.notices import Notice
-from kcoral_jupyter.errors import KCoralError, ProtocolError, UsageError, describe
+from kcoral_jupyter.errors import KCoralError, ProtocolError, UsageError, describe_for_peer
 from kcoral_jupyter.files import access_hook, path_literals
 from kcoral_jupyter.files.messages import LaptopFiles, Need
 from kcoral_jupyter.files.patterns import PathSet
@@ -358,7 +358,7 @@ class NotebookService:
                 )
             return Saved(self._back_up().size)
         except Exception as error:
-            return Saved(failure=describe(error).encode(errors="replace").decode())
+            return Saved(failure=describe_for_peer(error))
 
     def _back_up(self) -> SaveReport:
         if not self._saves:

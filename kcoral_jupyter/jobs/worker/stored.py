@@ -32,7 +32,7 @@ def invoke(channel: Channel, folder: Path) -> JobOutcome:
     try:
         return _run(channel, folder)
     except (Exception, KeyboardInterrupt) as error:
-        return JobOutcome(problems=[errors.describe(error).encode(errors="replace").decode()])
+        return JobOutcome(problems=[errors.describe_for_peer(error)])
 
 
 def _run(channel: Channel, folder: Path) -> JobOutcome:
